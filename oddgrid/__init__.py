@@ -1,0 +1,10 @@
+"""Measure and improve how vision-language models see small things.
+
+The public names are those in each subpackage's `__all__`.
+"""
+
+from oddgrid.runtime.errors import UserError
+
+__version__ = "0.1.0"
+
+__all__ = ["UserError", "__version__"]

@@ -1,0 +1,3 @@
+"""Devices, checkpoints, metric writers and files. Internal: only `oddgrid.UserError` is public."""
+
+__all__: list[str] = []

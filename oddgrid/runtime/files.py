@@ -1,0 +1,176 @@
+"""Reading files as people save them, and writing ours so that a kill loses nothing."""
+
+import codecs
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+
+from oddgrid.runtime.errors import UserError, first_line
+
+PathLike = str | os.PathLike[str]
+Json = dict[str, Any]
+
+
+def is_remote(path: PathLike) -> bool:
+    """Whether the path is in an object store, which has no append, lock or folder rename."""
+    return "://" in os.fspath(path)
+
+
+def resolve(path: PathLike) -> epath.Path:
+    """An absolute path, with `~` expanded."""
+    return epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return epath.Path(path).read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or first_line(error)}).") from error
+
+
+def read_text(path: PathLike) -> str:
+    """Decodes UTF-8, or UTF-16 with its byte-order mark, and normalises line ends."""
+    data = read_bytes(path)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(text: str, path: PathLike, first: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {first + error.lineno - 1}: not valid JSON ({error.msg}).") from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path}, line {first}: not valid JSON ({first_line(error)}).") from error
+
+
+def read_json(path: PathLike) -> Any:
+    return _parse(read_text(path), path)
+
+
+def read_object(path: PathLike) -> Json:
+    """Reads a JSON file that must hold one object."""
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: expected a JSON object, found {type(value).__name__}.")
+    return value
+
+
+def read_records(path: PathLike) -> list[tuple[str, Json]]:
+    """Reads a JSON list of objects or JSON Lines. Each record comes with its place, for messages."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        records = [(f"{path}, record {n}", row) for n, row in enumerate(_parse(text, path), 1)]
+    else:
+        lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+        records = [(f"{path}, line {n}", _parse(line, path, n)) for n, line in lines]
+    for place, row in records:
+        if not isinstance(row, dict):
+            raise UserError(f"{place}: expected a JSON object, found {type(row).__name__}.")
+    return records
+
+
+def write_atomically(path: PathLike, content: str | bytes) -> None:
+    """Replaces the file in one step, so that a reader sees the old content or the new."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    epath.Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):
+        epath.Path(path).write_bytes(data)  # An object appears only when its upload completes.
+        return
+    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+
+
+def digest(value: Any) -> str:
+    """A short, stable fingerprint of bytes or of anything that JSON can hold."""
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def visible_names(folder: PathLike) -> list[str]:
+    """The folder's entries, less hidden files; empty if there is no such folder."""
+    folder = epath.Path(folder)
+    if not folder.is_dir():
+        return []
+    return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+
+
+def describe_contents(folder: PathLike) -> str:
+    """A few of the folder's entries, for a message about a layout that we do not recognise."""
+    names = visible_names(folder)
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return ", ".join(names[:12]) + more if names else "nothing"
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Json:
+    """Nested settings as one level of dotted keys."""
+    flat: Json = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
+    """For each dotted key on which two sets of settings disagree, a phrase that says how."""
+    old, new = flatten(stored), flatten(json.loads(json.dumps(wanted)))
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return {key: f"{key} is {old.get(key)!r} there and {new.get(key)!r} now" for key in changed}
+
+
+def check_version(document: Mapping[str, Any], supported: int, path: PathLike) -> None:
+    """Refuses a stored file whose format this release does not know."""
+    version = document.get("format_version")
+    if version is None:
+        raise UserError(f"{path} was not written by oddgrid. Choose another folder.")
+    if version != supported:
+        raise UserError(
+            f"{path} has format version {version}; this release reads {supported}. Upgrade oddgrid."
+        )
+
+
+@contextlib.contextmanager
+def exclusive(folder: PathLike) -> Iterator[None]:
+    """Creates the folder, and keeps other processes on this machine from writing to it."""
+    if is_remote(folder):
+        yield
+        return
+    lock = filelock.FileLock(Path(folder) / ".lock", blocking=False)
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(f"{folder} is in use by another process.") from error
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be written ({error.strerror}).") from error
+    try:
+        yield
+    finally:
+        lock.release()

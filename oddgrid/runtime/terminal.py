@@ -1,0 +1,94 @@
+"""What the commands print. Text from users and models is shown as text, never as markup or escapes."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Protocol
+
+import rich.box
+import rich.console
+import rich.progress
+import rich.table
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 15
+
+
+@dataclass(frozen=True)
+class Table:
+    """Formatted cells, for the terminal and for report pages."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+
+def _console(stderr: bool = False, width: int | None = None) -> rich.console.Console:
+    return rich.console.Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str, *, stderr: bool = False) -> None:
+    _console(stderr).print(printable(text), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", stderr=True)
+
+
+def show(table: Table) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, column in enumerate(table.columns):
+        grid.add_column(printable(column), justify="right" if index else "left")
+    for row in table.rows:
+        grid.add_row(*map(printable, row))
+    say(f"\n{table.title}")
+    _console(width=200).print(grid)  # Wide, so that a narrow terminal or a pipe never cuts a figure.
+    for note in table.notes:
+        say(note)
+
+
+class Advance(Protocol):
+    def __call__(self, done: int, status: str = "") -> None: ...
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int, start: int = 0) -> Iterator[Advance]:
+    """A bar with the time left on a terminal; a line now and then in a log file."""
+    console = _console(stderr=True)
+    if not console.is_terminal:
+        yield _progress_lines(label, total, start, time.monotonic)
+        return
+    columns = (
+        rich.progress.TextColumn(label, markup=False),
+        rich.progress.BarColumn(bar_width=16),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.TimeRemainingColumn(),
+    )
+    with rich.progress.Progress(
+        *columns, console=console, refresh_per_second=2, speed_estimate_period=600
+    ) as bar:
+        task = bar.add_task("", total=total, completed=start)
+        yield lambda done, status="": bar.update(task, completed=done, description=printable(status))
+
+
+def _progress_lines(label: str, total: int, start: int, clock: Callable[[], float]) -> Advance:
+    began = last = clock()
+
+    def advance(done: int, status: str = "") -> None:
+        nonlocal last
+        if done > start and (done == total or clock() - last >= _SECONDS_BETWEEN_LINES):
+            last = clock()
+            left = timedelta(seconds=round((last - began) / (done - start) * (total - done)))
+            say("  ".join(filter(None, [f"{label} {done}/{total}", status, f"{left} left"])), stderr=True)
+
+    return advance
