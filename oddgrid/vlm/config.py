@@ -1,0 +1,63 @@
+"""The shape of a model, and how it is computed. Hashable, so that it can be static under `jit`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_width: int
+    rope_base: float
+    norm_epsilon: float
+    tied: bool
+    qk_norm: bool = False
+    mrope_sections: tuple[int, ...] = ()  # Frequencies for time, row and column; empty for 1-D RoPE.
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    patch: int  # Pixels per side of a patch.
+    merge: int  # Patches per side of the square that becomes one token.
+    position_side: int  # The learned positions form a square with this side.
+    norm_epsilon: float = 1e-6
+    temporal_patch: int = 1
+    deepstack: tuple[int, ...] = ()  # Blocks whose output also joins the decoder's first layers.
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Low-rank adapters on the matrices of the decoder's layers, and of the tower's if `vision`."""
+
+    rank: int
+    alpha: float
+    vision: bool = False
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Choices that trade precision, memory and speed, and leave the weights as they are."""
+
+    dtype: str = "float32"
+    remat: bool = False
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str
+    decoder: DecoderConfig
+    vision: VisionConfig
+    placeholders: tuple[int, ...]  # Tokens that stand for pixels, the image token first. Never generated.
+    stop_tokens: tuple[int, ...] = ()
+    lora: Lora | None = None
+    compute: Compute = Compute()

@@ -1,0 +1,107 @@
+"""What a model family supplies, beyond the shared decoder and vision blocks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Array, Float
+from PIL import Image
+
+from oddgrid.runtime.errors import require
+from oddgrid.runtime.files import Json
+from oddgrid.vlm.config import DecoderConfig, ModelConfig
+from oddgrid.vlm.prompts import Patches
+
+Size = tuple[int, int]  # Width and height, as Pillow has them.
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """Overrides of a checkpoint's preprocessing. Each family takes those that apply to it."""
+
+    min_pixels: int | None = None  # Qwen3-VL
+    max_pixels: int | None = None  # Qwen3-VL
+    split_images: bool | None = None  # SmolVLM
+
+
+class ImageRules(Protocol):
+    """How a family turns an image into tiles. Sizes come before pixels, so batches are planned unread."""
+
+    @property
+    def placeholder(self) -> str:
+        """What the chat template writes for an image."""
+
+    def layout(self, size: Size) -> tuple[str, list[Size]]:
+        """The text that stands for an image of this size, with one placeholder per tile; the tiles' sizes."""
+
+    def tiles(self, image: Image.Image) -> list[np.ndarray]: ...
+
+    def padded(self, image_tokens: int) -> int:
+        """A count of image tokens, rounded up to one of the few that are worth a compilation."""
+
+    def settings(self) -> Json:
+        """The entries of `preprocessor_config.json` that `ImageOptions` can change."""
+
+
+class Tower(Protocol):
+    def __call__(self, patches: Patches) -> Float[Array, "prompts levels image_tokens width"]: ...
+
+
+@dataclass(frozen=True)
+class Family:
+    read_config: Callable[[Json], ModelConfig]
+    image_rules: Callable[[Json, ModelConfig, ImageOptions], ImageRules]
+    tower: Callable[[ModelConfig], Tower]
+    # Our modules and bare weights -> Hugging Face's. `{}` is the index in a stack; a tuple is concatenated.
+    names: Mapping[str, str | tuple[str, ...]]
+
+
+def read_decoder(text: Json, *, tied: bool, default_rope_base: float, **differences: Any) -> DecoderConfig:
+    """Reads a Llama-style `text_config`, old or new."""
+    rope = rope_settings(text)
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    require(rope_type in ("default", "mrope"), f"RoPE scaling of type {rope_type!r} is not supported")
+    require(text.get("hidden_act", "silu") == "silu", "only SiLU decoders are supported")
+    require(not (text.get("attention_bias") or text.get("mlp_bias")), "decoder biases are not supported")
+    heads = text.get("num_attention_heads", 32)
+    return DecoderConfig(
+        vocabulary=text["vocab_size"],
+        width=text["hidden_size"],
+        mlp_width=text["intermediate_size"],
+        layers=text["num_hidden_layers"],
+        heads=heads,
+        key_heads=text.get("num_key_value_heads") or heads,
+        head_width=text.get("head_dim") or text["hidden_size"] // heads,
+        rope_base=float(rope.get("rope_theta", text.get("rope_theta", default_rope_base))),
+        norm_epsilon=text.get("rms_norm_eps", 1e-6),
+        tied=tied,
+        **differences,
+    )
+
+
+def rope_settings(text: Json) -> Json:
+    return text.get("rope_parameters") or text.get("rope_scaling") or {}
+
+
+def decoder_names(prefix: str) -> dict[str, str]:
+    """The decoder's part of `Family.names`."""
+    layer = {
+        "attention_norm": "input_layernorm",
+        "q": "self_attn.q_proj",
+        "k": "self_attn.k_proj",
+        "v": "self_attn.v_proj",
+        "q_norm": "self_attn.q_norm",
+        "k_norm": "self_attn.k_norm",
+        "out": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "gate": "mlp.gate_proj",
+        "up": "mlp.up_proj",
+        "down": "mlp.down_proj",
+    }
+    return {
+        "decoder.embedding": f"{prefix}.embed_tokens",
+        "decoder.norm": f"{prefix}.norm",
+        "decoder.head": "lm_head",
+        **{f"decoder.layers.{ours}": f"{prefix}.layers.{{}}.{theirs}" for ours, theirs in layer.items()},
+    }

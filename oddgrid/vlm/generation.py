@@ -1,0 +1,129 @@
+"""Batched decoding with a KV cache, in which the replies to one prompt share its keys and values."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from oddgrid.vlm.attention import reply_attention, self_attention
+from oddgrid.vlm.model import VLM
+from oddgrid.vlm.prompts import PromptBatch
+
+# Every step reads the whole reply cache, so the cache grows through these sizes instead of starting at
+# the limit, which few replies reach.
+_CACHE_SIZES = (32, 256)
+
+Cache = tuple[Array, ...]  # Keys and values, with the layer first.
+
+
+@struct.dataclass
+class Replies:
+    tokens: Int[Array, "prompts replies tokens"]  # Zeros after the end.
+    lengths: Int[Array, "prompts replies"]  # The stop token included.
+    logp: Float[Array, "prompts replies tokens"]
+
+
+class _Loop(NamedTuple):
+    step: Int[Array, ""]
+    last: Int[Array, "prompts replies"]
+    running: Bool[Array, "prompts replies"]
+    replies: Replies
+    cache: Cache
+
+
+@functools.partial(jax.jit, static_argnames=("max_tokens", "temperature"))
+def generate(
+    model: VLM,
+    prompts: PromptBatch,
+    keys: Key[Array, "prompts replies"] | None = None,
+    *,
+    max_tokens: int,
+    temperature: float = 1.0,
+) -> Replies:
+    """Samples one reply per key, or without keys the greedy reply. Stops when every reply has."""
+    config = model.config
+    # Cast once, not at every token.
+    model = jax.tree.map(lambda weight: weight.astype(config.compute.dtype), model)
+    shape = (len(prompts.tokens), 1) if keys is None else keys.shape
+    prompt_cache = _prefill(model, prompts)
+
+    def advance(loop: _Loop) -> _Loop:
+        hidden, cache = _decode(model, prompts, prompt_cache, loop)
+        logp = model.log_probabilities(hidden, temperature)
+        token = logp.argmax(axis=-1) if keys is None else _draw(keys, loop.step, logp)
+        chosen = jnp.take_along_axis(logp, token[..., None], axis=-1)[..., 0]
+        replies = Replies(
+            loop.replies.tokens.at[..., loop.step].set(jnp.where(loop.running, token, 0)),
+            loop.replies.lengths + loop.running,
+            loop.replies.logp.at[..., loop.step].set(jnp.where(loop.running, chosen, 0)),
+        )
+        running = loop.running & ~jnp.isin(token, jnp.array(config.stop_tokens, jnp.int32))
+        return _Loop(loop.step + 1, token, running, replies, cache)
+
+    def unfinished(size: int, loop: _Loop) -> Bool[Array, ""]:
+        return (loop.step < size) & loop.running.any()
+
+    tokens = jnp.zeros((*shape, max_tokens), jnp.int32)
+    loop = _Loop(
+        step=jnp.int32(0),
+        last=jnp.broadcast_to(prompts.last_token[:, None], shape),
+        running=jnp.ones(shape, bool),
+        replies=Replies(tokens, tokens[..., 0], tokens.astype(jnp.float32)),
+        cache=_empty_cache(model, *shape, 0),
+    )
+    for size in [*(size for size in _CACHE_SIZES if 2 * size < max_tokens), max_tokens]:
+        more = _empty_cache(model, *shape, size - loop.cache[0].shape[3])
+        loop = loop._replace(
+            cache=jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=3), loop.cache, more)
+        )
+        loop = jax.lax.while_loop(functools.partial(unfinished, size), advance, loop)
+    return loop.replies
+
+
+def _empty_cache(model: VLM, *shape: int) -> Cache:
+    decoder = model.config.decoder
+    zeros = jnp.zeros(
+        (decoder.layers, *shape, decoder.key_heads, decoder.head_width), model.config.compute.dtype
+    )
+    return zeros, zeros
+
+
+@jax.named_scope("prefill")
+def _prefill(model: VLM, prompts: PromptBatch) -> Cache:
+    def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
+        return self_attention(q, k, v, causal=True), (cache[0].at[layer].set(k), cache[1].at[layer].set(v))
+
+    embedded, deepstack = model.embed(prompts)
+    return model.decoder(
+        embedded, prompts.positions, attend, _empty_cache(model, *prompts.tokens.shape), deepstack
+    )[1]
+
+
+@jax.named_scope("decode")
+def _decode(model: VLM, prompts: PromptBatch, prompt_cache: Cache, loop: _Loop) -> tuple[Array, Cache]:
+    """One token of every reply. A prompt's replies lie along the decoder's sequence axis."""
+    prompt_visible = jnp.arange(prompts.tokens.shape[1]) < prompts.lengths[:, None]
+    reply_visible = jnp.arange(loop.cache[0].shape[3])[None] <= loop.step
+
+    def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
+        cache = tuple(
+            jax.lax.dynamic_update_slice(old, new[None, :, :, None], (layer, 0, 0, loop.step, 0, 0))
+            for old, new in zip(cache, (k, v), strict=True)
+        )
+        prompt_kv, reply_kv = (tuple(part[layer] for part in whole) for whole in (prompt_cache, cache))
+        return reply_attention(q[:, :, None], prompt_kv, prompt_visible, reply_kv, reply_visible)[
+            :, :, 0
+        ], cache
+
+    positions = jnp.broadcast_to((prompts.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))
+    return model.decoder(model.decoder.embed(loop.last), positions, attend, loop.cache)
+
+
+def _draw(keys: Key[Array, "prompts replies"], step: Array, logp: Array) -> Int[Array, "prompts replies"]:
+    """Each reply draws from its own key, so it does not depend on its batch or its device."""
+    return jax.vmap(jax.vmap(lambda key, row: jax.random.categorical(jax.random.fold_in(key, step), row)))(
+        keys, logp
+    )

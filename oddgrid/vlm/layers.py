@@ -1,0 +1,100 @@
+"""Building blocks of the decoder and the vision towers.
+
+A module is built from shapes alone, and allocates nothing until `VLM.with_weights` fills it. `stack` adds
+leading axes to every weight, so that one module holds all the layers that `scan_layers` runs through.
+Weights are cast to their input's dtype where they are used, which is what keeps float32 masters under
+bfloat16 compute.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from oddgrid.vlm.config import Lora
+
+Stack = tuple[int, ...]
+Carry = TypeVar("Carry")
+Layer = TypeVar("Layer", bound=nnx.Module)
+
+
+def weight(*shape: int) -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def cast(param: nnx.Param, like: Array) -> Array:
+    return param.get_value().astype(like.dtype)
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, stack: Stack = (), *, bias: bool = False, lora: Lora | None = None
+    ) -> None:
+        self.kernel = weight(*stack, inputs, outputs)
+        self.bias = weight(*stack, outputs) if bias else None
+        self.lora_a = weight(*stack, inputs, lora.rank) if lora else None
+        self.lora_b = weight(*stack, lora.rank, outputs) if lora else None
+        self.lora_scale = lora.alpha / lora.rank if lora else 0.0
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        y = x @ cast(self.kernel, x)
+        if self.lora_a is not None and self.lora_b is not None:
+            y += (x @ cast(self.lora_a, x) * self.lora_scale) @ cast(self.lora_b, x)
+        return y if self.bias is None else y + cast(self.bias, x)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, epsilon: float, stack: Stack = ()) -> None:
+        self.scale = weight(*stack, width)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return _normalise(x.astype(jnp.float32), self.epsilon).astype(x.dtype) * cast(self.scale, x)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, epsilon: float, stack: Stack = ()) -> None:
+        self.scale = weight(*stack, width)
+        self.bias = weight(*stack, width)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
+        return _normalise(centred, self.epsilon).astype(x.dtype) * cast(self.scale, x) + cast(self.bias, x)
+
+
+def _normalise(x: Array, epsilon: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + epsilon)
+
+
+Rotation = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
+
+
+def rotation(angles: Float[Array, "batch length half"]) -> Rotation:
+    return jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
+
+
+def rotate(
+    x: Float[Array, "batch length heads width"], by: Rotation
+) -> Float[Array, "batch length heads width"]:
+    """Rotary position embedding, pairing each channel of the first half with one of the second."""
+    cos, sin = by
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def scan_layers(
+    apply: Callable[[Carry, Layer, Int[Array, ""]], Carry], carry: Carry, layers: Layer, *, remat: bool
+) -> Carry:
+    """Runs `apply(carry, layer, index)` through a stacked module, compiling the layer once."""
+
+    def body(carry: Carry, layer_and_index: tuple[Layer, Array]) -> tuple[Carry, None]:
+        return apply(carry, *layer_and_index), None
+
+    indices = jnp.arange(jax.tree.leaves(layers)[0].shape[0])
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False) if remat else body, carry, (layers, indices))[
+        0
+    ]

@@ -1,0 +1,80 @@
+"""A vision tower and the decoder, joined."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.decoder import Decoder
+from oddgrid.vlm.prompts import Features, PromptBatch
+from oddgrid.vlm.qwen3_vl import QWEN3_VL
+from oddgrid.vlm.smolvlm import SMOLVLM
+
+FAMILIES = {"qwen3_vl": QWEN3_VL, "idefics3": SMOLVLM}  # By `model_type` in config.json.
+
+Weights = dict[str, Any]  # Arrays by dotted path, such as "decoder.layers.q.kernel".
+
+
+class VLM(nnx.Module):
+    """A pytree, so it passes through `jit` and `grad`. `VLM(config)` has shapes but no values."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.tower = FAMILIES[config.family].tower(config)
+        self.decoder = Decoder(config)
+
+    @classmethod
+    def with_weights(cls, config: ModelConfig, weights: Mapping[str, Any]) -> "VLM":
+        model = cls(config)
+        for name, param in model._params().items():
+            param.set_value(weights[name])
+        return model
+
+    def _params(self) -> dict[str, nnx.Param]:
+        return {
+            ".".join(map(str, path)): node
+            for path, node in nnx.iter_graph(self)
+            if isinstance(node, nnx.Param)
+        }
+
+    def weights(self) -> Weights:
+        return {name: param.get_value() for name, param in self._params().items()}
+
+    @jax.named_scope("tower")
+    def see(self, prompts: PromptBatch) -> PromptBatch:
+        """Runs the vision tower, unless that has been done: a frozen tower runs once for all passes."""
+        if isinstance(prompts.images, Features):
+            return prompts
+        if prompts.images.pixels.shape[1]:
+            levels = self.tower(prompts.images)
+        else:
+            levels = jnp.zeros(
+                (len(prompts.tokens), 1, 1, self.config.decoder.width), self.config.compute.dtype
+            )
+        return dataclasses.replace(prompts, images=Features(levels))
+
+    def embed(
+        self, prompts: PromptBatch
+    ) -> tuple[Float[Array, "prompts length width"], Float[Array, "levels prompts length width"]]:
+        """The decoder's input and its DeepStack levels. Features go in by position, never by token value."""
+        features = self.see(prompts).images
+        assert isinstance(features, Features)
+        is_image = prompts.slots[..., None] >= 0
+        levels = jax.vmap(lambda own, slots: own[:, slots], out_axes=1)(features.levels, prompts.slots)
+        return jnp.where(is_image, levels[0], self.decoder.embed(prompts.tokens)), jnp.where(
+            is_image, levels[1:], 0
+        )
+
+    def log_probabilities(
+        self, hidden: Float[Array, "*batch width"], temperature: float
+    ) -> Float[Array, "*batch vocabulary"]:
+        """The policy's distribution. The sampler and the scorer both use it, so they cannot disagree."""
+        logits = self.decoder.logits(hidden) / temperature
+        banned = jnp.isin(jnp.arange(logits.shape[-1]), jnp.array(self.config.placeholders))
+        # Finite, so that entropy and its gradient have no 0 x inf.
+        return jax.nn.log_softmax(jnp.where(banned, -1e9, logits))

@@ -1,0 +1,175 @@
+"""Hugging Face model folders, in and out."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from oddgrid.runtime import hub
+from oddgrid.runtime.errors import UserError, first_line, require
+from oddgrid.runtime.files import (
+    Json,
+    PathLike,
+    describe_contents,
+    digest,
+    read_object,
+    read_text,
+    write_json,
+)
+from oddgrid.vlm.config import Compute, ModelConfig
+from oddgrid.vlm.family import ImageOptions
+from oddgrid.vlm.lora import merge_lora
+from oddgrid.vlm.model import FAMILIES, VLM, Weights
+from oddgrid.vlm.processor import Processor
+from oddgrid.vlm.tensors import read_weights, weight_files, write_weights
+
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model folder whose config and processor have been read, and whose weights have not."""
+
+    folder: Path
+    config: ModelConfig
+    processor: Processor
+
+    def weights(self, place: Callable[[str, np.ndarray], Any] | None = None) -> Weights:
+        """Reads the weights. `place` moves each to its devices before the next is read."""
+        place = place or (lambda _, weight: jax.device_put(weight.astype(self.config.compute.dtype)))
+        return {name: place(name, weight) for name, weight in read_weights(self.folder, self.config)}
+
+    def model(self) -> VLM:
+        return VLM.with_weights(self.config, self.weights())
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart without reading them whole, from 1,024 evenly spaced samples of each file."""
+        samples = []
+        for path in weight_files(self.folder):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // 1024, 1024)):
+                    file.seek(offset)
+                    samples.append(file.read(1024))
+        return digest(b"".join(samples))
+
+    def export(self, model: VLM, folder: PathLike) -> None:
+        """Writes a model made from this one, with its adapters merged, as a folder that transformers loads."""
+        folder = Path(folder)
+        require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty.")
+        partial = folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        for pattern in _SMALL_FILES:
+            for source in self.folder.glob(pattern):
+                if not source.name.endswith(".index.json"):
+                    shutil.copyfile(source, partial / source.name)
+        write_json(partial / "config.json", _as_float32(read_object(self.folder / "config.json")))
+        stored = {key: value for key, value in _image_settings(self.folder).items() if "_pixels" not in key}
+        images = stored | self.processor.image_rules.settings()
+        write_json(partial / "preprocessor_config.json", images)
+        if "image_processor" in (joint := _optional(partial / "processor_config.json")):
+            write_json(partial / "processor_config.json", joint | {"image_processor": images})
+        write_weights(partial, self.config, merge_lora(model.config, model.weights()))
+        partial.replace(folder)
+
+
+def open_pretrained(
+    name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None
+) -> Pretrained:
+    """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder or a name on the hub."""
+    folder = _locate(str(name))
+    stored = _supported_config(folder, name)
+    family = FAMILIES[stored["model_type"]]
+    image_settings = _image_settings(folder)
+    tokenizer = _tokenizer(folder)
+    try:
+        config = family.read_config(stored)
+        statistics = {"mean": tuple(image_settings["image_mean"]), "std": tuple(image_settings["image_std"])}
+        config = dataclasses.replace(
+            config,
+            vision=dataclasses.replace(config.vision, **statistics),  # type: ignore[arg-type]
+            stop_tokens=_stop_tokens(folder, tokenizer),
+            compute=compute or Compute(),
+        )
+        rules = family.image_rules(image_settings, config, images or ImageOptions())
+    except KeyError as error:
+        raise UserError(f"{name}: the model's config files lack the key {error}.") from error
+    except UserError as error:
+        raise UserError(f"{name}: {error}.") from error
+    for path in weight_files(folder):
+        require(path.exists(), f"{path}: the index lists this file, but it is missing.")
+    return Pretrained(folder, config, Processor(tokenizer, _chat_template(folder, tokenizer), rules, config))
+
+
+def _locate(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    require(not folder.exists(), f"{name} is a file. Give the folder that holds config.json and the weights.")
+    require(name.count("/") <= 1 and not name.startswith(("/", ".", "~")), f"{name}: no such model folder.")
+    # The config first, so that a model of another family is refused before its weights are fetched.
+    _supported_config(hub.download(name, "model", ["config.json"]), name)
+    return hub.download(name, "model", [*_SMALL_FILES, "model*.safetensors"])
+
+
+def _supported_config(folder: Path, name: PathLike) -> Json:
+    if not (folder / "config.json").exists():
+        raise UserError(f"{name} is not a model: it has no config.json. Found {describe_contents(folder)}.")
+    stored = read_object(folder / "config.json")
+    kind = stored.get("model_type")
+    require(
+        kind in FAMILIES, f"{name} is of type {kind!r}. Supported: qwen3_vl (dense) and idefics3 (SmolVLM)."
+    )
+    require("quantization_config" not in stored, f"{name} is quantised. Use the unquantised checkpoint.")
+    return stored
+
+
+def _optional(path: Path) -> Json:
+    return read_object(path) if path.exists() else {}
+
+
+def _image_settings(folder: Path) -> Json:
+    nested = _optional(folder / "processor_config.json").get("image_processor")
+    return nested or read_object(folder / "preprocessor_config.json")
+
+
+def _tokenizer(folder: Path) -> Any:
+    import transformers  # Slow to import, and not needed by those who only use the layers.
+
+    require((folder / "tokenizer.json").exists(), f"{folder}: tokenizer.json is missing.")
+    try:
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises plain exceptions.
+        raise UserError(f"{folder}: the tokenizer cannot be read ({first_line(error)}).") from error
+
+
+def _chat_template(folder: Path, tokenizer: Any) -> str:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = _optional(folder / "chat_template.json").get("chat_template") or tokenizer.chat_template
+    require(template, f"{folder}: the model has no chat template.")
+    return template
+
+
+def _stop_tokens(folder: Path, tokenizer: Any) -> tuple[int, ...]:
+    """All that is taken from generation_config.json; its sampling settings would bias training."""
+    stored = _optional(folder / "generation_config.json").get("eos_token_id", tokenizer.eos_token_id)
+    require(stored is not None, "neither generation_config.json nor the tokenizer names a stop token")
+    return tuple(np.atleast_1d(stored).tolist())
+
+
+def _as_float32(stored: Mapping[str, Any]) -> Json:
+    return {
+        key: "float32"
+        if key in ("dtype", "torch_dtype")
+        else _as_float32(value)
+        if isinstance(value, dict)
+        else value
+        for key, value in stored.items()
+    }

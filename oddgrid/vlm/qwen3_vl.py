@@ -1,0 +1,177 @@
+"""Qwen3-VL, dense sizes: images at their own aspect, M-RoPE and DeepStack."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+from PIL import Image
+
+from oddgrid.runtime.errors import require
+from oddgrid.runtime.files import Json
+from oddgrid.vlm.config import ModelConfig, VisionConfig
+from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder, rope_settings
+from oddgrid.vlm.layers import LayerNorm, Linear, Stack, rotation, scan_layers, weight
+from oddgrid.vlm.prompts import Patches, round_up
+from oddgrid.vlm.vision import PatchEmbedding, VisionLayers
+
+_VISION_ROPE_BASE = 10_000.0
+
+
+class Merger(nnx.Module):
+    """Joins each square of patches into one token. DeepStack's normalise after joining, the main one before."""
+
+    def __init__(self, config: ModelConfig, stack: Stack = (), *, norm_joined: bool) -> None:
+        vision = config.vision
+        self.joined = vision.width * vision.merge**2
+        self.norm = LayerNorm(self.joined if norm_joined else vision.width, vision.norm_epsilon, stack)
+        self.up = Linear(self.joined, self.joined, stack, bias=True)
+        self.down = Linear(self.joined, config.decoder.width, stack, bias=True)
+
+    def __call__(self, x: Float[Array, "prompts patches width"]) -> Float[Array, "prompts tokens out"]:
+        x = self.norm(x.reshape(len(x), -1, self.norm.scale.shape[-1])).reshape(len(x), -1, self.joined)
+        return self.down(jax.nn.gelu(self.up(x), approximate=False))
+
+
+class QwenTower(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        vision = config.vision
+        self.config = config
+        self.patches = PatchEmbedding(config)
+        self.positions = weight(vision.position_side**2, vision.width)
+        self.layers = VisionLayers(config)
+        self.merger = Merger(config, norm_joined=False)
+        self.deepstack = (
+            Merger(config, (len(vision.deepstack),), norm_joined=True) if vision.deepstack else None
+        )
+
+    def __call__(self, patches: Patches) -> Float[Array, "prompts levels image_tokens width"]:
+        vision = self.config.vision
+        x = self.patches(patches.pixels)
+        x += self._learned_positions(patches).astype(x.dtype)
+        quarter = vision.width // vision.heads // 4
+        frequencies = np.float32(_VISION_ROPE_BASE ** (-np.arange(quarter) / quarter))
+        turn = rotation((patches.cells[..., None] * frequencies).reshape(*x.shape[:2], -1))
+        tapped = np.array(vision.deepstack, np.int32).reshape(-1, 1, 1, 1)
+
+        def apply(carry: tuple[Array, Array], layer: VisionLayers, index: Array) -> tuple[Array, Array]:
+            x = layer(carry[0], turn, patches.tiles)
+            return x, jnp.where(tapped == index, x, carry[1])
+
+        taps = jnp.zeros((len(tapped), *x.shape), x.dtype)
+        x, taps = scan_layers(apply, (x, taps), self.layers, remat=self.config.compute.remat)
+        levels = self.merger(x)[:, None]
+        if self.deepstack is None:
+            return levels
+        return jnp.concatenate([levels, jax.vmap(Merger.__call__, out_axes=1)(self.deepstack, taps)], axis=1)
+
+    def _learned_positions(self, patches: Patches) -> Float[Array, "prompts patches width"]:
+        """Stretches the square table over each image, bilinearly and corner to corner."""
+        side = self.config.vision.position_side
+        table = self.positions.get_value().astype(self.config.compute.dtype).reshape(side, side, -1)
+        at = patches.cells * (side - 1) / jnp.maximum(patches.extents - 1, 1)
+        low = at.astype(jnp.int32)
+        corners = (low, 1 - (at - low)), (jnp.minimum(low + 1, side - 1), at - low)
+        terms = [
+            table[row[..., 0], column[..., 1]] * (row_share[..., :1] * column_share[..., 1:])
+            for row, row_share in corners
+            for column, column_share in corners
+        ]
+        return sum(terms[1:], terms[0])
+
+
+@dataclass(frozen=True)
+class QwenImageRules:
+    """One tile per image: sides are multiples of a token's, and the area is within limits."""
+
+    token_side: int
+    min_pixels: int
+    max_pixels: int
+    resample: Image.Resampling
+    placeholder: str = "<|image_pad|>"
+
+    def layout(self, size: Size) -> tuple[str, list[Size]]:
+        unit, area = self.token_side, size[0] * size[1]
+        sides = [round(side / unit) for side in size]
+        if math.prod(sides) * unit**2 > self.max_pixels:
+            sides = [math.floor(side / math.sqrt(area / self.max_pixels) / unit) for side in size]
+        elif math.prod(sides) * unit**2 < self.min_pixels:
+            sides = [math.ceil(side * math.sqrt(self.min_pixels / area) / unit) for side in size]
+        return self.placeholder, [(max(sides[0], 1) * unit, max(sides[1], 1) * unit)]
+
+    def tiles(self, image: Image.Image) -> list[np.ndarray]:
+        return [np.asarray(image.resize(size, self.resample)) for size in self.layout(image.size)[1]]
+
+    def padded(self, image_tokens: int) -> int:
+        return image_tokens and round_up(image_tokens, least=16)
+
+    def settings(self) -> Json:
+        return {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}
+
+
+def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> QwenImageRules:
+    least = options.min_pixels or stored.get("min_pixels") or stored["size"]["shortest_edge"]
+    most = options.max_pixels or stored.get("max_pixels") or stored["size"]["longest_edge"]
+    # One limit that is given moves the other, stored one out of its way.
+    least, most = (least, max(least, most)) if options.min_pixels else (min(least, most), most)
+    resample = Image.Resampling(stored.get("resample", Image.Resampling.BICUBIC))
+    return QwenImageRules(config.vision.patch * config.vision.merge, least, most, resample)
+
+
+def _read_config(stored: Json) -> ModelConfig:
+    text, vision = stored["text_config"], stored["vision_config"]
+    require(
+        vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the tower must use tanh GELU"
+    )
+    return ModelConfig(
+        family="qwen3_vl",
+        decoder=read_decoder(
+            text,
+            tied=stored.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
+            default_rope_base=500_000,
+            qk_norm=True,
+            mrope_sections=tuple(rope_settings(text).get("mrope_section", (24, 20, 20))),
+        ),
+        vision=VisionConfig(
+            width=vision["hidden_size"],
+            mlp_width=vision["intermediate_size"],
+            layers=vision["depth"],
+            heads=vision["num_heads"],
+            patch=vision["patch_size"],
+            merge=vision["spatial_merge_size"],
+            position_side=math.isqrt(vision["num_position_embeddings"]),
+            temporal_patch=vision["temporal_patch_size"],
+            deepstack=tuple(vision["deepstack_visual_indexes"]),
+        ),
+        placeholders=(stored["image_token_id"], stored["video_token_id"]),
+    )
+
+
+_BLOCK = {
+    "attention_norm": "norm1",
+    "qkv": "attn.qkv",
+    "out": "attn.proj",
+    "mlp_norm": "norm2",
+    "up": "mlp.linear_fc1",
+    "down": "mlp.linear_fc2",
+}
+_MERGER = {"norm": "norm", "up": "linear_fc1", "down": "linear_fc2"}
+
+QWEN3_VL = Family(
+    read_config=_read_config,
+    image_rules=_image_rules,
+    tower=QwenTower,
+    names={
+        **decoder_names("model.language_model"),
+        "tower.patches": "model.visual.patch_embed.proj",
+        "tower.positions": "model.visual.pos_embed",
+        **{f"tower.layers.{a}": f"model.visual.blocks.{{}}.{b}" for a, b in _BLOCK.items()},
+        **{f"tower.merger.{a}": f"model.visual.merger.{b}" for a, b in _MERGER.items()},
+        **{
+            f"tower.deepstack.{a}": f"model.visual.deepstack_merger_list.{{}}.{b}" for a, b in _MERGER.items()
+        },
+    },
+)

@@ -1,0 +1,112 @@
+"""Our weights to and from Hugging Face safetensors, one weight at a time."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from oddgrid.runtime.errors import UserError, first_line, require
+from oddgrid.runtime.files import describe_contents, read_object, write_json
+from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.model import FAMILIES, VLM
+
+_INDEX = "model.safetensors.index.json"
+_PATCH_KERNEL = "tower.patches.kernel"
+_SHARD_BYTES = 4 * 2**30
+
+
+def _their_names(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[list[str]]:
+    """For each layer of a weight (one, if it is not stacked), the tensors that are concatenated into it."""
+    names = FAMILIES[config.family].names
+    module, _, leaf = name.rpartition(".")
+    entry = names.get(name) or names[module]
+    parts = [f"{part}.{'bias' if leaf == 'bias' else 'weight'}" for part in np.atleast_1d(entry)]
+    return [[part.format(layer) for part in parts] for layer in range(shape[0] if "{}" in parts[0] else 1)]
+
+
+def _to_ours(config: ModelConfig, name: str, tensor: np.ndarray) -> np.ndarray:
+    if name == _PATCH_KERNEL:  # [out, channel, (frame,) y, x] -> [frame, y * x * channel, out]
+        frames = tensor.reshape(len(tensor), 3, config.vision.temporal_patch, -1)
+        return frames.transpose(2, 3, 1, 0).reshape(config.vision.temporal_patch, -1, len(tensor))
+    return tensor.T if name.endswith(".kernel") else tensor
+
+
+def _to_theirs(config: ModelConfig, name: str, tensor: np.ndarray) -> np.ndarray:
+    if name == _PATCH_KERNEL:
+        frames = tensor.reshape(len(tensor), config.vision.patch, config.vision.patch, 3, -1)
+        kernel = frames.transpose(4, 3, 0, 1, 2)
+        return kernel[:, :, 0] if config.family == "idefics3" else kernel
+    return tensor.T if name.endswith(".kernel") else tensor
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / _INDEX).exists():
+        return [folder / name for name in sorted(set(read_object(folder / _INDEX)["weight_map"].values()))]
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    raise UserError(f"{folder}: no model.safetensors or {_INDEX}. Found {describe_contents(folder)}.")
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path}: not a readable safetensors file ({first_line(error)}).") from error
+
+
+def read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each weight of the model, in the dtype that it was stored in."""
+    files = {key: path for path in weight_files(folder) for key in _open(path).keys()}  # noqa: SIM118
+    for name, wanted in VLM(config).weights().items():
+        # Reopened for each weight: a mapping that stayed open would keep all that was read resident.
+        opened = functools.cache(_open)
+        layers = []
+        for keys in _their_names(config, name, wanted.shape):
+            for key in keys:
+                require(key in files, f"{folder}: the weights lack the tensor {key}.")
+            tensor = np.concatenate([opened(files[key]).get_tensor(key) for key in keys])
+            layers.append(_to_ours(config, name, tensor))
+        found = layers[0].shape
+        require(
+            found == wanted.shape[-len(found) :],
+            f"{files[keys[0]]}: {keys[0]} has shape {tensor.shape}, which does not fit config.json.",
+        )
+        yield name, np.ascontiguousarray(np.stack(layers)).reshape(wanted.shape)
+
+
+def write_weights(
+    folder: Path, config: ModelConfig, weights: Mapping[str, Any], shard_bytes: int = _SHARD_BYTES
+) -> None:
+    """Writes float32 tensors: an update at a rate of 1e-6 would not survive rounding to bfloat16."""
+    shapes = VLM(config).weights()
+    shards: list[list[str]] = [[]]
+    for name in shapes:
+        if shards[-1] and 4 * sum(shapes[other].size for other in [*shards[-1], name]) > shard_bytes:
+            shards.append([])
+        shards[-1].append(name)
+    weight_map = {}
+    for number, names in enumerate(shards, 1):
+        tensors = {}
+        for name in names:
+            weight = np.asarray(weights[name], np.float32)
+            keys = _their_names(config, name, weight.shape)
+            layers = (
+                weight if name.startswith(("decoder.layers", "tower.layers", "tower.deepstack")) else [weight]
+            )
+            for parts, layer in zip(keys, layers, strict=True):
+                pieces = np.split(_to_theirs(config, name, layer), len(parts))
+                tensors |= {
+                    key: np.ascontiguousarray(piece) for key, piece in zip(parts, pieces, strict=True)
+                }
+        file = (
+            f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        )
+        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+    if len(shards) > 1:
+        size = 4 * sum(shape.size for shape in shapes.values())
+        write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})

@@ -1,0 +1,55 @@
+"""The vision transformer that the families' towers share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, UInt8
+
+from oddgrid.vlm.attention import self_attention
+from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, cast, rotate, weight
+
+
+class PatchEmbedding(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        vision = config.vision
+        self.config = config
+        self.kernel = weight(vision.temporal_patch, vision.patch**2 * 3, vision.width)
+        self.bias = weight(vision.width)
+
+    def __call__(self, pixels: UInt8[Array, "*batch values"]) -> Float[Array, "*batch width"]:
+        vision = self.config.vision
+        mean, std = (np.tile(np.float32(values), vision.patch**2) for values in (vision.mean, vision.std))
+        x = ((pixels.astype(jnp.float32) / 255 - mean) / std).astype(self.config.compute.dtype)
+        # A still image fills every frame of a temporal patch, so the frames' kernels can be summed first.
+        return x @ cast(self.kernel, x).sum(axis=0) + cast(self.bias, x)
+
+
+class VisionLayers(nnx.Module):
+    """All blocks, stacked. A call applies one block, as `scan_layers` hands it out."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        vision = config.vision
+        stack, width = (vision.layers,), vision.width
+        lora = config.lora if config.lora and config.lora.vision else None
+        self.heads = vision.heads
+        self.attention_norm = LayerNorm(width, vision.norm_epsilon, stack)
+        self.qkv = Linear(width, 3 * width, stack, bias=True, lora=lora)
+        self.out = Linear(width, width, stack, bias=True, lora=lora)
+        self.mlp_norm = LayerNorm(width, vision.norm_epsilon, stack)
+        self.up = Linear(width, vision.mlp_width, stack, bias=True, lora=lora)
+        self.down = Linear(vision.mlp_width, width, stack, bias=True, lora=lora)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch patches width"],
+        turn: Rotation | None = None,
+        segments: Int[Array, "batch patches"] | None = None,
+    ) -> Float[Array, "batch patches width"]:
+        qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        q, k, v = jnp.split(qkv, 3, axis=2)
+        if turn is not None:
+            q, k = rotate(q, turn), rotate(k, turn)
+        x += self.out(self_attention(q, k, v, segments=segments).reshape(x.shape))
+        return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))

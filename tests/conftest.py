@@ -1,0 +1,45 @@
+import os
+
+# Before JAX starts: four virtual devices, and no search for a TPU, which would ask a metadata server.
+os.environ["JAX_PLATFORMS"] = os.environ.get("ODDGRID_TEST_PLATFORM", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("ODDGRID_SHARED", Path(__file__).parents[2] / "shared")) / "data"
+    if not folder.is_dir():
+        pytest.skip("the sample data is not redistributable; set ODDGRID_SHARED to its folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A Qwen3-VL with merged patches and DeepStack, and no weight left at a neutral value."""
+    from tests.helpers import noisy_tiny
+
+    return noisy_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    from oddgrid.vlm import open_pretrained
+
+    return open_pretrained(tiny_folder)

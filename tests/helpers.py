@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from PIL import Image
+
+from oddgrid.vlm import TinySize, create_tiny
+
+ROOT = Path(__file__).parents[1]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def vectors(name, kind):
+    rows = map(json.loads, (ROOT / "tests" / "data" / f"{name}.jsonl").read_text().splitlines())
+    return [row for row in rows if row["kind"] == kind]
+
+
+def noise_image(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def noisy_tiny(folder, tied=False):
+    size = TinySize(
+        width=48, layers=3, vision_layers=3, heads=2, patch=4, merge=2, position_side=5, tied=tied
+    )
+    create_tiny(folder, ["Which one is odd?", "\\boxed{Row 1, Column 2}"], size)
+    random = np.random.default_rng(1)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    noisy = {name: x + np.float32(random.normal(0, 0.05, x.shape)) for name, x in sorted(tensors.items())}
+    safetensors.numpy.save_file(noisy, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

@@ -1,0 +1,168 @@
+"""Our models beside transformers: preprocessing, logits, greedy replies and exports."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from oddgrid.vlm import VLM, ImageOptions, Lora, collate, generate, open_pretrained
+from oddgrid.vlm.lora import new_adapters
+from oddgrid.vlm.scoring import reply_states
+from oddgrid.vlm.tensors import write_weights
+from tests.helpers import SMOLVLM, noise_image, noisy_tiny
+
+torch = pytest.importorskip("torch", reason="parity tests need torch")
+transformers = pytest.importorskip("transformers")
+
+TURNS = [
+    ("Which one is odd?", [noise_image(56, 24)]),
+    ("Compare these two, at some length.", [noise_image(30, 50, 1), noise_image(200, 170, 2)]),
+    ("No image.", []),
+]
+
+
+@jax.jit
+def reply_logits(model, prompts, replies):
+    return model.decoder.logits(reply_states(model, prompts, replies))
+
+
+def load_theirs(folder):
+    model, info = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    return model
+
+
+def chat(text, images):
+    return [
+        {"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}
+    ]
+
+
+def qwen_inputs(folder, text, images):
+    """What Qwen3VLProcessor does; it cannot be loaded without torchvision."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rendered = tokenizer.apply_chat_template(chat(text, images), tokenize=False, add_generation_prompt=True)
+    inputs = {}
+    if images:
+        inputs = dict(
+            transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+        )
+        for grid in inputs["image_grid_thw"]:
+            rendered = rendered.replace("<|image_pad|>", "@" * (int(grid.prod()) // 4), 1)
+    ids = tokenizer(rendered.replace("@", "<|image_pad|>"), return_tensors="pt").input_ids
+    is_image = ids == tokenizer.convert_tokens_to_ids("<|image_pad|>")
+    return {
+        **inputs,
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": is_image.int(),
+    }
+
+
+def smol_inputs(folder, text, images, **options):
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    rendered = processor.apply_chat_template(chat(text, images), add_generation_prompt=True)
+    return dict(processor(text=rendered, images=[images], return_tensors="pt", **options))
+
+
+def assert_same_model(ours, prompts, theirs, their_inputs, tokens):
+    """Ours runs the prompts as one padded batch; theirs runs each alone."""
+    batch = collate(prompts, ours.config)
+    replies = generate(ours, batch, max_tokens=tokens)
+    logits = reply_logits(ours, batch, replies.tokens)
+    for row, (prompt, inputs) in enumerate(zip(prompts, their_inputs, strict=True)):
+        assert prompt.tokens.tolist() == inputs["input_ids"][0].tolist()
+        out = theirs.generate(
+            **inputs,
+            max_new_tokens=tokens,
+            do_sample=False,
+            suppress_tokens=list(ours.config.placeholders),
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        length = int(replies.lengths[row, 0])
+        assert replies.tokens[row, 0, :length].tolist() == out.sequences[0, len(prompt.tokens) :].tolist()
+        np.testing.assert_allclose(logits[row, 0, :length], torch.cat(out.logits), atol=1e-3, rtol=0)
+
+
+def assert_same_qwen(ours, processor, folder):
+    prompts = [processor.encode(*turn) for turn in TURNS]
+    assert_same_model(ours, prompts, load_theirs(folder), [qwen_inputs(folder, *turn) for turn in TURNS], 8)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_qwen_from_sharded_files_that_transformers_wrote(tmp_path, tied):
+    folder = noisy_tiny(tmp_path, tied=tied)
+    theirs = load_theirs(folder)
+    theirs.save_pretrained(tmp_path / "saved", max_shard_size="200KB")
+    (folder / "model.safetensors").unlink()
+    for file in (tmp_path / "saved").iterdir():
+        file.replace(folder / file.name)
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    pretrained = open_pretrained(folder)
+    assert pretrained.config.decoder.tied == tied
+    assert_same_qwen(pretrained.model(), pretrained.processor, folder)
+
+
+@pytest.mark.parametrize("size", [(56, 24), (3, 5), (333, 77), (900, 1201), (12, 20)])
+def test_qwen_preprocessing(tiny, size):
+    images = [noise_image(*size)]
+    theirs = qwen_inputs(tiny.folder, "?", images)["pixel_values"].numpy().reshape(-1, 3, 2, 16)
+    ours = collate([tiny.processor.encode("?", images)], tiny.config).images.pixels[0].reshape(-1, 16, 3)
+    np.testing.assert_allclose(ours.transpose(0, 2, 1) / 127.5 - 1, theirs[:, :, 0], atol=1e-6)
+
+
+def test_export_with_merged_adapters_reloads_in_transformers(tiny_folder, tmp_path):
+    pretrained = open_pretrained(tiny_folder, ImageOptions(max_pixels=40 * 40))
+    config = dataclasses.replace(pretrained.config, lora=Lora(rank=2, alpha=4, vision=True))
+    random = np.random.default_rng(0)
+    adapters = {
+        name: x + np.float32(random.normal(0, 0.05, x.shape)) for name, x in new_adapters(config, 0).items()
+    }
+    model = VLM.with_weights(config, pretrained.weights() | adapters)
+    pretrained.export(model, tmp_path / "export")
+    assert_same_qwen(model, pretrained.processor, tmp_path / "export")
+
+
+def test_our_sharded_files_reload_in_transformers(tiny, tmp_path):
+    tiny.export(tiny.model(), tmp_path / "export")
+    (tmp_path / "export" / "model.safetensors").unlink()
+    write_weights(tmp_path / "export", tiny.config, tiny.weights(), shard_bytes=200_000)
+    assert len(list((tmp_path / "export").glob("*.safetensors"))) > 2
+    first, second = (load_theirs(folder).state_dict() for folder in (tiny.folder, tmp_path / "export"))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("size", [(889, 889), (642, 930), (1500, 101)])
+def test_smolvlm_preprocessing(size, split):
+    pretrained = open_pretrained(SMOLVLM, ImageOptions(split_images=split))
+    images = [noise_image(*size)]
+    theirs = smol_inputs(pretrained.folder, "Where?", images, do_image_splitting=split)
+    ours = pretrained.processor.encode("Where?", images)
+    assert ours.tokens.tolist() == theirs["input_ids"][0].tolist()
+    pixels = np.stack(ours.tiles).transpose(0, 3, 1, 2) / 127.5 - 1
+    np.testing.assert_allclose(pixels, theirs["pixel_values"][0], atol=1e-6)
+
+
+def test_smolvlm_real_weights_and_their_export(shared, tmp_path):
+    images = [Image.open(shared / "oddgridbench" / "test_data" / "image" / f"image_{n}.png") for n in (0, 2)]
+    turns = [("Which icon differs from the others?", images[:1]), ("Describe the image.", images[1:])]
+    pretrained = open_pretrained(SMOLVLM, ImageOptions(split_images=False))
+    model, theirs = pretrained.model(), load_theirs(pretrained.folder)
+    inputs = [smol_inputs(pretrained.folder, *turn, do_image_splitting=False) for turn in turns]
+    assert_same_model(model, [pretrained.processor.encode(*turn) for turn in turns], theirs, inputs, 12)
+
+    strip = ("What is shown?", [images[0].crop((0, 0, 200, 889))])  # Four tiles and the whole.
+    prompt = open_pretrained(SMOLVLM).processor.encode(*strip)
+    assert len(prompt.tiles) == 5
+    assert_same_model(model, [prompt], theirs, [smol_inputs(pretrained.folder, *strip)], 4)
+
+    pretrained.export(model, tmp_path / "export")
+    exported = load_theirs(tmp_path / "export").state_dict()
+    assert all(torch.equal(tensor, exported[name]) for name, tensor in theirs.state_dict().items())
+    assert smol_inputs(tmp_path / "export", *turns[0])["pixel_values"].shape[1] == 1
