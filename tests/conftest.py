@@ -43,3 +43,19 @@ def tiny(tiny_folder):
     from oddgrid.vlm import open_pretrained
 
     return open_pretrained(tiny_folder)
+
+
+def _forbid_skip(report):
+    if os.environ.get("ODDGRID_NO_SKIPS") and report.skipped and "accelerator" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield))

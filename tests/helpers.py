@@ -34,3 +34,14 @@ def noisy_tiny(folder, tied=False):
 
 def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def svg(shapes):
+    return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 10 10">{shapes}</svg>'
+
+
+def write_icons(folder):
+    folder.mkdir(exist_ok=True)
+    for n in range(5):
+        (folder / f"wedge{n}.svg").write_text(svg(f'<path d="M1 1L9 {n + 2}L{n + 1} 9z"/>'))
+    return folder

@@ -1,13 +1,18 @@
 """Attention within a sequence, and from many replies to the one prompt that they share."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 # Finite, so that a row of padding, which may see nothing, gives no NaN.
 _HIDDEN = -1e30
-# Longer sequences are attended a block of queries at a time, which keeps memory linear in their length.
+# Queries are attended this many at a time, which keeps memory linear in the sequence's length.
 _QUERY_BLOCK = 1024
+# With more scores than this per head, a CPU is several times faster on one head at a time: they stay in cache.
+_CACHED_SCORES = 256 * 256
 
 
 def self_attention(
@@ -19,24 +24,46 @@ def self_attention(
     segments: Int[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length heads width"]:
     """Grouped-query attention. With `segments`, a position sees only those of its own segment."""
-    batch, length, _, width = q.shape
-    grouped = q.reshape(batch, length, k.shape[2], -1, width) * width**-0.5
+    batch, length, key_heads, width = k.shape
+    # One row per key head of each sequence, with the queries of its group end to end.
+    queries, keys, values = (
+        x.swapaxes(1, 2).reshape(batch * key_heads, -1, width) for x in (q * width**-0.5, k, v)
+    )
+    heads = queries, keys, values, None if segments is None else jnp.repeat(segments, key_heads, axis=0)
 
-    def attend(queries: Array, rows: Array) -> Array:
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", queries, k, preferred_element_type=jnp.float32)
+    def attend(head: tuple[Any, ...]) -> Array:
+        return _one_head(*head, causal=causal)
+
+    if queries.shape[1] * length <= _CACHED_SCORES:
+        out = jax.vmap(attend)(heads)
+    else:
+        in_turn = functools.partial(jax.lax.map, jax.checkpoint(attend))
+        out = jax.lax.platform_dependent(heads, cpu=in_turn, default=jax.vmap(attend))
+    return out.reshape(batch, -1, length, width).swapaxes(1, 2)
+
+
+def _one_head(
+    q: Float[Array, "queries width"],
+    k: Float[Array, "length width"],
+    v: Float[Array, "length width"],
+    segments: Int[Array, " length"] | None,
+    *,
+    causal: bool,
+) -> Float[Array, "queries width"]:
+    def attend(queries: Array, places: Array) -> Array:
+        scores = jnp.einsum("qd,kd->qk", queries, k, preferred_element_type=jnp.float32)
         if causal:
-            scores = jnp.where(rows[:, None] >= jnp.arange(length), scores, _HIDDEN)
+            scores = jnp.where(places[:, None] >= jnp.arange(len(k)), scores, _HIDDEN)
         if segments is not None:
-            same = segments[:, rows, None] == segments[:, None, :]
-            scores = jnp.where(same[:, None, None], scores, _HIDDEN)
-        return jnp.einsum("bhgqk,bkhd->bqhgd", jax.nn.softmax(scores).astype(v.dtype), v)
+            scores = jnp.where(segments[places, None] == segments, scores, _HIDDEN)
+        return jax.nn.softmax(scores).astype(v.dtype) @ v
 
-    if length <= _QUERY_BLOCK:
-        return attend(grouped, jnp.arange(length)).reshape(q.shape)
-    count = -(-length // _QUERY_BLOCK)
-    blocks = jnp.minimum(jnp.arange(count * -(-length // count)), length - 1).reshape(count, -1)
-    out = jax.lax.map(jax.checkpoint(lambda rows: attend(grouped[:, rows], rows)), blocks)
-    return jnp.moveaxis(out, 0, 1).reshape(batch, -1, *q.shape[2:])[:, :length]
+    if len(q) <= _QUERY_BLOCK:
+        return attend(q, jnp.arange(len(q)) % len(k))
+    count = -(-len(q) // _QUERY_BLOCK)
+    blocks = jnp.minimum(jnp.arange(count * -(-len(q) // count)), len(q) - 1).reshape(count, -1)
+    out = jax.lax.map(jax.checkpoint(lambda rows: attend(q[rows], rows % len(k))), blocks)
+    return out.reshape(-1, v.shape[1])[: len(q)]
 
 
 def reply_attention(

@@ -67,7 +67,7 @@ def create_tiny(folder: PathLike, texts: Iterable[str], size: TinySize | None = 
     tokenizer = _fit_tokenizer(texts)
     stored = _config(size, tokenizer.get_vocab_size())
     config = QWEN3_VL.read_config(stored)
-    write_weights(folder, config, random_weights(config, seed))
+    write_weights(folder, config, _with_contrast(random_weights(config, seed), seed))
     write_atomically(folder / "tokenizer.json", tokenizer.to_str())
     write_atomically(folder / "chat_template.jinja", _CHAT_TEMPLATE)
     special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
@@ -87,10 +87,25 @@ def random_weights(config: ModelConfig, seed: int) -> Weights:
         leaf = name.rpartition(".")[2]
         if leaf in ("scale", "bias"):
             return np.full(shape, leaf == "scale", np.float32)
-        std = {"kernel": shape[-2] ** -0.5, "positions": 0.3}.get(leaf, shape[-1] ** -0.5)
+        std = {"kernel": shape[-2] ** -0.5, "positions": 0.5}.get(leaf, shape[-1] ** -0.5)
         return random.standard_normal(shape, np.float32) * np.float32(std)
 
     return {name: draw(name, weight.shape) for name, weight in VLM(config).weights().items()}
+
+
+def _with_contrast(weights: Weights, seed: int) -> Weights:
+    """Starts the tower's first attention near uniform, with value and output maps whose product is -I.
+
+    The block then subtracts the image's mean patch from each patch. A tower that must find that for itself
+    learns size and position first, and takes thousands of steps more to compare colours.
+    """
+    qkv, out = weights["tower.layers.qkv.kernel"], weights["tower.layers.out.kernel"]
+    width = out.shape[-1]
+    orthogonal = np.linalg.qr(np.random.default_rng(seed).normal(size=(width, width))).Q
+    qkv[..., : 2 * width] *= 0.1
+    qkv[0, :, 2 * width :], out[0] = orthogonal, -orthogonal.T
+    weights["tower.patches.kernel"] *= 0.6  # The frames of a temporal patch add up.
+    return weights
 
 
 def _fit_tokenizer(texts: Iterable[str]) -> tokenizers.Tokenizer:
@@ -144,7 +159,7 @@ def _config(size: TinySize, vocabulary: int) -> Json:
         "vision_config": {
             "depth": size.vision_layers,
             "hidden_size": size.width,
-            "intermediate_size": 2 * size.width,
+            "intermediate_size": 4 * size.width,
             "num_heads": size.heads,
             "out_hidden_size": size.width,
             "patch_size": size.patch,
@@ -165,6 +180,6 @@ def _image_settings(size: TinySize) -> Json:
         "patch_size": size.patch,
         "merge_size": size.merge,
         "temporal_patch_size": 2,
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
+        "image_mean": [0.75] * 3,
+        "image_std": [0.3] * 3,
     }

@@ -113,7 +113,7 @@ def test_qwen_preprocessing(tiny, size):
     images = [noise_image(*size)]
     theirs = qwen_inputs(tiny.folder, "?", images)["pixel_values"].numpy().reshape(-1, 3, 2, 16)
     ours = collate([tiny.processor.encode("?", images)], tiny.config).images.pixels[0].reshape(-1, 16, 3)
-    np.testing.assert_allclose(ours.transpose(0, 2, 1) / 127.5 - 1, theirs[:, :, 0], atol=1e-6)
+    np.testing.assert_allclose((ours.transpose(0, 2, 1) / 255 - 0.75) / 0.3, theirs[:, :, 0], atol=1e-6)
 
 
 def test_export_with_merged_adapters_reloads_in_transformers(tiny_folder, tmp_path):

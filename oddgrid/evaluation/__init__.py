@@ -1,0 +1,26 @@
+"""One evaluation loop for every benchmark, agent and model."""
+
+from oddgrid.evaluation.benchmark import Benchmark, BenchmarkEntry
+from oddgrid.evaluation.episodes import Call, Episode, Outcome, Turn, run_episodes, single_call
+from oddgrid.evaluation.jax_model import JaxModel
+from oddgrid.evaluation.models import Model, Reply, Request
+from oddgrid.evaluation.runner import evaluate, score_predictions
+from oddgrid.runtime.terminal import Table
+
+__all__ = [
+    "Benchmark",
+    "BenchmarkEntry",
+    "Call",
+    "Episode",
+    "JaxModel",
+    "Model",
+    "Outcome",
+    "Reply",
+    "Request",
+    "Table",
+    "Turn",
+    "evaluate",
+    "run_episodes",
+    "score_predictions",
+    "single_call",
+]

@@ -1,0 +1,102 @@
+"""What the runner asks of a benchmark."""
+
+import argparse
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from oddgrid.evaluation.episodes import Episode, Outcome
+from oddgrid.runtime.errors import UserError, require
+from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.terminal import Table
+
+Item = TypeVar("Item")
+
+
+class Benchmark(Protocol):
+    """Constructing one checks its input quickly. Anything slow waits for the first use of `ids`."""
+
+    @property
+    def title(self) -> str:
+        """Names the benchmark and says what data this is."""
+
+    @property
+    def settings(self) -> Json:
+        """Everything that decides its prompts and scores."""
+
+    @property
+    def ids(self) -> Sequence[str]:
+        """The samples to evaluate, in the order to ask them."""
+
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Sequence[Episode]]:
+        """Each batch's episodes. They need stay drawable only until the next batch is taken."""
+
+    def score(self, outcome: Outcome) -> Json:
+        """`score`, from 0 to 1, then details. An outcome with no response scores 0."""
+
+    def summarise(self, rows: Sequence[Json]) -> Json:
+        """`overall`, and the scores of its groups."""
+
+    def tables(self, results: Json) -> Sequence[Table]: ...
+
+    def read_predictions(self, path: PathLike) -> dict[str, str | None]:
+        """Replies made elsewhere, by id."""
+
+    def exports(self, rows: Sequence[Json], results: Json) -> Mapping[str, str]:
+        """Further files for the evaluation folder, by name: the replies in the official form."""
+
+
+@dataclass(frozen=True)
+class BenchmarkEntry:
+    """What `--bench` names. `create` gets the parsed flags, among them those that `add_flags` declared."""
+
+    create: Callable[[argparse.Namespace], Benchmark]
+    add_flags: Callable[[argparse.ArgumentParser], None] = lambda parser: None
+
+
+def even_sample(
+    items: Sequence[Item], group: Callable[[Item], str], limit: int | None, seed: int
+) -> list[Item]:
+    """A seeded sample that takes from the groups in turn. It keeps the items' order."""
+    if limit is None:
+        return list(items)
+    groups = collections.defaultdict(list)
+    for index in np.random.default_rng(seed).permutation(len(items)):
+        groups[group(items[index])].append(index)
+    in_turn = (
+        index for turn in itertools.zip_longest(*groups.values()) for index in turn if index is not None
+    )
+    return [items[index] for index in sorted(itertools.islice(in_turn, limit))]
+
+
+def collect_predictions(
+    records: Sequence[tuple[str, Json]],
+    known: Iterable[str],
+    id_keys: Sequence[str],
+    reply_keys: Sequence[str],
+) -> dict[str, str | None]:
+    """Checks the records of a prediction file, whose fields may go by any of the given names."""
+
+    def field(place: str, record: Json, keys: Sequence[str]) -> object:
+        lowered = {key.strip().lower(): value for key, value in record.items()}
+        for key in keys:
+            if key in lowered:
+                return lowered[key]
+        raise UserError(
+            f"{place}: expected a field {' or '.join(keys)}; found {', '.join(record) or 'none'}."
+        )
+
+    known, replies = set(known), {}
+    for place, record in records:
+        name, reply = str(field(place, record, id_keys)).strip(), field(place, record, reply_keys)
+        name = name if name in known else Path(name.replace("\\", "/")).as_posix()
+        require(name in known, f"{place}: the data has no sample {name!r}. Check --data and --split.")
+        require(name not in replies, f"{place}: {name!r} has a prediction already.")
+        require(not isinstance(reply, dict | bool), f"{place}: the reply must be text or null.")
+        replies[name] = None if reply is None else str(reply)
+    return replies

@@ -1,0 +1,118 @@
+"""Answers requests with a JAX model on all local devices."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from oddgrid.evaluation.features import FeatureCache
+from oddgrid.evaluation.models import Reply, Request
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.placement import DataParallel, Kind
+from oddgrid.vlm import (
+    VLM,
+    Bucket,
+    ModelConfig,
+    Pretrained,
+    Processor,
+    Prompt,
+    PromptBatch,
+    Replies,
+    collate,
+    generate,
+)
+from oddgrid.vlm.prompts import Patches, round_up
+
+# A batch holds `batch_size` prompts with this many patches (a megapixel), and fewer of larger ones.
+_USUAL_PATCHES = 4096
+
+
+class JaxModel:
+    """Groups requests by size, so that a few compiled programs serve them all."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Mapping[str, Any],
+        processor: Processor,
+        placement: DataParallel,
+        *,
+        batch_size: int = 8,
+        max_tokens: int | None = None,
+        buckets: Sequence[Bucket] = (),
+        identity: Json | None = None,
+    ) -> None:
+        """`batch_size` is per device. `max_tokens` caps every request's. `buckets` are tried before the usual."""
+        self._weights = weights
+        self._features = FeatureCache(config, placement)
+        self.batch_size = batch_size * len(placement.devices)
+        self.settings = {
+            **(identity or {}),
+            "dtype": config.compute.dtype,
+            "decoding": "greedy",
+            "max_tokens": max_tokens,
+            "images": processor.image_rules.settings(),
+        }
+        self._config, self._processor, self._placement = config, processor, placement
+        self._max_tokens, self._buckets = max_tokens, buckets
+        self._program = functools.cache(self._compile)
+
+    @classmethod
+    def load(cls, pretrained: Pretrained, name: str, **options: Any) -> "JaxModel":
+        placement, dtype = DataParallel(), pretrained.config.compute.dtype
+        weights = pretrained.weights(lambda _, weight: placement.put(weight.astype(dtype)))
+        identity = {"name": name, "weights": pretrained.fingerprint()}
+        return cls(pretrained.config, weights, pretrained.processor, placement, identity=identity, **options)
+
+    def replace_weights(self, weights: Mapping[str, Any], *, same_tower: bool = False) -> None:
+        """For validation on live weights. The compiled programs stay, and with `same_tower` the features."""
+        self._weights = weights
+        if not same_tower:
+            self._features.clear()
+
+    def answer(self, requests: Sequence[Request]) -> list[Reply]:
+        prompts = [self._processor.encode(request.prompt, request.images) for request in requests]
+        groups = collections.defaultdict(list)
+        for index in sorted(range(len(prompts)), key=lambda index: prompts[index].size):
+            limit = min(requests[index].max_tokens, self._max_tokens or requests[index].max_tokens)
+            groups[self._bucket(prompts[index].size).image_tokens, limit].append(index)
+        replies = {}
+        for (image_tokens, limit), waiting in groups.items():
+            while waiting:
+                rows = self._rows(len(waiting), image_tokens)
+                taken, waiting = waiting[:rows], waiting[rows:]
+                replies |= dict(
+                    zip(taken, self._generate([prompts[i] for i in taken], rows, limit), strict=True)
+                )
+        return [replies[index] for index in range(len(requests))]
+
+    def _bucket(self, size: Bucket) -> Bucket:
+        image_tokens = self._processor.image_rules.padded(size.image_tokens)
+        usual = Bucket(image_tokens, image_tokens + round_up(size.tokens - size.image_tokens, least=64))
+        return next((bucket for bucket in self._buckets if bucket.holds(size)), usual)
+
+    def _rows(self, waiting: int, image_tokens: int) -> int:
+        """The next batch's size. It is a power of two per device, to keep the compiled shapes few."""
+        devices = len(self._placement.devices)
+        patches = max(image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
+        most = max(self.batch_size // devices * _USUAL_PATCHES // patches, 1)
+        return devices * min(most, 1 << (-(-waiting // devices) - 1).bit_length())
+
+    def _generate(self, prompts: list[Prompt], rows: int, max_tokens: int) -> list[Reply]:
+        bucket = Bucket.around(self._bucket(prompt.size) for prompt in prompts)
+        padded = prompts + prompts[-1:] * (rows - len(prompts))
+        batch = collate(padded, self._config, bucket)
+        if bucket.image_tokens and isinstance(batch.images, Patches):
+            batch = dataclasses.replace(batch, images=self._features(self._weights, padded, batch.images))
+        out = self._placement.join(self._program(max_tokens)(self._weights, self._placement.split(batch)))
+        return [
+            Reply(self._processor.decode(tokens[:length]), prompt.size.tokens, int(length))
+            for prompt, tokens, length in zip(prompts, out.tokens[:, 0], out.lengths[:, 0], strict=False)
+        ]
+
+    def _compile(self, max_tokens: int) -> Callable[..., Replies]:
+        def greedy(weights: Mapping[str, Any], prompts: PromptBatch) -> Replies:
+            return generate(VLM.with_weights(self._config, weights), prompts, max_tokens=max_tokens)
+
+        return self._placement.program(greedy, (Kind.SHARED, Kind.BATCH), Kind.BATCH)

@@ -1,0 +1,139 @@
+"""Evaluates a benchmark into a folder. Run again, it goes on where it stopped."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from etils import epath
+
+from oddgrid.evaluation.benchmark import Benchmark
+from oddgrid.evaluation.episodes import Outcome, run_episodes
+from oddgrid.evaluation.models import Model
+from oddgrid.evaluation.page import write_page
+from oddgrid.runtime import files, terminal
+from oddgrid.runtime.errors import require
+from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.journal import Journal, read_journal
+
+FORMAT_VERSION = 1
+
+
+def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
+    """Asks the model every question that the folder has no answer to, and returns the results."""
+
+    def ask(done: set[str]) -> Iterator[list[Outcome]]:
+        # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
+        batches = [
+            [id for id in batch if id not in done] for batch in _batches(benchmark.ids, model.batch_size)
+        ]
+        for episodes in benchmark.episodes(filter(None, batches)):
+            yield run_episodes(episodes, model)
+
+    return _run(benchmark, {"model": model.settings}, ask, out)
+
+
+def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Json:
+    """Scores replies that were made elsewhere. A sample without one scores 0."""
+    replies = benchmark.read_predictions(path)
+    require(replies, f"{path} holds no predictions.")
+
+    def look_up(done: set[str]) -> Iterator[list[Outcome]]:
+        for batch in _batches([id for id in benchmark.ids if id not in done], 64):
+            yield [
+                Outcome(id, replies.get(id), error=None if id in replies else "no prediction") for id in batch
+            ]
+
+    return _run(benchmark, {"predictions": files.digest(replies)}, look_up, out)
+
+
+def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
+    """The benchmark's tables, with a word on any samples that failed."""
+    first, *others = benchmark.tables(results)
+    notes = [
+        f"{count} of {results['count']} failed and score 0: {why}" for why, count in results["errors"].items()
+    ]
+    if len(notes) > 5:
+        notes[5:] = [f"{results['failed']} failed in all; samples.jsonl has each cause."]
+    if notes and "model" in results["settings"]:
+        notes.append("Run the same command again to retry them.")
+    return [dataclasses.replace(first, notes=[*first.notes, *notes]), *others]
+
+
+def _batches(ids: Sequence[str], size: int) -> list[Sequence[str]]:
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
+def _run(
+    benchmark: Benchmark, source: Json, outcomes: Callable[[set[str]], Iterable[list[Outcome]]], out: PathLike
+) -> Json:
+    out, settings = files.resolve(out), {"benchmark": benchmark.settings, **source}
+    with files.exclusive(out):
+        _claim(out, settings)
+        journal = Journal(
+            out / "samples.jsonl", [r for r in read_journal(out / "samples.jsonl") if not r.get("error")]
+        )
+        with terminal.progress("evaluating", len(benchmark.ids), len(journal.rows)) as advance:
+            for batch in outcomes({row["id"] for row in journal.rows}):
+                journal.extend([_row(benchmark, outcome) for outcome in batch])
+                advance(len(journal.rows))
+        order = {id: index for index, id in enumerate(benchmark.ids)}
+        rows = sorted(journal.rows, key=lambda row: order[row["id"]])
+        results = _results(benchmark, rows, settings)
+        for name, content in {
+            "samples.jsonl": files.json_lines(rows),
+            **benchmark.exports(rows, results),
+        }.items():
+            files.write_atomically(out / name, content)
+        write_page(out / "report.html", benchmark.title, result_tables(benchmark, results), settings=settings)
+        files.write_json(out / "results.json", results)
+    return results
+
+
+def _claim(out: epath.Path, settings: Json) -> None:
+    """Makes sure that the folder is new or holds this very evaluation."""
+    path = out / "settings.json"
+    if not path.exists():
+        require(
+            not files.visible_names(out),
+            f"{out} holds other files ({files.describe_contents(out)}). Choose another --out.",
+        )
+        files.write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
+    stored = files.read_object(path)
+    files.check_version(stored, FORMAT_VERSION, path)
+    changes = files.differences(stored["settings"], settings)
+    require(not changes, f"{out} holds another evaluation: {'; '.join(changes[:3])}. Choose another --out.")
+
+
+def _row(benchmark: Benchmark, outcome: Outcome) -> Json:
+    row = {"id": outcome.id, "response": outcome.response, **benchmark.score(outcome)}
+    if outcome.error:
+        row["error"] = outcome.error
+    if outcome.turns:
+        row["trace"] = [
+            {
+                "purpose": turn.call.purpose,
+                "prompt": turn.call.prompt,
+                "views": [
+                    dataclasses.asdict(v) if dataclasses.is_dataclass(v) else v for v in turn.call.views
+                ],  # type: ignore[arg-type]
+                "max_tokens": turn.call.max_tokens,
+                "reply": turn.reply.text,
+                "prompt_tokens": turn.reply.prompt_tokens,
+                "reply_tokens": turn.reply.reply_tokens,
+                "seconds": round(turn.seconds, 4),
+            }
+            for turn in outcome.turns
+        ]
+    return row
+
+
+def _results(benchmark: Benchmark, rows: Sequence[Json], settings: Json) -> Json:
+    errors = [row["error"] for row in rows if row.get("error")]
+    return {
+        "format_version": FORMAT_VERSION,
+        "title": benchmark.title,
+        "count": len(rows),
+        **benchmark.summarise(rows),
+        "failed": len(errors),
+        "errors": {error: errors.count(error) for error in dict.fromkeys(errors)},
+        "settings": settings,
+    }
