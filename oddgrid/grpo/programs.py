@@ -1,0 +1,186 @@
+"""The compiled parts of a training step. Each is written for one device's rows; the placement spreads it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from oddgrid.grpo.losses import loss_sums, token_mask
+from oddgrid.grpo.settings import Settings
+from oddgrid.runtime.placement import DataParallel, Kind
+from oddgrid.vlm import VLM, ModelConfig, PromptBatch, Replies, generate, score
+from oddgrid.vlm.model import Weights
+
+SHARED, BATCH, PARTIAL = Kind.SHARED, Kind.BATCH, Kind.PARTIAL
+
+
+class TrainState(NamedTuple):
+    """What a checkpoint holds. Frozen weights are read from the base model instead."""
+
+    trainable: Weights  # Float32 masters.
+    reference: Weights  # `trainable` as GRPO found it, in the compute dtype. Empty if there is no KL term.
+    optimizer: optax.OptState
+
+
+class Sums(NamedTuple):
+    """Added up over an update's micro-batches. The first four are weighted as the objective has it."""
+
+    loss: Array
+    kl: Array
+    clipped: Array
+    count: Array
+    entropy: Array
+    gap: Array  # |sampler's log-probability - trainer's|
+    tokens: Array
+
+
+class Accumulator(NamedTuple):
+    gradients: Weights
+    sums: Sums
+
+
+class Report(NamedTuple):
+    sums: Sums
+    gradient_norm: Array
+    skipped: Array
+
+
+class Rollout(NamedTuple):
+    replies: Replies
+    advantages: Float[Array, "prompts replies"]
+
+
+class Programs:
+    """`frozen` and one of `state.trainable` or `state.reference` together make a model."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        settings: Settings,
+        optimizer: optax.GradientTransformation,
+        placement: DataParallel,
+    ) -> None:
+        self._config, self._settings, self._optimizer, self._placement = (
+            config,
+            settings,
+            optimizer,
+            placement,
+        )
+        compile = placement.program
+        self.start = compile(self._start, [SHARED], SHARED)
+        self.copy_as_reference = compile(self._copy_as_reference, [SHARED], SHARED)
+        self.see = compile(self._see, [SHARED, SHARED, BATCH], BATCH)
+        self.sample = compile(self._sample, [SHARED, SHARED, BATCH, BATCH, SHARED], BATCH)
+        self.score = compile(self._score, [SHARED, SHARED, BATCH, BATCH], BATCH)
+        self.zeros = compile(self._zeros, [SHARED], PARTIAL)
+        self.imitate = compile(self._imitate, [PARTIAL, SHARED, SHARED, BATCH, BATCH], PARTIAL, donate=[0])
+        self.reinforce = compile(
+            self._reinforce, [PARTIAL, SHARED, SHARED, BATCH, BATCH, BATCH, SHARED], PARTIAL, donate=[0]
+        )
+        self.apply = compile(self._apply, [SHARED, SHARED, PARTIAL], (SHARED, SHARED, SHARED), donate=[0, 1])
+
+    def _model(self, weights: Weights, frozen: Weights) -> VLM:
+        return VLM.with_weights(self._config, frozen | weights)
+
+    def _start(self, trainable: Weights) -> optax.OptState:
+        return self._optimizer.init(trainable)
+
+    def _copy_as_reference(self, trainable: Weights) -> Weights:
+        return jax.tree.map(
+            lambda weight: jnp.array(weight, self._config.compute.dtype, copy=True), trainable
+        )
+
+    def _see(self, weights: Weights, frozen: Weights, prompts: PromptBatch) -> PromptBatch:
+        return self._model(weights, frozen).see(prompts)
+
+    def _sample(
+        self,
+        weights: Weights,
+        frozen: Weights,
+        prompts: PromptBatch,
+        places: Int[Array, " prompts"],
+        step: Array,
+    ) -> Replies:
+        grpo = self._settings.grpo
+        step_key = jax.random.fold_in(jax.random.key(self._settings.seed), step)
+        keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place), grpo.replies))(
+            places
+        )
+        model = self._model(weights, frozen)
+        return generate(model, prompts, keys, max_tokens=grpo.max_reply_tokens, temperature=grpo.temperature)
+
+    def _score(self, weights: Weights, frozen: Weights, prompts: PromptBatch, replies: Replies) -> Array:
+        return score(self._model(weights, frozen), prompts, replies.tokens, self._settings.grpo.temperature)[
+            0
+        ]
+
+    def _zeros(self, trainable: Weights) -> Accumulator:
+        return Accumulator(jax.tree.map(jnp.zeros_like, trainable), Sums(*jnp.zeros(len(Sums._fields))))
+
+    def _imitate(
+        self, so_far: Accumulator, trainable: Weights, frozen: Weights, prompts: PromptBatch, targets: Replies
+    ) -> Accumulator:
+        """Adds the gradient of the targets' cross-entropy."""
+        real, zero = token_mask(targets.lengths, targets.tokens.shape[-1]), jnp.zeros(())
+
+        def sums(trainable: Weights) -> Sums:
+            logp, entropy = score(self._model(trainable, frozen), prompts, targets.tokens)
+            return Sums(
+                -logp.sum(where=real), zero, zero, real.sum(), entropy.sum(where=real), zero, real.sum()
+            )
+
+        return _add_gradient(so_far, sums, trainable)
+
+    def _reinforce(
+        self,
+        so_far: Accumulator,
+        trainable: Weights,
+        frozen: Weights,
+        prompts: PromptBatch,
+        rollout: Rollout,
+        reference_logp: Float[Array, "prompts replies tokens"] | None,
+        on_policy: Array,
+    ) -> Accumulator:
+        """Adds the gradient of the GRPO or GSPO loss."""
+        replies, objective = rollout.replies, self._settings.objective
+        real = token_mask(replies.lengths, replies.tokens.shape[-1])
+
+        def sums(trainable: Weights) -> Sums:
+            logp, entropy = score(
+                self._model(trainable, frozen), prompts, replies.tokens, self._settings.grpo.temperature
+            )
+            fixed = jax.lax.stop_gradient(logp)
+            # In a step's first update the ratio is exactly 1, whatever rounding lies between the two passes.
+            old_logp = jnp.where(on_policy, fixed, replies.logp)
+            reference = fixed if reference_logp is None else reference_logp
+            terms = loss_sums(logp, old_logp, reference, rollout.advantages, replies.lengths, objective)
+            loss, gap = (
+                terms.policy + objective.kl_weight * terms.kl,
+                jnp.abs(fixed - replies.logp).sum(where=real),
+            )
+            return Sums(loss, terms.kl, terms.clipped, terms.count, entropy.sum(where=real), gap, real.sum())
+
+        return _add_gradient(so_far, sums, trainable)
+
+    def _apply(
+        self, trainable: Weights, optimizer: optax.OptState, so_far: Accumulator
+    ) -> tuple[Weights, optax.OptState, Report]:
+        """One update from the accumulated gradient, or none if that is not finite."""
+        gradients, sums = self._placement.total(so_far)
+        gradients = jax.tree.map(lambda gradient: gradient / sums.count, gradients)
+        norm = optax.tree.norm(gradients)
+        changes, advanced = self._optimizer.update(gradients, optimizer, trainable)
+        new = optax.apply_updates(trainable, changes), advanced
+        trainable, optimizer = optax.tree.where(jnp.isfinite(norm), new, (trainable, optimizer))
+        return trainable, optimizer, Report(sums, norm, ~jnp.isfinite(norm))
+
+
+def _add_gradient(so_far: Accumulator, sums: Callable[[Weights], Sums], trainable: Weights) -> Accumulator:
+    def loss(trainable: Weights) -> tuple[Array, Sums]:
+        own = sums(trainable)
+        return own.loss, own
+
+    return jax.tree.map(jnp.add, so_far, Accumulator(*jax.grad(loss, has_aux=True)(trainable)))

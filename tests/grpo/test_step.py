@@ -1,0 +1,98 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from oddgrid.grpo import Settings
+from oddgrid.grpo.batching import Batcher, Split, measure
+from oddgrid.grpo.policy import load_policy
+from oddgrid.grpo.step import GrpoStep, Judge
+from oddgrid.runtime.placement import DataParallel
+from oddgrid.vlm import open_pretrained
+from tests.grpo.tasks import Lengths
+
+
+class Trainer:
+    def __init__(self, folder, devices=1, micro_batch=8, updates=1, buckets=1, **sections):
+        grpo = {"prompts": 8 * updates, "updates": updates, "max_reply_tokens": 12, "temperature": 0.7}
+        settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
+        base = open_pretrained(folder, compute=settings.model.compute)
+        # Many stop tokens, so that replies end at uneven lengths.
+        base = dataclasses.replace(
+            base, config=dataclasses.replace(base.config, stop_tokens=tuple(range(20, 60)))
+        )
+        self.policy, trainable = load_policy(base, settings.model, 0, DataParallel(jax.devices()[:devices]))
+        examples = Lengths().load().train
+        self.batcher = Batcher(
+            examples, measure(examples, base.processor, 99), buckets, base.processor, base.config
+        )
+        self.split = Split.of("prompts", 8 * updates, updates, devices, micro_batch)
+        self.grpo = GrpoStep(self.policy, settings, Judge(Lengths()))
+        self.initial = jax.tree.map(np.array, trainable)
+        self.state = self.grpo.start(trainable)
+
+    def explore(self, step):
+        indices = [(step * 5 + n) % 24 for n in range(self.split.prompts)]
+        return self.grpo.explore(self.state, self.batcher.updates(indices, self.split), step)
+
+    def step(self, step):
+        experience = self.explore(step)
+        self.state, metrics = self.grpo.learn(self.state, experience)
+        return experience.metrics | metrics
+
+    def moved(self):
+        return {name for name, weight in self.initial.items() if (weight != self.state.trainable[name]).any()}
+
+
+@pytest.mark.parametrize("objective", ["grpo", "gspo"])
+def test_one_device_and_four_make_the_same_update(tiny_folder, objective):
+    options = {"updates": 2, "objective": {"name": objective}, "grpo": {"learning_rate": 1e-4}}
+    one, four = Trainer(tiny_folder, **options), Trainer(tiny_folder, devices=4, micro_batch=1, **options)
+    assert len(np.unique(four.explore(0).updates[0][0][1].replies.lengths)) > 3
+    for step in range(2):
+        assert four.step(step) == pytest.approx(one.step(step), rel=2e-3, abs=1e-5)
+    # Adam's first moment is linear in the gradients, where the weights would only show their signs.
+    for name, expected in one.state.optimizer[1][0].mu.items():
+        found = np.asarray(four.state.optimizer[1][0].mu[name])
+        np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max(), err_msg=name)
+    assert one.moved() == four.moved() == set(one.initial)
+
+
+def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_folder):
+    trainer = Trainer(tiny_folder, micro_batch=4, buckets=2, objective={"clip_low": 1.0, "clip_high": 1.0})
+    compiled = []
+
+    def count(event, *_, fun_name="", **__):
+        compiled.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    rows = [trainer.step(step) for step in range(8)]
+    jax.monitoring.unregister_event_duration_listener(count)
+    assert [sum(name in program for program in compiled) for name in ("sample", "reinforce", "apply")] == [
+        2,
+        2,
+        1,
+    ]
+    assert all(
+        row["clipped"] == 0 and row["sampler_gap"] < 1e-4 and row["skipped_updates"] == 0 for row in rows
+    )
+    assert rows[0]["kl"] == pytest.approx(0, abs=1e-9) and rows[-1]["kl"] > 0
+
+    before, experience = jax.tree.map(np.array, trainer.state), trainer.explore(0)
+    prompts, rollout = experience.updates[0][0]
+    poisoned = [[(prompts, rollout._replace(advantages=rollout.advantages * jnp.nan))]]
+    after, metrics = trainer.grpo.learn(trainer.state, dataclasses.replace(experience, updates=poisoned))
+    assert metrics["skipped_updates"] == 1
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+def test_small_updates_survive_bfloat16_and_a_frozen_tower_stays_out(tiny_folder):
+    trainer = Trainer(tiny_folder, model={"dtype": "bfloat16", "train_vision": False, "remat": True})
+    assert trainer.step(0)["sampler_gap"] < 0.1
+    assert trainer.moved() == {name for name in trainer.initial} and all(
+        name.startswith("tower.") for name in trainer.policy.frozen
+    )
+    change = np.abs(trainer.state.trainable["decoder.norm.scale"] - trainer.initial["decoder.norm.scale"])
+    assert 5e-7 < np.median(change) < 2e-6 and not any(name.startswith("tower.") for name in trainer.initial)
