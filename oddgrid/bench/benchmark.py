@@ -1,0 +1,120 @@
+"""OddGridBench for the evaluation runner."""
+
+import functools
+import json
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from oddgrid.bench import prompts, replies
+from oddgrid.bench.builder import Grids, load_split
+from oddgrid.bench.records import GROUPS, Record
+from oddgrid.bench.sources import Released, Source, split_name
+from oddgrid.evaluation import Call, Episode, Outcome, Table, single_call
+from oddgrid.evaluation.benchmark import collect_predictions, even_sample
+from oddgrid.runtime.errors import require, unknown
+from oddgrid.runtime.files import Json, PathLike, read_records
+from oddgrid.runtime.images import decode_image
+
+_MAX_TOKENS = 1024
+
+
+class OddGridBenchmark:
+    def __init__(
+        self,
+        source: Source,
+        split: str = "test",
+        *,
+        groups: Sequence[str] = (),
+        limit: int | None = None,
+        seed: int = 0,
+        prompt: str = "long",
+        data_dir: str | None = None,
+    ) -> None:
+        self._source, self._split, self._data_dir = source, split_name(split), data_dir
+        self._groups, self._limit, self._seed = [group.lower() for group in groups], limit, seed
+        self._template = prompts.template(prompt)
+        for group in set(self._groups) - set(GROUPS):
+            raise unknown("group", group, GROUPS)
+        source.check(self._split)
+        self.title = f"OddGridBench, {self._split} split of {source.describe(self._split)}"
+        self.settings = {
+            "name": "oddgrid",
+            "split": self._split,
+            "data": source.identity(self._split),
+            "groups": self._groups,
+            "limit": limit,
+            "seed": seed,
+            "prompt": self._template,
+            "max_tokens": _MAX_TOKENS,
+        }
+
+    @functools.cached_property
+    def _grids(self) -> Grids:
+        source, split = self._source, self._split
+        if isinstance(source, Released):  # Read once and in order, so a prepared copy would gain nothing.
+            records = source.records(split)
+            return Grids(
+                records, lambda index: decode_image(source.sample(split, index)[1], records[index].image)
+            )
+        return load_split(source, split, self._data_dir)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {record.id: index for index, record in enumerate(self._grids.records)}
+
+    def _record(self, id: str) -> Record:
+        return self._grids.records[self._places[id]]
+
+    @functools.cached_property
+    def ids(self) -> list[str]:
+        wanted = [
+            record for record in self._grids.records if not self._groups or record.group in self._groups
+        ]
+        require(wanted, f"The data has no samples in {', '.join(self._groups)}.")
+        return [
+            record.id for record in even_sample(wanted, lambda record: record.group, self._limit, self._seed)
+        ]
+
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
+        def episode(id: str) -> Episode:
+            call = Call("answer", prompts.question(self._record(id), self._template), (id,), _MAX_TOKENS)
+            return Episode(id, call, single_call, draw=lambda view: self._grids.image(self._places[view]))
+
+        return (list(map(episode, batch)) for batch in batches)
+
+    def score(self, outcome: Outcome) -> Json:
+        record, reply = self._record(outcome.id), outcome.response or ""
+        return {
+            "score": float(replies.is_correct(reply, record.answer)),
+            "group": record.group,
+            "parsed": replies.stated_answer(reply),
+            "record": record.to_released(),
+        }
+
+    def summarise(self, rows: Sequence[Json]) -> Json:
+        scores = {group: [row["score"] for row in rows if row["group"] == group] for group in GROUPS}
+        return {
+            "overall": statistics.fmean(row["score"] for row in rows),
+            "groups": {
+                group: {"count": len(own), "score": statistics.fmean(own)}
+                for group, own in scores.items()
+                if own
+            },
+            "unparsed": statistics.fmean(row["parsed"] is None and not row.get("error") for row in rows),
+        }
+
+    def tables(self, results: Json) -> list[Table]:
+        columns = results["groups"] | {"total": {"count": results["count"], "score": results["overall"]}}
+        rows = [
+            ["accuracy (%)", *(f"{100 * column['score']:.2f}" for column in columns.values())],
+            ["images", *(str(column["count"]) for column in columns.values())],
+        ]
+        note = f"{results['unparsed']:.1%} of the replies did not box exactly one answer."
+        return [Table(self.title, ["", *columns], rows, [note])]
+
+    def read_predictions(self, path: PathLike) -> dict[str, str | None]:
+        return collect_predictions(read_records(path), self._places, ["id"], ["response", "predict_answer"])
+
+    def exports(self, rows: Sequence[Json], results: Json) -> dict[str, str]:
+        official = [row["record"] | {"predict_answer": row["response"] or ""} for row in rows]
+        return {"official_predictions.json": json.dumps(official, indent=1) + "\n"}

@@ -1,0 +1,41 @@
+"""Writes generated grids in the released layout."""
+
+import shutil
+from pathlib import Path
+
+from oddgrid.bench.sources import Generated
+from oddgrid.runtime import files, terminal
+from oddgrid.runtime.errors import require
+from oddgrid.runtime.threads import cores, map_ahead
+
+FORMAT_VERSION = 1
+
+
+def write_released(source: Generated, split: str, out: str | Path, workers: int | None = None) -> None:
+    """The bytes do not depend on `workers`. Other splits in the folder are left alone."""
+    out, workers = Path(out).expanduser(), workers or cores()
+    index, folder, partial = out / f"{split}_data.json", out / f"{split}_data", out / f".{split}_data.partial"
+    count = source.count(split)
+    with files.exclusive(out):
+        require(
+            not index.exists() and not folder.exists(),
+            f"{out} holds a {split} split already. Choose another --out.",
+        )
+        shutil.rmtree(partial, ignore_errors=True)
+        (partial / "image").mkdir(parents=True)
+        records = []
+        with terminal.progress(f"generating {split}", count) as advance:
+            for record, png in map_ahead(
+                lambda n: source.sample(split, n), range(count), workers=workers, ahead=4 * workers
+            ):
+                (partial / "image" / record.image).write_bytes(png)
+                records.append(record.to_released())
+                advance(len(records))
+        info = {
+            "format_version": FORMAT_VERSION,
+            "description": source.describe(split),
+            **source.identity(split),
+        }
+        files.write_json(out / f"{split}_info.json", info)
+        partial.rename(folder)
+        files.write_json(index, records)

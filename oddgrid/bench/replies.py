@@ -1,0 +1,29 @@
+"""The official rules for reading a reply. Evaluation, the distance reward and the format reward each have one."""
+
+import re
+
+_ANSWER = re.compile(r"\\boxed\{\s*Row\s+(\d+)\s*,\s*Column\s+(\d+)\s*\}", re.IGNORECASE)
+_PREDICTION = re.compile(r"\\boxed\{\s*Row\s*(\d+)\s*,\s*Column\s*(\d+)\s*\}[.\s]*\Z", re.IGNORECASE)
+_FORMAT = re.compile(r"\\boxed\{Row\s+\d+,\s*Column\s+\d+\}\.?\Z")
+
+
+def stated_answer(reply: str) -> tuple[str, str] | None:
+    """The row and column as written, if the reply boxes exactly one answer."""
+    found = _ANSWER.findall(reply)
+    return found[0] if len(found) == 1 else None
+
+
+def is_correct(reply: str, answer: tuple[int, int]) -> bool:
+    """Evaluation's rule. It compares text, so 05 is not 5."""
+    return stated_answer(reply) == (str(answer[0]), str(answer[1]))
+
+
+def predicted_cell(reply: str) -> tuple[float, float] | None:
+    """The cell that the reply ends on, which may lie outside the grid."""
+    match = _PREDICTION.search(reply)
+    # A model can write any number of digits; a million is as far from the truth as infinity, and stays finite.
+    return (min(float(match[1]), 1e6), min(float(match[2]), 1e6)) if match else None
+
+
+def keeps_format(reply: str) -> bool:
+    return _FORMAT.search(reply.strip()) is not None

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+
+from oddgrid import UserError
+from oddgrid.bench import Generated, OddGridBenchmark, Released, write_released
+from oddgrid.bench.prompts import boxed
+from oddgrid.evaluation import JaxModel, Reply, Request, evaluate, score_predictions
+from tests.bench.oracle import odd_cell
+from tests.helpers import noise_image, read_rows, write_icons
+
+
+class Oracle:
+    """Answers from the prompt and the pixels. It can die, or fail, after some calls."""
+
+    batch_size = 4
+
+    def __init__(self, name="oracle", dies_after=None, fails=False):
+        self.settings, self.dies_after, self.fails, self.calls = {"name": name}, dies_after, fails, 0
+
+    def answer(self, requests):
+        if self.calls == self.dies_after:
+            raise KeyboardInterrupt
+        self.calls += len(requests)
+        if self.fails and self.calls == 4:
+            return [Reply("", error="busy <b>now</b>")] * len(requests)
+        grids = [[int(word) for word in request.prompt.split() if word.isdigit()][:2] for request in requests]
+        return [Reply(boxed(odd_cell(r.images[0], grid))) for r, grid in zip(requests, grids, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grids")
+    write_released(Generated(icons=write_icons(folder / "icons"), counts={"test": 14}), "test", folder)
+    return folder
+
+
+@pytest.fixture
+def benchmark(data):
+    return OddGridBenchmark(Released(str(data)), "Test")
+
+
+def test_a_killed_run_loses_and_repeats_nothing(benchmark, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(benchmark, Oracle(dies_after=8), tmp_path)
+    path = tmp_path / "samples.jsonl"
+    path.write_bytes(path.read_bytes()[:-40])  # The kill came in the middle of a line.
+    results = evaluate(benchmark, model := Oracle(), tmp_path)
+    assert model.calls == 7 and [row["id"] for row in read_rows(path)] == benchmark.ids
+    assert (results["count"], results["overall"], len(results["groups"])) == (14, 1, 7)
+    assert "not the released set" in results["title"]
+
+
+def test_everything_that_decides_a_score_is_stored(benchmark, tmp_path):
+    results = evaluate(benchmark, Oracle(), tmp_path)
+    (turn,) = read_rows(tmp_path / "samples.jsonl")[0]["trace"]
+    assert "rows and" in turn["prompt"] and turn["reply"].startswith("\\boxed") and turn["max_tokens"] == 1024
+    assert json.loads((tmp_path / "results.json").read_text()) == results
+    with pytest.raises(UserError, match=r"model\.name is 'oracle' there and 'other' now"):
+        evaluate(benchmark, Oracle("other"), tmp_path)
+
+
+def test_failed_calls_are_shown_and_retried(benchmark, tmp_path):
+    assert evaluate(benchmark, Oracle(fails=True), tmp_path)["failed"] == 4
+    assert "busy &lt;b&gt;now" in (tmp_path / "report.html").read_text()
+    assert evaluate(benchmark, model := Oracle(), tmp_path)["overall"] == 1 and model.calls == 4
+
+
+def test_predictions_in_either_form(benchmark, tmp_path):
+    evaluate(benchmark, Oracle(), tmp_path / "run")
+    official = tmp_path / "run" / "official_predictions.json"
+    assert score_predictions(benchmark, official, tmp_path / "official")["overall"] == 1
+    lines = (tmp_path / "run" / "samples.jsonl").read_text().splitlines()
+    (tmp_path / "half.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(lines[:7])).encode())
+    results = score_predictions(benchmark, tmp_path / "half.jsonl", tmp_path / "half")
+    assert (results["overall"], results["errors"]) == (0.5, {"no prediction": 7})
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (['{"id": "x", "response": ""}'], "line 1: the data has no sample 'x'"),
+        (['{"id": "test-0-1", "response": ""}'] * 2, "line 2: .* has a prediction already"),
+        (['{"id": "test-0-1", "text": ""}'], "line 1: expected a field response or predict_answer"),
+        (["", "{"], "line 2: not valid JSON"),
+    ],
+)
+def test_bad_predictions_are_named(benchmark, tmp_path, lines, message):
+    (tmp_path / "p.jsonl").write_text("\n".join(lines))
+    with pytest.raises(UserError, match=message):
+        score_predictions(benchmark, tmp_path / "p.jsonl", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_limit_is_seeded_and_even(data):
+    first, again, other = (
+        OddGridBenchmark(Released(str(data)), limit=7, seed=seed).ids for seed in (0, 0, 1)
+    )
+    assert first == again != other and {int(id.rpartition("-")[2]) % 7 for id in first} == {*range(7)}
+
+
+def test_a_jax_model_replies_the_same_in_any_batch(tiny):
+    model = JaxModel.load(tiny, "tiny", batch_size=1, max_tokens=6)
+    requests = [Request("Which one is odd?"[n:], (noise_image(16 + 8 * n, 24, n),), 99) for n in range(6)]
+    replies = model.answer(requests)
+    assert replies == [model.answer([request])[0] for request in requests]
+    assert len({reply.text for reply in replies}) > 1 and max(reply.reply_tokens for reply in replies) == 6
+    assert model.settings["images"]["size"] == {"shortest_edge": 64, "longest_edge": 16384}
