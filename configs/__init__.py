@@ -1,0 +1,1 @@
+"""Training configs. Installed as `oddgrid.configs`."""

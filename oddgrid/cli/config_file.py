@@ -1,0 +1,78 @@
+"""`--config=FILE[:PRESET]` and `--config.KEY=VALUE`."""
+
+import importlib.resources
+import inspect
+import runpy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from oddgrid.cli.command import literal
+from oddgrid.runtime.errors import UserError, require, unknown
+from oddgrid.runtime.files import Json, flatten
+
+
+def locate(argument: str) -> tuple[Path, str]:
+    """The file, and the preset or "". A file that is not there is looked for among the packaged ones."""
+    name, colon, preset = argument.rpartition(":")
+    if not colon or preset.endswith(".py"):
+        name, preset = argument, ""
+    path = Path(name).expanduser()
+    if not path.is_file() and path.parent in (Path(), Path("configs")):
+        path = Path(str(importlib.resources.files("oddgrid.configs"))) / path.with_suffix(".py").name
+    require(path.is_file(), f"{name}: no such config file.")
+    return path, preset.strip().lower()
+
+
+def load(path: Path, preset: str) -> Json:
+    """Runs the file, as ml_collections does, and calls its `get_config`."""
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+    except SyntaxError as error:
+        raise UserError(f"{path}, line {error.lineno}: {error.msg}.") from error
+    if not callable(get_config):
+        raise UserError(f"{path} defines no get_config function.")
+    require(not preset or inspect.signature(get_config).parameters, f"{path} has no presets.")
+    config = get_config(preset) if preset else get_config()
+    return dict(config) if isinstance(config, Mapping) else config.to_dict()
+
+
+def read_overrides(arguments: Sequence[str]) -> dict[str, str]:
+    overrides, remaining = {}, iter(arguments)
+    for argument in remaining:
+        require(argument.startswith("--config."), f"Unknown argument {argument!r}. See --help.")
+        key, equals, text = argument.removeprefix("--config.").partition("=")
+        overrides[key] = text if equals else next(remaining, "--")
+        require(
+            equals or not overrides[key].startswith("--"),
+            f"{argument} needs a value, as in {argument}=VALUE.",
+        )
+    return overrides
+
+
+def override(config: Json, overrides: Mapping[str, str]) -> None:
+    """Sets keys that the config has, to values of the type that they have."""
+    known = flatten(config)
+    for key, text in overrides.items():
+        if key not in known:
+            raise unknown("config key", key, known)
+        *sections, leaf = key.split(".")
+        section = config
+        for name in sections:
+            section = section[name]
+        section[leaf] = _like(known[key], key, text)
+
+
+def _like(old: Any, key: str, text: str) -> Any:
+    if isinstance(old, str):
+        return text
+    value = literal(text)
+    if isinstance(old, tuple | list):
+        numbers = isinstance(value, tuple | list) and all(isinstance(item, int | float) for item in value)
+        require(numbers, f"{key} must be numbers like {old}, not {text!r}.")
+        return tuple(value)
+    if old is None or type(value) is type(old):
+        return value
+    exact = type(value) in (int, float) and abs(value) < 2**63 and type(old)(value) == value
+    require(exact, f"{key} must be of type {type(old).__name__}, not {text!r}.")
+    return type(old)(value)

@@ -1,0 +1,71 @@
+"""Evaluates a model, or replies made elsewhere, on a benchmark. Run the same command again to resume."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from oddgrid.cli.command import as_command, names, natural, positive
+from oddgrid.cli.models import add_model_flags, open_model
+from oddgrid.runtime import files, registry, terminal
+from oddgrid.runtime.errors import require
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with as_command():
+        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        early.add_argument("--bench")
+        name = early.parse_known_args(arguments)[0].bench
+        parser = _parser()
+        if name:
+            registry.find("benchmark", name).add_flags(parser)
+        _evaluate(parser.parse_args(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        allow_abbrev=False,
+        epilog="With --bench, --help also lists that benchmark's flags.",
+    )
+    add = parser.add_argument
+    add(
+        "--bench",
+        required=True,
+        help=f"{', '.join(registry.REGISTRY['benchmark'])}, or your own module:object",
+    )
+    add("--data", metavar="DIR", help="a folder in the benchmark's released layout, or 'hub' to download it")
+    add("--split", default="test", help="default: test")
+    add("--tasks", type=names, default=[], metavar="T,..", help="only these tasks or groups")
+    add("--limit", type=positive, metavar="N", help="a seeded sample, even across tasks")
+    add("--seed", type=natural, default=0, help="of that sample (default: 0)")
+    add("--predictions", metavar="FILE", help="score these replies, and run no model")
+    add("--out", metavar="DIR", help="default: under runs/eval/, named after the settings")
+    add("--data_dir", metavar="DIR", help="where prepared datasets are kept (default: TFDS's)")
+    add_model_flags(parser)
+    return parser
+
+
+def _evaluate(flags: argparse.Namespace) -> None:
+    from oddgrid.evaluation.runner import evaluate, result_tables, score_predictions
+
+    require(not (flags.model and flags.predictions), "Give --model or --predictions, not both.")
+    benchmark = registry.find("benchmark", flags.bench).create(flags)
+    terminal.say(benchmark.title)
+
+    def folder(source: str, identity: object) -> str:
+        name = f"{flags.bench}-{Path(source).name}-{files.digest([benchmark.settings, identity])[:6]}"
+        return flags.out or str(Path("runs", "eval", re.sub(r"[^\w.-]+", "_", name)))
+
+    if flags.predictions:
+        out = folder(flags.predictions, files.digest(files.read_bytes(flags.predictions)))
+        results = score_predictions(benchmark, flags.predictions, out)
+    else:
+        model = open_model(flags)
+        out = folder(model.settings["name"], model.settings)
+        terminal.say(f"Model {model.settings['name']}; writing to {out}")
+        results = evaluate(benchmark, model, out)
+    for table in result_tables(benchmark, results):
+        terminal.show(table)
+    terminal.say(f"\nReplies, results and report.html are in {out}.")
+    require(results["failed"] < results["count"], "Every sample failed.")

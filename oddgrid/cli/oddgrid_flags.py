@@ -1,0 +1,55 @@
+"""`--bench=oddgrid`."""
+
+import argparse
+
+from oddgrid.bench import Generated, OddGridBenchmark, Released
+from oddgrid.bench.prompts import WORDINGS
+from oddgrid.bench.sources import GENERATED, Source
+from oddgrid.evaluation import BenchmarkEntry
+from oddgrid.grpo.workdir import Workdir
+from oddgrid.runtime.errors import require
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("oddgrid").add_argument
+    add(
+        "--dataset",
+        choices=GENERATED,
+        help="the generated set (default: what a workdir trained on, else paper)",
+    )
+    add(
+        "--prompt",
+        choices=WORDINGS,
+        help="the question's wording (default: a workdir's task.test_prompt, else long)",
+    )
+    add("--agent", choices=["direct"], default="direct", help="one call per image")
+
+
+def _create(flags: argparse.Namespace) -> OddGridBenchmark:
+    require(not (flags.data and flags.dataset), "Give --data or --dataset, not both.")
+    task = {}
+    if flags.model and Workdir.at(flags.model).holds_run():
+        task = Workdir.at(flags.model).settings().task
+        task = task if task["name"] == "oddgrid" else {}
+    source: Source
+    if flags.dataset:
+        source = Generated(flags.dataset)
+    elif data := flags.data or task.get("data"):
+        source = Released(data)
+    else:
+        source = Generated(
+            task.get("dataset", "paper"),
+            **{key: task[key] for key in ("icons", "seed", "ranges") if key in task},
+        )
+    return OddGridBenchmark(
+        source,
+        flags.split,
+        groups=flags.tasks,
+        limit=flags.limit,
+        seed=flags.seed,
+        prompt=flags.prompt or task.get("test_prompt", "long"),
+        data_dir=flags.data_dir or task.get("data_dir"),
+    )
+
+
+ODDGRID = BenchmarkEntry(_create, _add_flags)

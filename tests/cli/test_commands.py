@@ -1,0 +1,124 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from oddgrid.cli import config_file, evaluate, tools, train
+from oddgrid.grpo import Settings
+from tests.helpers import ROOT, read_rows, write_icons
+
+CONFIG = "--config=configs/grpo_curriculum.py"
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    """Outside the checkout, so that the config is found inside the package."""
+    monkeypatch.chdir(tmp_path)
+    write_icons(tmp_path / "icons")
+
+
+def refusal(capsys, main, *arguments):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert exit.value.code == 1 and line.startswith("error: ")
+    return line
+
+
+def test_generate_train_and_evaluate(tmp_path, capsys):
+    keys = {
+        "warmup.steps": 2,
+        "grpo.steps": 2,
+        "task.icons": "icons",
+        "task.train_images": 42,
+        "task.validation_images": 14,
+    }
+    command = [CONFIG, *(f"--config.{key}={value}" for key, value in keys.items())]
+    train.main(command)
+    printed = capsys.readouterr().out
+    assert printed.startswith("Preset cpu") and "after GRPO (2 steps)" in printed and "4-type" in printed
+    (workdir,) = (tmp_path / "runs").iterdir()
+    assert {"config.json", "checkpoints", "export", "report.html", "curve.png", "tensorboard"} < {
+        p.name for p in workdir.iterdir()
+    }
+    rows = read_rows(workdir / "metrics.jsonl")
+    assert {
+        "reward",
+        "val_accuracy",
+        "kl",
+        "entropy",
+        "clipped",
+        "flat_groups",
+        "sampler_gap",
+        "samples",
+    } < set(rows[3])
+
+    train.main(command)
+    assert read_rows(workdir / "metrics.jsonl") == rows
+    assert "preset is 'cpu' there" in refusal(capsys, train.main, f"{CONFIG}:smolvlm", f"--workdir={workdir}")
+
+    tools.main(
+        ["generate", "--out=grids", "--count=7", "--dataset=small", "--icons=icons", "--range=grid=3,3"]
+    )
+    evaluate.main(["--bench=oddgrid", f"--model={workdir}", "--data=grids", "--max_tokens=8", "--out=scored"])
+    assert "accuracy (%)" in capsys.readouterr().out
+    assert json.loads((tmp_path / "scored" / "results.json").read_text())["count"] == 7
+
+
+def test_the_paper_preset_is_the_papers_recipe_and_the_default_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr("oddgrid.runtime.placement.has_accelerator", lambda: True)
+    settings = Settings.from_config(config_file.load(*config_file.locate("grpo_curriculum")))
+    grpo = settings.grpo
+    assert (settings.preset, settings.model.name, settings.warmup.steps) == (
+        "paper",
+        "Qwen/Qwen3-VL-2B-Instruct",
+        0,
+    )
+    assert (grpo.steps, grpo.prompts, grpo.replies, grpo.updates, grpo.learning_rate) == (
+        100,
+        512,
+        3,
+        2,
+        1e-6,
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.grpo.stepz=3", "Did you mean 'grpo.steps'?"),
+        ("--config.seed=one", "seed must be of type int"),
+        ("--config.grpo.prompts=30", "cannot be split evenly"),
+        ("--config.model.name=./nowhere", "no such model folder"),
+        ("--config.task.ranges.grid=(4,3)", "The range grid"),
+        ("--config.task.name=odd_grid", "Did you mean 'oddgrid'?"),
+        (f"{CONFIG}:gpu", "Unknown preset 'gpu'"),
+    ],
+)
+def test_bad_training_input_gets_one_message(capsys, argument, message):
+    assert message in refusal(capsys, train.main, CONFIG, argument)
+
+
+def test_a_broken_svg_and_a_missing_image_are_named(tmp_path, capsys):
+    tools.main(["generate", "--out=grids", "--count=3", "--dataset=small", "--icons=icons", "--split=TRAIN"])
+    capsys.readouterr()
+    (tmp_path / "grids/train_data/image/image_1.png").unlink()
+    message = "train_data.json, record 2: the image image_1.png is missing"
+    assert message in refusal(capsys, train.main, CONFIG, "--config.task.data=grids")
+    assert message in refusal(capsys, evaluate.main, "--bench=oddgrid", "--data=grids", "--split=train")
+    assert "expected test_data.json" in refusal(capsys, evaluate.main, "--bench=oddgrid", "--data=grids")
+    (tmp_path / "icons/bad.svg").write_text("<svg>")
+    assert "bad.svg" in refusal(capsys, train.main, CONFIG, "--config.task.icons=icons")
+
+
+def test_an_unreachable_hub_gets_one_message(tmp_path):
+    with socket.socket() as closed:  # Bound and not listening, so connections are refused.
+        closed.bind(("127.0.0.1", 0))
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        command = [sys.executable, ROOT / "train.py", CONFIG, "--config.model.name=nobody/nothing"]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "'nobody/nothing'" in line and "could not be fetched" in line
