@@ -49,9 +49,7 @@ def get_config(preset: str = "") -> ConfigDict:
 def _paper(config: ConfigDict) -> None:
     config.model.update(name="Qwen/Qwen3-VL-2B-Instruct", dtype="bfloat16", remat=True)
     config.model.update(min_pixels=262_144, max_pixels=1_048_576)
-    config.grpo.update(
-        steps=100, prompts=512, replies=3, updates=2, learning_rate=1e-6, max_reply_tokens=1024
-    )
+    config.grpo.update(steps=100, prompts=512, replies=3, updates=2, learning_rate=1e-6, max_reply_tokens=1024)
     config.parallel.update(micro_batch=2)
 
 
@@ -73,18 +71,22 @@ def _cpu(config: ConfigDict) -> None:
     config.optimizer.update(name="muon", beta2=0.99)
     # From random weights GRPO has nothing to reinforce. The warm-up stops soon after accuracy leaves chance.
     config.warmup.update(
-        steps=3000, prompts=32, learning_rate=1e-3, validate_every=20, stop_accuracy=0.25, max_accuracy=0.35
+        steps=3000, prompts=32, learning_rate=1e-3, validate_every=20, stop_accuracy=0.3, max_accuracy=0.35
     )
     config.grpo.update(
         steps=400,
         prompts=32,
         replies=8,
         updates=1,
-        learning_rate=7e-4,
+        learning_rate=1e-3,
         schedule="cosine",
         max_reply_tokens=8,
         validate_every=50,
     )
+    # Stage 1 has almost no fourth row or column. With the paper's weak KL and long first stage, the model
+    # stops sampling "4" for good, and ends near 70%.
+    config.objective.update(kl_weight=0.25)
+    config.grpo.update(stage_starts=(0.1, 0.4))
     # The tokenizer knows only the short wording.
     config.task.update(dataset="small", ranges=dataclasses.asdict(SMALL), test_prompt="short")
     config.parallel.update(micro_batch=32, validation_batch=64, buckets=1)

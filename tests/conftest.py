@@ -5,21 +5,24 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("ODDGRID_TEST_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+# The tests' models are tiny, so their time goes to compiling.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @pytest.fixture(scope="session")

@@ -21,9 +21,7 @@ def noise_image(width, height, seed=0):
 
 
 def noisy_tiny(folder, tied=False):
-    size = TinySize(
-        width=48, layers=3, vision_layers=3, heads=2, patch=4, merge=2, position_side=5, tied=tied
-    )
+    size = TinySize(width=48, layers=3, vision_layers=3, heads=2, patch=4, merge=2, position_side=5, tied=tied)
     create_tiny(folder, ["Which one is odd?", "\\boxed{Row 1, Column 2}"], size)
     random = np.random.default_rng(1)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")

@@ -13,7 +13,6 @@ from oddgrid.evaluation import Call, Episode, Outcome, Table, single_call
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.runtime.errors import require, unknown
 from oddgrid.runtime.files import Json, PathLike, read_records
-from oddgrid.runtime.images import decode_image
 
 _MAX_TOKENS = 1024
 
@@ -52,10 +51,7 @@ class OddGridBenchmark:
     def _grids(self) -> Grids:
         source, split = self._source, self._split
         if isinstance(source, Released):  # Read once and in order, so a prepared copy would gain nothing.
-            records = source.records(split)
-            return Grids(
-                records, lambda index: decode_image(source.sample(split, index)[1], records[index].image)
-            )
+            return Grids(source.records(split), functools.partial(source.image, split))
         return load_split(source, split, self._data_dir)
 
     @functools.cached_property
@@ -67,13 +63,9 @@ class OddGridBenchmark:
 
     @functools.cached_property
     def ids(self) -> list[str]:
-        wanted = [
-            record for record in self._grids.records if not self._groups or record.group in self._groups
-        ]
+        wanted = [record for record in self._grids.records if not self._groups or record.group in self._groups]
         require(wanted, f"The data has no samples in {', '.join(self._groups)}.")
-        return [
-            record.id for record in even_sample(wanted, lambda record: record.group, self._limit, self._seed)
-        ]
+        return [record.id for record in even_sample(wanted, lambda record: record.group, self._limit, self._seed)]
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
         def episode(id: str) -> Episode:
@@ -96,9 +88,7 @@ class OddGridBenchmark:
         return {
             "overall": statistics.fmean(row["score"] for row in rows),
             "groups": {
-                group: {"count": len(own), "score": statistics.fmean(own)}
-                for group, own in scores.items()
-                if own
+                group: {"count": len(own), "score": statistics.fmean(own)} for group, own in scores.items() if own
             },
             "unparsed": statistics.fmean(row["parsed"] is None and not row.get("error") for row in rows),
         }

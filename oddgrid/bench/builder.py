@@ -34,10 +34,7 @@ class OddGridBench(LocalBuilder):
 
     VERSION = tfds.core.Version("1.0.0")
     BUILDER_CONFIGS = (
-        *(
-            OddGridConfig(name=name, source=Generated(name), description=f"Generated: {name}.")
-            for name in GENERATED
-        ),
+        *(OddGridConfig(name=name, source=Generated(name), description=f"Generated: {name}.") for name in GENERATED),
         OddGridConfig(name="released", source=Released(), description=f"{HUB_DATASET}, from the hub."),
     )
 
@@ -64,16 +61,13 @@ class OddGridBench(LocalBuilder):
             self.info.metadata[split] = []
             indices = range(self.builder_config.source.count(split))
             shards[split] = [
-                functools.partial(self._examples, split, indices[start : start + _SHARD])
-                for start in indices[::_SHARD]
+                functools.partial(self._examples, split, indices[start : start + _SHARD]) for start in indices[::_SHARD]
             ]
         return shards
 
     def _examples(self, split: str, indices: range) -> Iterator[tuple[int, dict[str, Any]]]:
         source, workers = self.builder_config.source, cores()
-        samples = map_ahead(
-            functools.partial(source.sample, split), indices, workers=workers, ahead=4 * workers
-        )
+        samples = map_ahead(functools.partial(source.sample, split), indices, workers=workers, ahead=4 * workers)
         with terminal.progress(f"preparing {split}", source.count(split), indices.start) as advance:
             for index, (record, image) in zip(indices, samples, strict=True):
                 released = record.to_released()

@@ -15,8 +15,10 @@ def write_released(source: Generated, split: str, out: str | Path, workers: int 
     """The bytes do not depend on `workers`. Other splits in the folder are left alone."""
     out, workers = Path(out).expanduser(), workers or cores()
     index, folder, partial = out / f"{split}_data.json", out / f"{split}_data", out / f".{split}_data.partial"
-    count = source.count(split)
+    staged, count = out / f".{split}_data.json.partial", source.count(split)
     with files.exclusive(out):
+        if staged.exists() and not index.exists():  # An earlier run was killed between its last two renames.
+            shutil.rmtree(folder, ignore_errors=True)
         require(
             not index.exists() and not folder.exists(),
             f"{out} holds a {split} split already. Choose another --out.",
@@ -37,5 +39,6 @@ def write_released(source: Generated, split: str, out: str | Path, workers: int 
             **source.identity(split),
         }
         files.write_json(out / f"{split}_info.json", info)
+        files.write_json(staged, records)
         partial.rename(folder)
-        files.write_json(index, records)
+        staged.rename(index)

@@ -87,38 +87,30 @@ class IconSet:
             root = Path(str(importlib.resources.files("fontawesomefree"))) / "static/fontawesomefree/svgs"
             self.name = f"Font Awesome Free {importlib.metadata.version('fontawesomefree')} icons"
         inside = sorted(
-            path.relative_to(root).parts
-            for path in root.rglob("*")
-            if path.suffix.lower() == ".svg" and path.is_file()
+            path.relative_to(root).parts for path in root.rglob("*") if path.suffix.lower() == ".svg" and path.is_file()
         )
         self._root = root
         self.paths = [
             root.joinpath(*parts)
             for parts in inside
-            if not any(part.startswith(".") for part in parts)
-            and (folder or not _LEFT_OUT.intersection(parts))
+            if not any(part.startswith(".") for part in parts) and (folder or not _LEFT_OUT.intersection(parts))
         ]
         require(self.paths, f"{root} holds no SVG files. Found {describe_contents(root)}.")
 
     @functools.cached_property
     def identity(self) -> Json:
-        contents = [
-            (path.relative_to(self._root).as_posix(), digest(read_bytes(path))) for path in self.paths
-        ]
+        contents = [(path.relative_to(self._root).as_posix(), digest(read_bytes(path))) for path in self.paths]
         return {"name": self.name, "digest": digest(contents), "rasteriser": rasteriser()}
 
     def split(self, name: str) -> list[Icon]:
-        require(
-            self._splits[name], f"{self._root} has too few different icons for a {name} split of its own."
-        )
+        require(self._splits[name], f"{self._root} has too few different icons for a {name} split of its own.")
         return self._splits[name]
 
     @functools.cached_property
     def _splits(self) -> dict[str, list[Icon]]:
         """Icons with one name (two styles of it) or one picture (an alias) stay together. No seed is involved."""
         icons = [
-            Icon(path.stem, path.parent.name * (path.parent != self._root), rasterise(path))
-            for path in self.paths
+            Icon(path.stem, path.parent.name * (path.parent != self._root), rasterise(path)) for path in self.paths
         ]
         kin = scipy.cluster.hierarchy.DisjointSet(range(len(icons)))
         first: dict[str | bytes, int] = {}

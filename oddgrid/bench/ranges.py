@@ -34,7 +34,7 @@ class Ranges:
     position: tuple[float, float] = (0.05, 0.12)  # Share of the side, on each axis.
     canvas: int = 900  # A larger grid shrinks to this, margins included.
     centred: bool = False  # Resize the odd icon about its centre, not its cell's corner.
-    cell: int = 0  # If set, icons are centred in cells of this side, and gap, margin and canvas are unused.
+    cell: int = 0  # If set, icons are centred in cells of this side, which the odd one may overhang.
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -44,11 +44,9 @@ class Ranges:
                 and len(pair) == 2
                 and all(isinstance(value, int | kind) for value in pair)
                 and least <= pair[0] <= pair[1] <= most,
-                f"The range {name} must be two rising {'whole ' * (kind is int)}numbers from {least} to {most}, not {pair}.",
+                f"The range {name} must be two rising {kind.__name__}s from {least} to {most}, not {pair}.",
             )
-        require(
-            self.size[0] * self.side[0] > 0.5, "The least size difference is under a pixel at the least side."
-        )
+        require(self.size[0] * self.side[0] > 0.5, "The least size difference is under a pixel at the least side.")
         require(isinstance(self.centred, bool), "The range setting centred must be true or false.")
         require(
             isinstance(self.cell, int) and (not self.cell or self.side[1] <= self.cell <= 512),
@@ -63,9 +61,7 @@ class Ranges:
     def replace(self, changes: Mapping[str, Any]) -> "Ranges":
         for name in changes.keys() - vars(self).keys():
             raise unknown("range", name, vars(self))
-        return dataclasses.replace(
-            self, **{k: tuple(v) if isinstance(v, list) else v for k, v in changes.items()}
-        )
+        return dataclasses.replace(self, **{k: tuple(v) if isinstance(v, list) else v for k, v in changes.items()})
 
 
 PAPER = Ranges()

@@ -46,9 +46,7 @@ class Record:
 
     def to_released(self) -> Json:
         row, column = self.answer
-        color, size, rotation, position = (
-            _ABSENT if x is None else x for x in vars(self.differences).values()
-        )
+        color, size, rotation, position = (_ABSENT if x is None else x for x in vars(self.differences).values())
         return {
             "id": self.id,
             "image": self.image,
@@ -79,16 +77,12 @@ class Record:
             try:
                 return read(stored[key])
             except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-                raise UserError(
-                    f"{place}: {key} must be {expected}, not {str(stored[key])[:80]!r}."
-                ) from None
+                raise UserError(f"{place}: {key} must be {expected}, not {str(stored[key])[:80]!r}.") from None
 
         grid = field("grid_size", _pair, "[rows, columns]", needed=True)
         answer = field("answer", _cell, "of the form 'Row 2, Column 5'", needed=True)
         if not (1 <= answer[0] <= grid[0] and 1 <= answer[1] <= grid[1]):
-            raise UserError(
-                f"{place}: the answer {stored['answer']!r} lies outside the {grid[0]} x {grid[1]} grid."
-            )
+            raise UserError(f"{place}: the answer {stored['answer']!r} lies outside the {grid[0]} x {grid[1]} grid.")
         return cls(
             id=field("id", str, "text", needed=True).strip(),
             image=field("image", str, "a file name", needed=True).strip(),
@@ -102,9 +96,7 @@ class Record:
                 position=field("dx_dy", _pair, "[dx, dy]"),
             ),
             image_size=field("image_size", lambda value: _pair(value)[::-1], "[height, width]"),
-            box=field(
-                "odd_bbox", lambda box: tuple(int(box[key]) for key in "xywh"), "an object of x, y, w and h"
-            ),
+            box=field("odd_bbox", lambda box: tuple(int(box[key]) for key in "xywh"), "an object of x, y, w and h"),
             icon=field("shape", str, "text") or "",
             category=field("category", str, "text") or "",
         )
@@ -131,9 +123,7 @@ def _cell(value: Any) -> tuple[int, int]:
 
 def _attributes(value: Any) -> tuple[str, ...]:
     names = tuple(
-        dict.fromkeys(
-            str(name).strip().lower() for name in (value.split(",") if isinstance(value, str) else value)
-        )
+        dict.fromkeys(str(name).strip().lower() for name in (value.split(",") if isinstance(value, str) else value))
     )
     if not set(names) <= set(ATTRIBUTES):
         raise ValueError(value)

@@ -58,9 +58,7 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
         if turn is None or changed_share(ordinary, odd) >= _VISIBLE_TURN:
             break
     else:
-        raise UserError(
-            f"No icon of the {split} split visibly changes when turned by {turn} degrees. Add others."
-        )
+        raise UserError(f"No icon of the {split} split visibly changes when turned by {turn} degrees. Add others.")
     if differences.size:
         # At least a pixel, however far the grid has shrunk.
         change = max(round(layout.side * abs(differences.size - 1)), 1)
@@ -91,10 +89,6 @@ def _colors(
     """The ordinary colour, the odd one, and the distance between them as rendered."""
     for _ in range(_ATTEMPTS):
         color = colors.icon_color(random)
-        if (
-            found := (color, None)
-            if distance is None
-            else colors.color_at(distance, color, background, random)
-        ):
+        if found := (color, None) if distance is None else colors.color_at(distance, color, background, random):
             return color, *found
     raise UserError(f"No two colours were found at a distance of {distance}. Narrow the color range.")

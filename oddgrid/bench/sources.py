@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from PIL import Image
+
 from oddgrid.bench.icons import IconSet
 from oddgrid.bench.ranges import PAPER, SMALL, Ranges
 from oddgrid.bench.records import Record
@@ -14,7 +16,7 @@ from oddgrid.bench.sampling import SPLITS, draw
 from oddgrid.runtime import files, hub
 from oddgrid.runtime.errors import UserError, require, unknown
 from oddgrid.runtime.files import Json
-from oddgrid.runtime.images import encode_png, open_image
+from oddgrid.runtime.images import decode_image, encode_png
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
 
@@ -146,10 +148,15 @@ class Released:
     def records(self, split: str) -> list[Record]:
         return self._listing(split).records
 
+    def image(self, split: str, index: int) -> Image.Image:
+        path = self._listing(split).paths[index]
+        return decode_image(files.read_bytes(path), path)
+
     def sample(self, split: str, index: int) -> tuple[Record, bytes]:
+        """Decodes the image, so that a damaged one stops the build and not a step hours into training."""
         record, path = self._listing(split).records[index], self._listing(split).paths[index]
         data = files.read_bytes(path)
-        return dataclasses.replace(record, image_size=open_image(data, path).size), data
+        return dataclasses.replace(record, image_size=decode_image(data, path).size), data
 
     def _list(self, split: str) -> _Listing:
         index = self._find_index(split)
@@ -161,9 +168,7 @@ class Released:
             name = record.image.replace("\\", "/").rpartition("/")[2]
             path = images.get(name) or images.get(name.lower())
             if path is None:
-                raise UserError(
-                    f"{place}: the image {record.image} is missing from {index.with_suffix('') / 'image'}."
-                )
+                raise UserError(f"{place}: the image {record.image} is missing from {index.with_suffix('') / 'image'}.")
             seen.add(record.id)
             records.append(record)
             paths.append(path)
@@ -176,9 +181,7 @@ class Released:
             root = hub.download(HUB_DATASET, "dataset", [f"*{split}*"])
         else:
             root = Path(self._location).expanduser()
-        require(
-            root.is_dir(), f"{root}: no such folder. Give the folder that holds {split}_data.json, or 'hub'."
-        )
+        require(root.is_dir(), f"{root}: no such folder. Give the folder that holds {split}_data.json, or 'hub'.")
         for pattern in ("*", "*/*"):
             found = sorted(path for path in root.glob(pattern) if path.name.lower() == f"{split}_data.json")
             require(

@@ -44,9 +44,7 @@ class OddGridTask:
         self._limits = {"train": train_images, "val": validation_images}
         counts = {split: count for split, count in self._limits.items() if count}
         self.source: Source = (
-            Released(data)
-            if data
-            else Generated(dataset, icons=icons, seed=seed, ranges=ranges, counts=counts)
+            Released(data) if data else Generated(dataset, icons=icons, seed=seed, ranges=ranges, counts=counts)
         )
         self._template, self._binary, self._data_dir = prompts.template(prompt), reward == "binary", data_dir
         prompts.template(test_prompt)  # Used by eval.py; a mistake should show now.
@@ -55,7 +53,8 @@ class OddGridTask:
 
     def load(self) -> TaskData:
         train, validation = self._examples("train"), self._examples("val")
-        return TaskData(train, validation, f"{len(validation)} images of {self.source.describe('val')}")
+        description = f"{len(validation)} images of {self.source.describe('val')}"
+        return TaskData(train, validation, description, [self.source.identity(split) for split in self._limits])
 
     def _examples(self, split: str) -> list[Example]:
         grids, ranges = load_split(self.source, split, self._data_dir), self.source.ranges

@@ -3,6 +3,7 @@
 import importlib.resources
 import inspect
 import runpy
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,15 @@ def load(path: Path, preset: str) -> Json:
     """Runs the file, as ml_collections does, and calls its `get_config`."""
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
-    except SyntaxError as error:
-        raise UserError(f"{path}, line {error.lineno}: {error.msg}.") from error
-    if not callable(get_config):
-        raise UserError(f"{path} defines no get_config function.")
-    require(not preset or inspect.signature(get_config).parameters, f"{path} has no presets.")
-    config = get_config(preset) if preset else get_config()
-    return dict(config) if isinstance(config, Mapping) else config.to_dict()
+        if not callable(get_config):
+            raise UserError(f"{path} defines no get_config function.")
+        require(not preset or inspect.signature(get_config).parameters, f"{path} has no presets.")
+        config = get_config(preset) if preset else get_config()
+        return dict(config) if isinstance(config, Mapping) else config.to_dict()
+    except (SyntaxError, AttributeError, KeyError, TypeError, NameError, ImportError) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        cause = " ".join(str(error.args[0] if error.args else error).split())
+        raise UserError(f"{path}, line {lines[-1] if lines else getattr(error, 'lineno', 1)}: {cause}") from error
 
 
 def read_overrides(arguments: Sequence[str]) -> dict[str, str]:

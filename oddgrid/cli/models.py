@@ -17,7 +17,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
-        help=f"a hub name, a Hugging Face folder or a training workdir (default: {ACCELERATOR_MODEL} on an accelerator, else {CPU_MODEL})",
+        help=f"a hub name, a Hugging Face folder or a training workdir "
+        f"(default: {ACCELERATOR_MODEL} on an accelerator, else {CPU_MODEL})",
     )
     add("--batch_size", type=positive, default=8, help="prompts on a device at a time (default: 8)")
     add(
@@ -49,9 +50,7 @@ def open_model(flags: argparse.Namespace) -> "Model":
     compute = Compute(flags.dtype or ("float32" if on_cpu else "bfloat16"))
     if Workdir.at(name).holds_run():
         images = ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images)
-        return load_trained(
-            Workdir.at(name), images, compute, batch_size=flags.batch_size, max_tokens=flags.max_tokens
-        )
+        return load_trained(Workdir.at(name), images, compute, batch_size=flags.batch_size, max_tokens=flags.max_tokens)
     split = False if on_cpu and flags.split_images is None else flags.split_images
     pretrained = open_pretrained(name, ImageOptions(flags.min_pixels, flags.max_pixels, split), compute)
     cap = _CPU_MAX_TOKENS if on_cpu and pretrained.config.family == "idefics3" else None

@@ -40,8 +40,6 @@ def _generate(flags: argparse.Namespace) -> None:
 
     split = split_name(flags.split)
     ranges = {name: literal(text) for name, _, text in (given.partition("=") for given in flags.range)}
-    source = Generated(
-        flags.dataset, icons=flags.icons, seed=flags.seed, ranges=ranges, counts={split: flags.count}
-    )
+    source = Generated(flags.dataset, icons=flags.icons, seed=flags.seed, ranges=ranges, counts={split: flags.count})
     write_released(source, split, flags.out, flags.workers)
     terminal.say(f"Wrote {flags.count} {split} images to {flags.out}: {source.describe(split)}.")

@@ -27,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     path, named = config_file.locate(flags.config)
+    named = overrides.pop("preset", named)
 
     from oddgrid.grpo import Settings, train
     from oddgrid.grpo.workdir import Workdir, fixed_keys

@@ -59,18 +59,14 @@ class BenchmarkEntry:
     add_flags: Callable[[argparse.ArgumentParser], None] = lambda parser: None
 
 
-def even_sample(
-    items: Sequence[Item], group: Callable[[Item], str], limit: int | None, seed: int
-) -> list[Item]:
+def even_sample(items: Sequence[Item], group: Callable[[Item], str], limit: int | None, seed: int) -> list[Item]:
     """A seeded sample that takes from the groups in turn. It keeps the items' order."""
     if limit is None:
         return list(items)
     groups = collections.defaultdict(list)
     for index in np.random.default_rng(seed).permutation(len(items)):
         groups[group(items[index])].append(index)
-    in_turn = (
-        index for turn in itertools.zip_longest(*groups.values()) for index in turn if index is not None
-    )
+    in_turn = (index for turn in itertools.zip_longest(*groups.values()) for index in turn if index is not None)
     return [items[index] for index in sorted(itertools.islice(in_turn, limit))]
 
 
@@ -87,9 +83,7 @@ def collect_predictions(
         for key in keys:
             if key in lowered:
                 return lowered[key]
-        raise UserError(
-            f"{place}: expected a field {' or '.join(keys)}; found {', '.join(record) or 'none'}."
-        )
+        raise UserError(f"{place}: expected a field {' or '.join(keys)}; found {', '.join(record) or 'none'}.")
 
     known, replies = set(known), {}
     for place, record in records:

@@ -73,9 +73,7 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
         turns = _make([(episodes[index], call) for index, call in calls], model)
         for (index, _), turn in zip(calls, turns, strict=True):
             so_far = outcomes[index]
-            outcomes[index] = Outcome(
-                so_far.id, None, (*so_far.turns, turn), so_far.error or turn.reply.error
-            )
+            outcomes[index] = Outcome(so_far.id, None, (*so_far.turns, turn), so_far.error or turn.reply.error)
             running[index] = (*running.get(index, ()), turn.reply.text)
         running = {index: replies for index, replies in running.items() if not outcomes[index].error}
     return outcomes

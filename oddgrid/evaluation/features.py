@@ -25,9 +25,7 @@ class FeatureCache:
 
         self._placement = placement
         self._tower = placement.program(tower, (Kind.SHARED, Kind.BATCH), Kind.BATCH)
-        self._known: cachetools.LRUCache[bytes, np.ndarray] = cachetools.LRUCache(
-            _CACHE_BYTES, lambda x: x.nbytes
-        )
+        self._known: cachetools.LRUCache[bytes, np.ndarray] = cachetools.LRUCache(_CACHE_BYTES, lambda x: x.nbytes)
 
     def clear(self) -> None:
         self._known.clear()
@@ -40,10 +38,7 @@ class FeatureCache:
         # Always calls of one shape, so that a picture's features do not depend on what was cached.
         size = len(self._placement.devices) * max(_PATCHES_PER_CALL // length, 1)
         calls = [new[start : start + size] for start in range(0, len(new), size)]
-        results = [
-            self._tower(weights, self._placement.split(_take(patches, np.resize(rows, size))))
-            for rows in calls
-        ]
+        results = [self._tower(weights, self._placement.split(_take(patches, np.resize(rows, size)))) for rows in calls]
         for rows, result in zip(calls, results, strict=True):
             for row, levels in zip(rows, self._placement.join(result), strict=False):
                 found[keys[row]] = levels

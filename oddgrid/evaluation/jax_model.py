@@ -82,9 +82,7 @@ class JaxModel:
             while waiting:
                 rows = self._rows(len(waiting), image_tokens)
                 taken, waiting = waiting[:rows], waiting[rows:]
-                replies |= dict(
-                    zip(taken, self._generate([prompts[i] for i in taken], rows, limit), strict=True)
-                )
+                replies |= dict(zip(taken, self._generate([prompts[i] for i in taken], rows, limit), strict=True))
         return [replies[index] for index in range(len(requests))]
 
     def _bucket(self, size: Bucket) -> Bucket:

@@ -17,12 +17,8 @@ class Picture:
     png: bytes
 
 
-def write_page(
-    path: PathLike, title: str, sections: Sequence[Table | Picture], *, settings: Mapping[str, Any]
-) -> None:
+def write_page(path: PathLike, title: str, sections: Sequence[Table | Picture], *, settings: Mapping[str, Any]) -> None:
     templates = jinja2.Environment(loader=jinja2.PackageLoader("oddgrid.evaluation", ""), autoescape=True)
     templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = templates.get_template("page.html.jinja").render(
-        title=title, sections=sections, settings=flatten(settings)
-    )
+    page = templates.get_template("page.html.jinja").render(title=title, sections=sections, settings=flatten(settings))
     write_atomically(path, page)

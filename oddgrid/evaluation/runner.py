@@ -22,9 +22,7 @@ def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
 
     def ask(done: set[str]) -> Iterator[list[Outcome]]:
         # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
-        batches = [
-            [id for id in batch if id not in done] for batch in _batches(benchmark.ids, model.batch_size)
-        ]
+        batches = [[id for id in batch if id not in done] for batch in _batches(benchmark.ids, model.batch_size)]
         for episodes in benchmark.episodes(filter(None, batches)):
             yield run_episodes(episodes, model)
 
@@ -38,9 +36,7 @@ def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Js
 
     def look_up(done: set[str]) -> Iterator[list[Outcome]]:
         for batch in _batches([id for id in benchmark.ids if id not in done], 64):
-            yield [
-                Outcome(id, replies.get(id), error=None if id in replies else "no prediction") for id in batch
-            ]
+            yield [Outcome(id, replies.get(id), error=None if id in replies else "no prediction") for id in batch]
 
     return _run(benchmark, {"predictions": files.digest(replies)}, look_up, out)
 
@@ -48,9 +44,7 @@ def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Js
 def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
     """The benchmark's tables, with a word on any samples that failed."""
     first, *others = benchmark.tables(results)
-    notes = [
-        f"{count} of {results['count']} failed and score 0: {why}" for why, count in results["errors"].items()
-    ]
+    notes = [f"{count} of {results['count']} failed and score 0: {why}" for why, count in results["errors"].items()]
     if len(notes) > 5:
         notes[5:] = [f"{results['failed']} failed in all; samples.jsonl has each cause."]
     if notes and "model" in results["settings"]:
@@ -68,9 +62,7 @@ def _run(
     out, settings = files.resolve(out), {"benchmark": benchmark.settings, **source}
     with files.exclusive(out):
         _claim(out, settings)
-        journal = Journal(
-            out / "samples.jsonl", [r for r in read_journal(out / "samples.jsonl") if not r.get("error")]
-        )
+        journal = Journal(out / "samples.jsonl", [r for r in read_journal(out / "samples.jsonl") if not r.get("error")])
         with terminal.progress("evaluating", len(benchmark.ids), len(journal.rows)) as advance:
             for batch in outcomes({row["id"] for row in journal.rows}):
                 journal.extend([_row(benchmark, outcome) for outcome in batch])
@@ -112,9 +104,7 @@ def _row(benchmark: Benchmark, outcome: Outcome) -> Json:
             {
                 "purpose": turn.call.purpose,
                 "prompt": turn.call.prompt,
-                "views": [
-                    dataclasses.asdict(v) if dataclasses.is_dataclass(v) else v for v in turn.call.views
-                ],  # type: ignore[arg-type]
+                "views": [dataclasses.asdict(v) if dataclasses.is_dataclass(v) else v for v in turn.call.views],  # type: ignore[arg-type]
                 "max_tokens": turn.call.max_tokens,
                 "reply": turn.reply.text,
                 "prompt_tokens": turn.reply.prompt_tokens,

@@ -17,9 +17,7 @@ class Curriculum:
     seed: tuple[int, ...]
 
     @classmethod
-    def three_stage(
-        cls, difficulties: Sequence[float], starts: Sequence[int], seed: tuple[int, ...]
-    ) -> "Curriculum":
+    def three_stage(cls, difficulties: Sequence[float], starts: Sequence[int], seed: tuple[int, ...]) -> "Curriculum":
         """The paper's: easy; then medium; then hard. Each stage keeps the easiest part of those before."""
         order = np.argsort(difficulties, kind="stable")
         easy, medium, hard = np.split(order, [(len(order) + 1) // 2, (len(order) * 5 + 5) // 6])

@@ -40,20 +40,12 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
     with files.exclusive(folder.root), contextlib.ExitStack() as stack:
         run, trainable = assemble(settings, folder, DataParallel())
         count = sum(weight.size for weight in trainable.values())
-        terminal.say(
-            f"Training {count:,} parameters of {settings.model.name}, by {run.policy.placement.describe()}."
-        )
-        checkpoints = stack.enter_context(
-            contextlib.closing(Checkpoints(folder.checkpoints, settings.checkpoint.keep))
-        )
+        terminal.say(f"Training {count:,} parameters of {settings.model.name}, by {run.policy.placement.describe()}.")
+        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(folder.checkpoints, settings.checkpoint.keep)))
         saved = checkpoints.latest()
-        metrics = stack.enter_context(
-            contextlib.closing(Metrics(folder.root, keep=saved.number if saved else 0))
-        )
+        metrics = stack.enter_context(contextlib.closing(Metrics(folder.root, keep=saved.number if saved else 0)))
         phase, step = (
-            (saved.notes["phase"], saved.notes["step"])
-            if saved
-            else ("warmup" if settings.warmup.steps else "grpo", 0)
+            (saved.notes["phase"], saved.notes["step"]) if saved else ("warmup" if settings.warmup.steps else "grpo", 0)
         )
         if saved:
             terminal.say(f"Resuming at step {step} of {phase}.")
@@ -72,9 +64,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
             state = _reinforce(run, grpo, state, step, metrics, checkpoints)
 
         if not folder.export.exists():
-            run.base.export(
-                VLM.with_weights(run.policy.config, run.policy.frozen | state.trainable), folder.export
-            )
+            run.base.export(VLM.with_weights(run.policy.config, run.policy.frozen | state.trainable), folder.export)
         table, curve = before_and_after(metrics.rows, run.description), learning_curve(metrics.rows)
         files.write_atomically(folder.root / "curve.png", curve)
         write_page(
@@ -97,9 +87,7 @@ def _warm_up(
     with terminal.progress("warm-up", settings.steps, step) as show:
         while stride and step < settings.steps and scores["val_accuracy"] < settings.stop_accuracy:
             trial, rows = jax.tree.map(jnp.copy, state) if settings.max_accuracy < 1 else state, []
-            for now, updates in _batches(
-                run, order, run.warmup_split, range(step, min(step + stride, settings.steps))
-            ):
+            for now, updates in _batches(run, order, run.warmup_split, range(step, min(step + stride, settings.steps))):
                 trial, losses = advance(trial, updates)
                 rows.append({"step": now, "stage": "warmup", "reward": None, **losses})
                 show(now + 1, f"loss {losses['loss']:.3f}  validation {scores['val_accuracy']:.1%}")
@@ -108,9 +96,8 @@ def _warm_up(
                 stride //= 2
                 continue
             metrics.write(rows[0] | scores, *rows[1:])
-            state, step, scores = trial, step + len(rows), new_scores
-            # Not after an overshoot: a resumed run would start again with the full stride.
-            if step - saved_at >= run.settings.checkpoint.every and stride == settings.validate_every:
+            state, step, scores, stride = trial, step + len(rows), new_scores, settings.validate_every
+            if step - saved_at >= run.settings.checkpoint.every:
                 checkpoints.save(len(metrics.rows), state, {"phase": "warmup", "step": step})
                 saved_at = step
     metrics.write({"step": step, "stage": "warmup", "reward": None, **scores})
@@ -144,10 +131,8 @@ def _reinforce(
             _warn_of_trouble(metrics.rows)
             if not last:
                 accuracy = _validation_in(metrics.rows)["val_accuracy"]
-                show(
-                    step + 1,
-                    f"stage {row['stage']}  reward {row['reward']:.3f}  accuracy {row['accuracy']:.1%}  validation {accuracy:.1%}",
-                )
+                sampled = f"reward {row['reward']:.3f}  accuracy {row['accuracy']:.1%}"
+                show(step + 1, f"stage {row['stage']}  {sampled}  validation {accuracy:.1%}")
     return state
 
 
@@ -169,9 +154,7 @@ def _validation_in(rows: list[Json]) -> Json:
 def _warn_of_trouble(rows: list[Json]) -> None:
     row = rows[-1]
     if row.get("skipped_updates"):
-        terminal.warn(
-            f"Step {row['step']} skipped {row['skipped_updates']} update(s) whose gradient was not finite."
-        )
+        terminal.warn(f"Step {row['step']} skipped {row['skipped_updates']} update(s) whose gradient was not finite.")
     flat = itertools.takewhile(lambda row: row.get("flat_groups", 0) >= _FLAT_SHARE, reversed(rows))
     if sum(1 for _ in flat) == _FLAT_STEPS:
         terminal.warn(

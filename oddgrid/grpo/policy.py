@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from oddgrid.grpo.settings import ModelSettings
+from oddgrid.grpo.settings import ModelSettings, Settings
 from oddgrid.runtime.placement import DataParallel
-from oddgrid.vlm import ModelConfig, Pretrained, Processor
+from oddgrid.vlm import VLM, ModelConfig, Pretrained, Processor
 from oddgrid.vlm.lora import is_adapter, new_adapters
 from oddgrid.vlm.model import Weights
 
@@ -27,6 +27,14 @@ def is_trainable(name: str, settings: ModelSettings) -> bool:
     if settings.lora_rank:
         return is_adapter(name)
     return settings.train_vision or not name.startswith("tower.")
+
+
+def state_bytes(config: ModelConfig, settings: Settings) -> int:
+    """The memory that weights, gradients, two moments and the reference take, from shapes alone."""
+    compute = np.dtype(settings.model.dtype).itemsize
+    trained = 4 * 4 + (compute if settings.objective.kl_weight else 0)
+    weights = VLM(dataclasses.replace(config, lora=settings.model.lora)).weights()
+    return sum(x.size * (trained if is_trainable(name, settings.model) else compute) for name, x in weights.items())
 
 
 def load_policy(

@@ -89,9 +89,7 @@ class Programs:
         return self._optimizer.init(trainable)
 
     def _copy_as_reference(self, trainable: Weights) -> Weights:
-        return jax.tree.map(
-            lambda weight: jnp.array(weight, self._config.compute.dtype, copy=True), trainable
-        )
+        return jax.tree.map(lambda weight: jnp.array(weight, self._config.compute.dtype, copy=True), trainable)
 
     def _see(self, weights: Weights, frozen: Weights, prompts: PromptBatch) -> PromptBatch:
         return self._model(weights, frozen).see(prompts)
@@ -106,16 +104,12 @@ class Programs:
     ) -> Replies:
         grpo = self._settings.grpo
         step_key = jax.random.fold_in(jax.random.key(self._settings.seed), step)
-        keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place), grpo.replies))(
-            places
-        )
+        keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place), grpo.replies))(places)
         model = self._model(weights, frozen)
         return generate(model, prompts, keys, max_tokens=grpo.max_reply_tokens, temperature=grpo.temperature)
 
     def _score(self, weights: Weights, frozen: Weights, prompts: PromptBatch, replies: Replies) -> Array:
-        return score(self._model(weights, frozen), prompts, replies.tokens, self._settings.grpo.temperature)[
-            0
-        ]
+        return score(self._model(weights, frozen), prompts, replies.tokens, self._settings.grpo.temperature)[0]
 
     def _zeros(self, trainable: Weights) -> Accumulator:
         return Accumulator(jax.tree.map(jnp.zeros_like, trainable), Sums(*jnp.zeros(len(Sums._fields))))
@@ -128,9 +122,7 @@ class Programs:
 
         def sums(trainable: Weights) -> Sums:
             logp, entropy = score(self._model(trainable, frozen), prompts, targets.tokens)
-            return Sums(
-                -logp.sum(where=real), zero, zero, real.sum(), entropy.sum(where=real), zero, real.sum()
-            )
+            return Sums(-logp.sum(where=real), zero, zero, real.sum(), entropy.sum(where=real), zero, real.sum())
 
         return _add_gradient(so_far, sums, trainable)
 

@@ -4,18 +4,19 @@ import inspect
 from dataclasses import dataclass, replace
 
 from oddgrid.grpo.batching import Batcher, Split, measure
-from oddgrid.grpo.policy import Policy, load_policy
+from oddgrid.grpo.policy import Policy, load_policy, state_bytes
 from oddgrid.grpo.settings import TINY, Settings
 from oddgrid.grpo.step import Judge
 from oddgrid.grpo.task import Task, TaskData
 from oddgrid.grpo.validation import Validator
 from oddgrid.grpo.workdir import Workdir
 from oddgrid.runtime import registry
-from oddgrid.runtime.errors import require, unknown
+from oddgrid.runtime.errors import UserError, require, unknown
 from oddgrid.runtime.files import Json, digest
 from oddgrid.runtime.placement import DataParallel
-from oddgrid.vlm import Compute, ImageOptions, Pretrained, create_tiny, open_pretrained
+from oddgrid.vlm import Compute, ImageOptions, ModelConfig, Pretrained, create_tiny, open_pretrained
 from oddgrid.vlm.model import Weights
+from oddgrid.vlm.pretrained import peek_config
 
 
 @dataclass(frozen=True)
@@ -65,21 +66,20 @@ def open_base(
 def assemble(settings: Settings, workdir: Workdir, placement: DataParallel) -> tuple[Run, Weights]:
     """The run, and the first values of its trainable weights."""
     splits = batch_splits(settings, len(placement.devices))
+    if settings.model.name != TINY:
+        _check_memory(peek_config(settings.model.name), settings, placement)
     task = create_task(settings.task)
     base = None if settings.model.name == TINY else open_base(settings, workdir)
     data = task.load()
-    require(
-        data.train and data.validation, "The task needs at least one training and one validation example."
-    )
+    require(data.train and data.validation, "The task needs at least one training and one validation example.")
     if base is None:
         if not workdir.holds_run():
             texts = (text for example in data.train for text in (example.prompt, example.target))
-            create_tiny(workdir.base, texts, settings.model.tiny, settings.seed)
+            create_tiny(workdir.claim_base(), texts, settings.model.tiny, settings.seed)
         base = open_base(settings, workdir)
 
     sizes, validation_sizes = (
-        measure(part, base.processor, settings.grpo.max_prompt_tokens)
-        for part in (data.train, data.validation)
+        measure(part, base.processor, settings.grpo.max_prompt_tokens) for part in (data.train, data.validation)
     )
     if settings.warmup.steps:
         _check_targets(data, base, settings.grpo.max_reply_tokens)
@@ -89,6 +89,15 @@ def assemble(settings: Settings, workdir: Workdir, placement: DataParallel) -> t
     batcher = Batcher(data.train, sizes, settings.parallel.buckets, policy.processor, policy.config)
     validate = Validator(data.validation, validation_sizes, policy, settings, judge)
     return Run(settings, base, policy, data.description, batcher, *splits, judge, validate), trainable
+
+
+def _check_memory(config: ModelConfig, settings: Settings, placement: DataParallel) -> None:
+    needed, limit = state_bytes(config, settings), placement.memory_limit()
+    if limit and needed > limit:
+        raise UserError(
+            f"Training {settings.model.name} needs {needed / 1e9:.1f} GB on each device before activations, and "
+            f"these have {limit / 1e9:.1f} GB. Train adapters instead, with --config.model.lora_rank=16."
+        )
 
 
 def _check_targets(data: TaskData, base: Pretrained, limit: int) -> None:
@@ -101,4 +110,4 @@ def _check_targets(data: TaskData, base: Pretrained, limit: int) -> None:
 
 
 def _fingerprint(data: TaskData) -> str:
-    return digest([(e.id, e.target, e.image_sizes) for e in [*data.train, *data.validation]])
+    return digest([data.identity, [(e.id, e.target, e.image_sizes) for e in [*data.train, *data.validation]]])

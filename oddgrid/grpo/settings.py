@@ -40,9 +40,7 @@ class ModelSettings:
             f"model.dtype must be float32 or bfloat16, not {self.dtype!r}.",
         )
         _at_least(0, "model.", self, "lora_rank", "lora_alpha", "min_pixels", "max_pixels")
-        require(
-            self.min_pixels <= (self.max_pixels or math.inf), "model.min_pixels is above model.max_pixels."
-        )
+        require(self.min_pixels <= (self.max_pixels or math.inf), "model.min_pixels is above model.max_pixels.")
 
     @property
     def images(self) -> ImageOptions:
@@ -88,13 +86,9 @@ class GrpoSettings:
     validate_every: int = 10
 
     def __post_init__(self) -> None:
-        require(
-            self.replies >= 2, "grpo.replies must be at least 2: one reply has no group to be compared with."
-        )
+        require(self.replies >= 2, "grpo.replies must be at least 2: one reply has no group to be compared with.")
         _at_least(0, "grpo.", self, "steps", "learning_rate")
-        _at_least(
-            1, "grpo.", self, "prompts", "updates", "max_prompt_tokens", "max_reply_tokens", "validate_every"
-        )
+        _at_least(1, "grpo.", self, "prompts", "updates", "max_prompt_tokens", "max_reply_tokens", "validate_every")
         _at_least(0.01, "grpo.", self, "temperature")
         require(self.schedule in ("constant", "cosine"), "grpo.schedule must be constant or cosine.")
         starts = self.stage_starts
@@ -186,7 +180,5 @@ def _read(section: Any, values: Mapping[str, Any], prefix: str) -> Any:
             kind, dict if dataclasses.is_dataclass(kind) else kind
         )
         require(isinstance(value, accepted), f"{prefix}{key} must be of type {kind.__name__}, not {value!r}.")
-        checked[key] = (
-            _read(kind, value, f"{prefix}{key}.") if dataclasses.is_dataclass(kind) else kind(value)
-        )
+        checked[key] = _read(kind, value, f"{prefix}{key}.") if dataclasses.is_dataclass(kind) else kind(value)
     return section(**checked)

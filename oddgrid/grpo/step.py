@@ -28,15 +28,10 @@ class Judge:
     def __init__(self, task: Task) -> None:
         self._task, self._reward = task, jax.jit(task.reward)
 
-    def __call__(
-        self, examples: Sequence[Example], groups: Sequence[Sequence[str]]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, examples: Sequence[Example], groups: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray]:
         def each(judge: Callable[[Example, str], object]) -> np.ndarray:
             return np.array(
-                [
-                    [judge(example, reply) for reply in group]
-                    for example, group in zip(examples, groups, strict=True)
-                ],
+                [[judge(example, reply) for reply in group] for example, group in zip(examples, groups, strict=True)],
                 np.float32,
             )
 
@@ -63,9 +58,7 @@ class WarmupStep:
         (batches,) = updates
         so_far = programs.zeros(state.trainable)
         for batch in batches:
-            so_far = programs.imitate(
-                so_far, state.trainable, frozen, *split((batch.prompts, self._targets(batch)))
-            )
+            so_far = programs.imitate(so_far, state.trainable, frozen, *split((batch.prompts, self._targets(batch))))
         trainable, optimizer, report = programs.apply(state.trainable, state.optimizer, so_far)
         metrics = _update_metrics([report])
         return TrainState(trainable, {}, optimizer), {
@@ -134,9 +127,7 @@ class GrpoStep:
             }
             for text, reward in zip(texts[0][:4], rewards[0], strict=False)
         ]
-        return Experience(
-            [pairs[start : start + count] for start in range(0, len(pairs), count)], metrics, samples
-        )
+        return Experience([pairs[start : start + count] for start in range(0, len(pairs), count)], metrics, samples)
 
     def learn(self, state: TrainState, experience: Experience) -> tuple[TrainState, Json]:
         """Makes the step's updates. Donates `state`."""
@@ -145,9 +136,7 @@ class GrpoStep:
         for number, batches in enumerate(experience.updates):
             so_far = programs.zeros(trainable)
             for prompts, rollout in batches:
-                reference_logp = (
-                    programs.score(reference, frozen, prompts, rollout.replies) if reference else None
-                )
+                reference_logp = programs.score(reference, frozen, prompts, rollout.replies) if reference else None
                 so_far = programs.reinforce(
                     so_far, trainable, frozen, prompts, rollout, reference_logp, np.bool(number == 0)
                 )

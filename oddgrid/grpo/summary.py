@@ -11,9 +11,7 @@ from oddgrid.runtime.terminal import Table
 
 def phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:
     """The rows of the warm-up, and those of GRPO."""
-    return [row for row in rows if row["stage"] == "warmup"], [
-        row for row in rows if row["stage"] != "warmup"
-    ]
+    return [row for row in rows if row["stage"] == "warmup"], [row for row in rows if row["stage"] != "warmup"]
 
 
 def before_and_after(rows: Sequence[Json], description: str) -> Table:
@@ -56,9 +54,7 @@ def learning_curve(rows: Sequence[Json]) -> bytes:
         if "val_accuracy" in row
     ]
     axes.plot(*zip(*validated, strict=True), ".-", color="tab:blue", label="validation accuracy")
-    starts = {f"stage {row['stage']}": row["step"] for row in reversed(grpo)} | (
-        {"warm-up": -offset} if offset else {}
-    )
+    starts = {f"stage {row['stage']}": row["step"] for row in reversed(grpo)} | ({"warm-up": -offset} if offset else {})
     for name, step in starts.items():
         axes.axvline(step, color="0.75", linewidth=0.8, zorder=0)
         axes.annotate(

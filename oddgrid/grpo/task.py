@@ -27,6 +27,7 @@ class TaskData:
     train: Sequence[Example]
     validation: Sequence[Example]
     description: str  # Says what data this is, wherever its figures appear.
+    identity: Any = None  # JSON that changes with the data. A run is not resumed on other data.
 
 
 class Task(Protocol):

@@ -26,9 +26,7 @@ class Validator:
         judge: Judge,
     ) -> None:
         self._groups = list(dict.fromkeys(example.group for example in examples if example.group))
-        self._examples = [
-            example for _, example in sorted(zip(sizes, examples, strict=True), key=lambda pair: pair[0])
-        ]
+        self._examples = [example for _, example in sorted(zip(sizes, examples, strict=True), key=lambda pair: pair[0])]
         self._frozen, self._judge = policy.frozen, judge
         self._tower_is_frozen = not settings.model.train_vision
         self._episodes = [

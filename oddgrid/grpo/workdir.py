@@ -17,11 +17,7 @@ _MAY_CHANGE = ("parallel.", "checkpoint.", "model.remat", "task.data_dir")
 
 def fixed_keys(settings: Settings) -> Json:
     """The keys that make a run the run that it is."""
-    return {
-        key: value
-        for key, value in files.flatten(settings.to_config()).items()
-        if not key.startswith(_MAY_CHANGE)
-    }
+    return {key: value for key, value in files.flatten(settings.to_config()).items() if not key.startswith(_MAY_CHANGE)}
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class Workdir:
 
     @classmethod
     def at(cls, path: PathLike) -> "Workdir":
+        require(not files.is_remote(path), f"{path}: a workdir must be a local folder.")
         return cls(files.resolve(path))
 
     @property
@@ -49,6 +46,15 @@ class Workdir:
     def _config(self) -> epath.Path:
         return self.root / "config.json"
 
+    @property
+    def _base_mark(self) -> epath.Path:
+        return self.root / ".base-is-ours"
+
+    def claim_base(self) -> epath.Path:
+        """`base`, marked so that a run which fails before it begins can be started again in this folder."""
+        self._base_mark.touch()
+        return self.base
+
     def holds_run(self) -> bool:
         """False also for a model folder, which has a config.json of another kind."""
         return self._config.exists() and "format_version" in files.read_object(self._config)
@@ -56,14 +62,12 @@ class Workdir:
     def settings(self) -> Settings:
         stored = files.read_object(self._config)
         files.check_version(stored, FORMAT_VERSION, self._config)
-        return Settings.from_config(
-            {k: v for k, v in stored.items() if k not in ("format_version", "inputs")}
-        )
+        return Settings.from_config({k: v for k, v in stored.items() if k not in ("format_version", "inputs")})
 
     def check(self, settings: Settings) -> None:
         """Refuses a folder that holds anything but this run."""
         if not self.holds_run():
-            others = set(files.visible_names(self.root)) - {self.base.name}
+            others = set(files.visible_names(self.root)) - ({self.base.name} if self._base_mark.exists() else set())
             require(
                 not others,
                 f"{self.root} holds other files ({files.describe_contents(self.root)}). Choose another --workdir.",
@@ -82,13 +86,11 @@ class Workdir:
         changed = [name for name in inputs if inputs[name] != stored[name]]
         require(
             not changed,
-            f"The {' and '.join(changed)} changed after the run in {self.root} began. Restore it, or choose another --workdir.",
+            f"The {' and '.join(changed)} changed after the run in {self.root} began. Choose another --workdir.",
         )
 
     def begin(self, settings: Settings, inputs: Json) -> None:
         if self.holds_run():
             self.check_inputs(inputs)
         else:
-            files.write_json(
-                self._config, {"format_version": FORMAT_VERSION, **settings.to_config(), "inputs": inputs}
-            )
+            files.write_json(self._config, {"format_version": FORMAT_VERSION, **settings.to_config(), "inputs": inputs})

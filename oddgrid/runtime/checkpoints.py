@@ -49,9 +49,7 @@ class Checkpoints:
         """Reads the arrays that `like` has, into their shapes, dtypes and shardings."""
         wanted = _by_path(like)
         how = ocp.checkpoint_utils.construct_restore_args(wanted)
-        read = self._read(
-            saved.number, state=ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-        )
+        read = self._read(saved.number, state=ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True))
         return jax.tree.unflatten(jax.tree.structure(like), [read["state"][path] for path in wanted])
 
     def close(self) -> None:
@@ -66,7 +64,4 @@ class Checkpoints:
 
 
 def _by_path(tree: PyTree) -> dict[str, jax.Array]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): x
-        for path, x in jax.tree.leaves_with_path(tree)
-    }
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}

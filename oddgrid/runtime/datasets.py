@@ -20,11 +20,7 @@ class LocalBuilder(tfds.core.dataset_builder.ShardBasedBuilder):
         options.setdefault("download_config", tfds.download.DownloadConfig(try_download_gcs=False))
         if self.is_prepared():
             return
-        lock = (
-            contextlib.nullcontext()
-            if is_remote(self.data_dir)
-            else filelock.FileLock(f"{self.data_dir}.lock")
-        )
+        lock = contextlib.nullcontext() if is_remote(self.data_dir) else filelock.FileLock(f"{self.data_dir}.lock")
         # TFDS announces a download of unknown size, which is not what happens here.
         with lock, contextlib.redirect_stdout(io.StringIO()):
             super().download_and_prepare(**options)

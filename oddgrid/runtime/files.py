@@ -151,9 +151,7 @@ def check_version(document: Mapping[str, Any], supported: int, path: PathLike) -
     if version is None:
         raise UserError(f"{path} was not written by oddgrid. Choose another folder.")
     if version != supported:
-        raise UserError(
-            f"{path} has format version {version}; this release reads {supported}. Upgrade oddgrid."
-        )
+        raise UserError(f"{path} has format version {version}; this release reads {supported}. Upgrade oddgrid.")
 
 
 @contextlib.contextmanager

@@ -19,22 +19,15 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def open_image(data: bytes, name: object) -> Image.Image:
-    """Reads the header alone. `name` is for the message."""
+def decode_image(data: bytes, name: object) -> Image.Image:
+    """`name` is for the message."""
     try:
-        return Image.open(io.BytesIO(data))
+        image = Image.open(io.BytesIO(data))
+        image.load()
     except Image.UnidentifiedImageError as error:
         raise UserError(f"{name}: not an image file.") from error
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{name}: not a readable image ({first_line(error)}).") from error
-
-
-def decode_image(data: bytes, name: object) -> Image.Image:
-    image = open_image(data, name)
-    try:
-        image.load()
-    except (OSError, ValueError, SyntaxError) as error:
-        raise UserError(f"{name}: the image is damaged ({first_line(error)}).") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{name}: the image cannot be read ({first_line(error)}).") from error
     return to_rgb(image)
 
 

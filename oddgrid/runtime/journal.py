@@ -1,6 +1,7 @@
 """A JSON Lines file that grows by whole rows and survives a kill."""
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -40,3 +41,5 @@ class Journal:
         else:
             with Path(self._path).open("a", encoding="utf-8", newline="\n") as file:
                 file.write(json_lines(rows))
+                file.flush()
+                os.fsync(file.fileno())  # Or a checkpoint could outlive the rows before it.

@@ -31,10 +31,7 @@ class Metrics:
         return self._journal.rows
 
     def write(self, *rows: Json) -> None:
-        finite = [
-            {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()}
-            for r in rows
-        ]
+        finite = [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in rows]
         self._journal.extend(finite)
         self._plot(finite)
 

@@ -34,6 +34,10 @@ class DataParallel:
     def describe(self) -> str:
         return f"pmap over {len(self.devices)} x {self.devices[0].device_kind}"
 
+    def memory_limit(self) -> int | None:
+        """Bytes on one device, where the backend says."""
+        return (self.devices[0].memory_stats() or {}).get("bytes_limit")
+
     def put(self, tree: PyTree) -> PyTree:
         """Places a `SHARED` value."""
         return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec()))

@@ -74,9 +74,7 @@ def progress(label: str, total: int, start: int = 0) -> Iterator[Advance]:
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.TimeRemainingColumn(),
     )
-    with rich.progress.Progress(
-        *columns, console=console, refresh_per_second=2, speed_estimate_period=600
-    ) as bar:
+    with rich.progress.Progress(*columns, console=console, refresh_per_second=2, speed_estimate_period=600) as bar:
         task = bar.add_task("", total=total, completed=start)
         yield lambda done, status="": bar.update(task, completed=done, description=printable(status))
 

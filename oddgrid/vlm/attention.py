@@ -26,9 +26,7 @@ def self_attention(
     """Grouped-query attention. With `segments`, a position sees only those of its own segment."""
     batch, length, key_heads, width = k.shape
     # One row per key head of each sequence, with the queries of its group end to end.
-    queries, keys, values = (
-        x.swapaxes(1, 2).reshape(batch * key_heads, -1, width) for x in (q * width**-0.5, k, v)
-    )
+    queries, keys, values = (x.swapaxes(1, 2).reshape(batch * key_heads, -1, width) for x in (q * width**-0.5, k, v))
     heads = queries, keys, values, None if segments is None else jnp.repeat(segments, key_heads, axis=0)
 
     def attend(head: tuple[Any, ...]) -> Array:

@@ -36,9 +36,7 @@ class DecoderLayers(nnx.Module):
 
     def qkv(self, x: Float[Array, "batch length width"], turn: Rotation) -> tuple[Array, Array, Array]:
         x = self.attention_norm(x)
-        q, k, v = (
-            project(x).reshape(*x.shape[:2], -1, self.head_width) for project in (self.q, self.k, self.v)
-        )
+        q, k, v = (project(x).reshape(*x.shape[:2], -1, self.head_width) for project in (self.q, self.k, self.v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return rotate(q, turn), rotate(k, turn), v
@@ -78,9 +76,7 @@ class Decoder(nnx.Module):
             x += layer.out(attended.reshape(*x.shape[:2], -1))
             x += layer.mlp(x)
             if deepstack is not None and len(deepstack):
-                level = jnp.where(
-                    index < len(deepstack), deepstack[jnp.minimum(index, len(deepstack) - 1)], 0
-                )
+                level = jnp.where(index < len(deepstack), deepstack[jnp.minimum(index, len(deepstack) - 1)], 0)
                 x += jnp.pad(level, ((0, 0), (0, x.shape[1] - level.shape[1]), (0, 0)))
             return x, cache
 

@@ -76,18 +76,14 @@ def generate(
     )
     for size in [*(size for size in _CACHE_SIZES if 2 * size < max_tokens), max_tokens]:
         more = _empty_cache(model, *shape, size - loop.cache[0].shape[3])
-        loop = loop._replace(
-            cache=jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=3), loop.cache, more)
-        )
+        loop = loop._replace(cache=jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=3), loop.cache, more))
         loop = jax.lax.while_loop(functools.partial(unfinished, size), advance, loop)
     return loop.replies
 
 
 def _empty_cache(model: VLM, *shape: int) -> Cache:
     decoder = model.config.decoder
-    zeros = jnp.zeros(
-        (decoder.layers, *shape, decoder.key_heads, decoder.head_width), model.config.compute.dtype
-    )
+    zeros = jnp.zeros((decoder.layers, *shape, decoder.key_heads, decoder.head_width), model.config.compute.dtype)
     return zeros, zeros
 
 
@@ -97,9 +93,7 @@ def _prefill(model: VLM, prompts: PromptBatch) -> Cache:
         return self_attention(q, k, v, causal=True), (cache[0].at[layer].set(k), cache[1].at[layer].set(v))
 
     embedded, deepstack = model.embed(prompts)
-    return model.decoder(
-        embedded, prompts.positions, attend, _empty_cache(model, *prompts.tokens.shape), deepstack
-    )[1]
+    return model.decoder(embedded, prompts.positions, attend, _empty_cache(model, *prompts.tokens.shape), deepstack)[1]
 
 
 @jax.named_scope("decode")
@@ -114,9 +108,7 @@ def _decode(model: VLM, prompts: PromptBatch, prompt_cache: Cache, loop: _Loop) 
             for old, new in zip(cache, (k, v), strict=True)
         )
         prompt_kv, reply_kv = (tuple(part[layer] for part in whole) for whole in (prompt_cache, cache))
-        return reply_attention(q[:, :, None], prompt_kv, prompt_visible, reply_kv, reply_visible)[
-            :, :, 0
-        ], cache
+        return reply_attention(q[:, :, None], prompt_kv, prompt_visible, reply_kv, reply_visible)[:, :, 0], cache
 
     positions = jnp.broadcast_to((prompts.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))
     return model.decoder(model.decoder.embed(loop.last), positions, attend, loop.cache)
@@ -124,6 +116,4 @@ def _decode(model: VLM, prompts: PromptBatch, prompt_cache: Cache, loop: _Loop) 
 
 def _draw(keys: Key[Array, "prompts replies"], step: Array, logp: Array) -> Int[Array, "prompts replies"]:
     """Each reply draws from its own key, so it does not depend on its batch or its device."""
-    return jax.vmap(jax.vmap(lambda key, row: jax.random.categorical(jax.random.fold_in(key, step), row)))(
-        keys, logp
-    )
+    return jax.vmap(jax.vmap(lambda key, row: jax.random.categorical(jax.random.fold_in(key, step), row)))(keys, logp)

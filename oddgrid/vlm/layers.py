@@ -77,9 +77,7 @@ def rotation(angles: Float[Array, "batch length half"]) -> Rotation:
     return jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
 
 
-def rotate(
-    x: Float[Array, "batch length heads width"], by: Rotation
-) -> Float[Array, "batch length heads width"]:
+def rotate(x: Float[Array, "batch length heads width"], by: Rotation) -> Float[Array, "batch length heads width"]:
     """Rotary position embedding, pairing each channel of the first half with one of the second."""
     cos, sin = by
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -95,6 +93,4 @@ def scan_layers(
         return apply(carry, *layer_and_index), None
 
     indices = jnp.arange(jax.tree.leaves(layers)[0].shape[0])
-    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False) if remat else body, carry, (layers, indices))[
-        0
-    ]
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False) if remat else body, carry, (layers, indices))[0]

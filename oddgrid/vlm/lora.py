@@ -28,8 +28,6 @@ def merge_lora(config: ModelConfig, weights: Mapping[str, Any]) -> Weights:
     merged = {name: weight for name, weight in weights.items() if not is_adapter(name)}
     for module in (name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")):
         assert config.lora is not None
-        kernel, a, b = (
-            np.asarray(weights[f"{module}.{leaf}"], np.float32) for leaf in ("kernel", "lora_a", "lora_b")
-        )
+        kernel, a, b = (np.asarray(weights[f"{module}.{leaf}"], np.float32) for leaf in ("kernel", "lora_a", "lora_b"))
         merged[f"{module}.kernel"] = kernel + config.lora.alpha / config.lora.rank * (a @ b)
     return merged

@@ -36,11 +36,7 @@ class VLM(nnx.Module):
         return model
 
     def _params(self) -> dict[str, nnx.Param]:
-        return {
-            ".".join(map(str, path)): node
-            for path, node in nnx.iter_graph(self)
-            if isinstance(node, nnx.Param)
-        }
+        return {".".join(map(str, path)): node for path, node in nnx.iter_graph(self) if isinstance(node, nnx.Param)}
 
     def weights(self) -> Weights:
         return {name: param.get_value() for name, param in self._params().items()}
@@ -53,9 +49,7 @@ class VLM(nnx.Module):
         if prompts.images.pixels.shape[1]:
             levels = self.tower(prompts.images)
         else:
-            levels = jnp.zeros(
-                (len(prompts.tokens), 1, 1, self.config.decoder.width), self.config.compute.dtype
-            )
+            levels = jnp.zeros((len(prompts.tokens), 1, 1, self.config.decoder.width), self.config.compute.dtype)
         return dataclasses.replace(prompts, images=Features(levels))
 
     def embed(
@@ -66,9 +60,7 @@ class VLM(nnx.Module):
         assert isinstance(features, Features)
         is_image = prompts.slots[..., None] >= 0
         levels = jax.vmap(lambda own, slots: own[:, slots], out_axes=1)(features.levels, prompts.slots)
-        return jnp.where(is_image, levels[0], self.decoder.embed(prompts.tokens)), jnp.where(
-            is_image, levels[1:], 0
-        )
+        return jnp.where(is_image, levels[0], self.decoder.embed(prompts.tokens)), jnp.where(is_image, levels[1:], 0)
 
     def log_probabilities(
         self, hidden: Float[Array, "*batch width"], temperature: float

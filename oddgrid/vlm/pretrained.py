@@ -1,8 +1,9 @@
 """Hugging Face model folders, in and out."""
 
+import contextlib
 import dataclasses
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from oddgrid.vlm.family import ImageOptions
 from oddgrid.vlm.lora import merge_lora
 from oddgrid.vlm.model import FAMILIES, VLM, Weights
 from oddgrid.vlm.processor import Processor
-from oddgrid.vlm.tensors import read_weights, weight_files, write_weights
+from oddgrid.vlm.tensors import locate_tensors, read_weights, weight_files, write_weights
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt")
 
@@ -79,43 +80,49 @@ class Pretrained:
         partial.replace(folder)
 
 
-def open_pretrained(
-    name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None
-) -> Pretrained:
+def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None) -> Pretrained:
     """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder or a name on the hub."""
-    folder = _locate(str(name))
-    stored = _supported_config(folder, name)
-    family = FAMILIES[stored["model_type"]]
-    image_settings = _image_settings(folder)
-    tokenizer = _tokenizer(folder)
-    try:
-        config = family.read_config(stored)
-        statistics = {"mean": tuple(image_settings["image_mean"]), "std": tuple(image_settings["image_std"])}
+    # The config first, so that a model that we cannot run is refused before its weights are fetched.
+    config = peek_config(name)
+    folder = _locate(name, [*_SMALL_FILES, "model*.safetensors"])
+    locate_tensors(folder, config)
+    image_settings, tokenizer = _image_settings(folder), _tokenizer(folder)
+    with _naming(name):
+        mean, std = tuple(image_settings["image_mean"]), tuple(image_settings["image_std"])
         config = dataclasses.replace(
             config,
-            vision=dataclasses.replace(config.vision, **statistics),  # type: ignore[arg-type]
+            vision=dataclasses.replace(config.vision, mean=mean, std=std),
             stop_tokens=_stop_tokens(folder, tokenizer),
             compute=compute or Compute(),
         )
-        rules = family.image_rules(image_settings, config, images or ImageOptions())
+        rules = FAMILIES[config.family].image_rules(image_settings, config, images or ImageOptions())
+    return Pretrained(folder, config, Processor(tokenizer, _chat_template(folder, tokenizer), rules, config))
+
+
+def peek_config(name: PathLike) -> ModelConfig:
+    """The model's shape, from its config.json alone."""
+    stored = _supported_config(_locate(name, ["config.json"]), name)
+    with _naming(name):
+        return FAMILIES[stored["model_type"]].read_config(stored)
+
+
+@contextlib.contextmanager
+def _naming(name: PathLike) -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise UserError(f"{name}: the model's config files lack the key {error}.") from error
     except UserError as error:
         raise UserError(f"{name}: {error}.") from error
-    for path in weight_files(folder):
-        require(path.exists(), f"{path}: the index lists this file, but it is missing.")
-    return Pretrained(folder, config, Processor(tokenizer, _chat_template(folder, tokenizer), rules, config))
 
 
-def _locate(name: str) -> Path:
-    folder = Path(name).expanduser()
+def _locate(given: PathLike, patterns: list[str]) -> Path:
+    name, folder = str(given), Path(given).expanduser()
     if folder.is_dir():
         return folder
     require(not folder.exists(), f"{name} is a file. Give the folder that holds config.json and the weights.")
     require(name.count("/") <= 1 and not name.startswith(("/", ".", "~")), f"{name}: no such model folder.")
-    # The config first, so that a model of another family is refused before its weights are fetched.
-    _supported_config(hub.download(name, "model", ["config.json"]), name)
-    return hub.download(name, "model", [*_SMALL_FILES, "model*.safetensors"])
+    return hub.download(name, "model", patterns)
 
 
 def _supported_config(folder: Path, name: PathLike) -> Json:
@@ -123,9 +130,7 @@ def _supported_config(folder: Path, name: PathLike) -> Json:
         raise UserError(f"{name} is not a model: it has no config.json. Found {describe_contents(folder)}.")
     stored = read_object(folder / "config.json")
     kind = stored.get("model_type")
-    require(
-        kind in FAMILIES, f"{name} is of type {kind!r}. Supported: qwen3_vl (dense) and idefics3 (SmolVLM)."
-    )
+    require(kind in FAMILIES, f"{name} is of type {kind!r}. Supported: qwen3_vl (dense) and idefics3 (SmolVLM).")
     require("quantization_config" not in stored, f"{name} is quantised. Use the unquantised checkpoint.")
     return stored
 
@@ -166,10 +171,6 @@ def _stop_tokens(folder: Path, tokenizer: Any) -> tuple[int, ...]:
 
 def _as_float32(stored: Mapping[str, Any]) -> Json:
     return {
-        key: "float32"
-        if key in ("dtype", "torch_dtype")
-        else _as_float32(value)
-        if isinstance(value, dict)
-        else value
+        key: "float32" if key in ("dtype", "torch_dtype") else _as_float32(value) if isinstance(value, dict) else value
         for key, value in stored.items()
     }

@@ -18,9 +18,7 @@ from oddgrid.vlm.prompts import Bucket, Prompt
 class Processor:
     """Builds one user turn: the images, then the text. Safe to call from several threads."""
 
-    def __init__(
-        self, tokenizer: Any, chat_template: str, image_rules: ImageRules, config: ModelConfig
-    ) -> None:
+    def __init__(self, tokenizer: Any, chat_template: str, image_rules: ImageRules, config: ModelConfig) -> None:
         self.image_rules = image_rules
         self._tokenizer = tokenizer
         self._template = chat_template
@@ -37,9 +35,7 @@ class Processor:
 
     def encode(self, text: str, images: Sequence[Image.Image] = ()) -> Prompt:
         tokens, size = self._expand(text, [image.size for image in images])
-        return Prompt(
-            tokens, tuple(tile for image in images for tile in self.image_rules.tiles(to_rgb(image))), size
-        )
+        return Prompt(tokens, tuple(tile for image in images for tile in self.image_rules.tiles(to_rgb(image))), size)
 
     def encode_reply(self, text: str) -> np.ndarray:
         """The tokens that the model would generate to give this reply, the stop token included."""

@@ -44,9 +44,7 @@ class QwenTower(nnx.Module):
         self.positions = weight(vision.position_side**2, vision.width)
         self.layers = VisionLayers(config)
         self.merger = Merger(config, norm_joined=False)
-        self.deepstack = (
-            Merger(config, (len(vision.deepstack),), norm_joined=True) if vision.deepstack else None
-        )
+        self.deepstack = Merger(config, (len(vision.deepstack),), norm_joined=True) if vision.deepstack else None
 
     def __call__(self, patches: Patches) -> Float[Array, "prompts levels image_tokens width"]:
         vision = self.config.vision
@@ -123,9 +121,7 @@ def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> Qw
 
 def _read_config(stored: Json) -> ModelConfig:
     text, vision = stored["text_config"], stored["vision_config"]
-    require(
-        vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the tower must use tanh GELU"
-    )
+    require(vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the tower must use tanh GELU")
     return ModelConfig(
         family="qwen3_vl",
         decoder=read_decoder(
@@ -170,8 +166,6 @@ QWEN3_VL = Family(
         "tower.positions": "model.visual.pos_embed",
         **{f"tower.layers.{a}": f"model.visual.blocks.{{}}.{b}" for a, b in _BLOCK.items()},
         **{f"tower.merger.{a}": f"model.visual.merger.{b}" for a, b in _MERGER.items()},
-        **{
-            f"tower.deepstack.{a}": f"model.visual.deepstack_merger_list.{{}}.{b}" for a, b in _MERGER.items()
-        },
+        **{f"tower.deepstack.{a}": f"model.visual.deepstack_merger_list.{{}}.{b}" for a, b in _MERGER.items()},
     },
 )

@@ -71,9 +71,7 @@ class SmolImageRules:
         text = f"{_FENCE}<global-img>{self.placeholder}{_FENCE}"
         if rows * columns > 1:
             lines = [
-                "".join(
-                    f"{_FENCE}<row_{row + 1}_col_{column + 1}>{self.placeholder}" for column in range(columns)
-                )
+                "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{self.placeholder}" for column in range(columns))
                 for row in range(rows)
             ]
             text = "\n".join([*lines, "", text])
@@ -98,9 +96,7 @@ class SmolImageRules:
 
 def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> SmolImageRules:
     tile = stored["max_image_size"]["longest_edge"]
-    require(
-        tile == config.vision.patch * config.vision.position_side, "max_image_size differs from the tower's"
-    )
+    require(tile == config.vision.patch * config.vision.position_side, "max_image_size differs from the tower's")
     split = stored.get("do_image_splitting", True) if options.split_images is None else options.split_images
     resample = Image.Resampling(stored.get("resample", Image.Resampling.LANCZOS))
     return SmolImageRules(tile, stored["size"]["longest_edge"], split, resample)
@@ -108,9 +104,7 @@ def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> Sm
 
 def _read_config(stored: Json) -> ModelConfig:
     vision = stored["vision_config"]
-    require(
-        vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the tower must use tanh GELU"
-    )
+    require(vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the tower must use tanh GELU")
     tied = stored.get("tie_word_embeddings", False)
     return ModelConfig(
         family="idefics3",

@@ -1,6 +1,7 @@
 """Our weights to and from Hugging Face safetensors, one weight at a time."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,23 +59,31 @@ def _open(path: Path) -> Any:
         raise UserError(f"{path}: not a readable safetensors file ({first_line(error)}).") from error
 
 
+def locate_tensors(folder: Path, config: ModelConfig) -> dict[str, Path]:
+    """The file of each tensor. Reads headers only, and refuses files that do not hold the whole model."""
+    files, sizes = {}, {}
+    for path in weight_files(folder):
+        opened = _open(path)
+        for key in opened.keys():  # noqa: SIM118
+            files[key], sizes[key] = path, math.prod(opened.get_slice(key).get_shape())
+    for name, wanted in VLM(config).weights().items():
+        keys = [key for layer in _their_names(config, name, wanted.shape) for key in layer]
+        for key in keys:
+            require(key in files, f"{folder}: the weights lack the tensor {key}.")
+            require(sizes[key] * len(keys) == wanted.size, f"{files[key]}: {key} does not fit config.json.")
+    return files
+
+
 def read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each weight of the model, in the dtype that it was stored in."""
-    files = {key: path for path in weight_files(folder) for key in _open(path).keys()}  # noqa: SIM118
+    files = locate_tensors(folder, config)
     for name, wanted in VLM(config).weights().items():
         # Reopened for each weight: a mapping that stayed open would keep all that was read resident.
         opened = functools.cache(_open)
-        layers = []
-        for keys in _their_names(config, name, wanted.shape):
-            for key in keys:
-                require(key in files, f"{folder}: the weights lack the tensor {key}.")
-            tensor = np.concatenate([opened(files[key]).get_tensor(key) for key in keys])
-            layers.append(_to_ours(config, name, tensor))
-        found = layers[0].shape
-        require(
-            found == wanted.shape[-len(found) :],
-            f"{files[keys[0]]}: {keys[0]} has shape {tensor.shape}, which does not fit config.json.",
-        )
+        layers = [
+            _to_ours(config, name, np.concatenate([opened(files[key]).get_tensor(key) for key in keys]))
+            for keys in _their_names(config, name, wanted.shape)
+        ]
         yield name, np.ascontiguousarray(np.stack(layers)).reshape(wanted.shape)
 
 
@@ -94,17 +103,11 @@ def write_weights(
         for name in names:
             weight = np.asarray(weights[name], np.float32)
             keys = _their_names(config, name, weight.shape)
-            layers = (
-                weight if name.startswith(("decoder.layers", "tower.layers", "tower.deepstack")) else [weight]
-            )
+            layers = weight if name.startswith(("decoder.layers", "tower.layers", "tower.deepstack")) else [weight]
             for parts, layer in zip(keys, layers, strict=True):
                 pieces = np.split(_to_theirs(config, name, layer), len(parts))
-                tensors |= {
-                    key: np.ascontiguousarray(piece) for key, piece in zip(parts, pieces, strict=True)
-                }
-        file = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        )
+                tensors |= {key: np.ascontiguousarray(piece) for key, piece in zip(parts, pieces, strict=True)}
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     if len(shards) > 1:

@@ -55,9 +55,7 @@ class TinySize:
             self.position_side,
         )
         require(min(sizes) >= 1, "Every size under model.tiny must be at least 1.")
-        require(
-            self.width % (4 * self.heads) == 0, "model.tiny.width must be a multiple of 4 x model.tiny.heads."
-        )
+        require(self.width % (4 * self.heads) == 0, "model.tiny.width must be a multiple of 4 x model.tiny.heads.")
 
 
 def create_tiny(folder: PathLike, texts: Iterable[str], size: TinySize | None = None, seed: int = 0) -> None:
@@ -72,9 +70,7 @@ def create_tiny(folder: PathLike, texts: Iterable[str], size: TinySize | None = 
     write_atomically(folder / "chat_template.jinja", _CHAT_TEMPLATE)
     special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **special})
-    write_json(
-        folder / "generation_config.json", {key + "_id": _SPECIAL.index(special[key]) for key in special}
-    )
+    write_json(folder / "generation_config.json", {key + "_id": _SPECIAL.index(special[key]) for key in special})
     write_json(folder / "preprocessor_config.json", _image_settings(size))
     write_json(folder / "config.json", stored)  # Last, since it is what makes the folder a model.
 

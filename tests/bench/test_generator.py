@@ -29,15 +29,10 @@ def awesome():
 
 def test_a_pixel_oracle_answers_the_test_set_and_its_ranges_are_the_papers(awesome):
     drawn = [draw(awesome.split("test"), PAPER, 0, "test", index) for index in range(1400)]
-    assert (
-        np.mean([odd_cell(render(scene), record.grid) == record.answer for record, scene in drawn]) >= 0.995
-    )
+    assert np.mean([odd_cell(render(scene), record.grid) == record.answer for record, scene in drawn]) >= 0.995
     records = [record for record, _ in drawn]
     assert collections.Counter(record.group for record in records) == dict.fromkeys(GROUPS, 200)
-    seen = {
-        name: {getattr(r.differences, name) for r in records} - {None}
-        for name in ("color", "size", "rotation")
-    }
+    seen = {name: {getattr(r.differences, name) for r in records} - {None} for name in ("color", "size", "rotation")}
     assert {round(distance) for distance in seen["color"]} == {*range(5, 21)}
     assert {round(100 * ratio) for ratio in seen["size"]} == {*range(85, 96), *range(105, 116)}
     assert seen["rotation"] == {*range(-24, -9), *range(10, 25)}
@@ -57,19 +52,15 @@ def test_the_recorded_colour_distance_is_the_rendered_one(awesome):
         record, scene = draw(awesome.split("val"), PAPER, 1, "val", index)
         image, (y, x) = render(scene), np.argwhere(np.asarray(scene.odd.coverage) == 255)[0]
         cells = scene.odd_cell, ((scene.odd_cell[0] + 1) % record.grid[0], 0)
-        odd, usual = (
-            rgb2lab(np.uint8(image.getpixel(tuple(np.add(scene.corner(c), (x, y)))))) for c in cells
-        )
+        odd, usual = (rgb2lab(np.uint8(image.getpixel(tuple(np.add(scene.corner(c), (x, y)))))) for c in cells)
         assert deltaE_ciede2000(usual, odd) == pytest.approx(record.differences.color, abs=0.006)
 
 
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.booleans())
 def test_no_icon_leaves_the_image_and_records_round_trip(awesome, index, wide):
-    changes = (
-        {"size": (0.3, 0.5), "position": (0.2, 0.4), "margin": (40, 40), "centred": False} if wide else {}
-    )
-    record, scene = draw(awesome.split("train"), PAPER.replace(changes), 0, "train", index)
+    changes = {"size": (0.3, 0.5), "position": (0.2, 0.4), "margin": (40, 40), "centred": False} if wide else {}
+    record, _ = draw(awesome.split("train"), PAPER.replace(changes), 0, "train", index)
     x, y, width, height = record.box
     assert min(x, y) >= 0 and x + width <= record.image_size[0] and y + height <= record.image_size[1]
     assert Record.from_released(record.to_released(), "here") == record
@@ -104,9 +95,7 @@ def test_the_same_bytes_for_any_number_of_workers(tmp_path):
     for workers in (1, 3):
         out = tmp_path / str(workers)
         write_released(source, "test", out, workers)
-        trees.append(
-            {path.relative_to(out): path.read_bytes() for path in out.rglob("*.*") if path.is_file()}
-        )
+        trees.append({path.relative_to(out): path.read_bytes() for path in out.rglob("*.*") if path.is_file()})
     assert trees[0] == trees[1] and Released(str(out)).count("test") == 14
     with pytest.raises(UserError, match="holds a test split already"):
         write_released(source, "test", out)
@@ -121,9 +110,7 @@ def test_both_rasterisers_draw_real_icons_alike(shared, monkeypatch):
     assert IconSet(shared / "icons").identity["rasteriser"] == "resvg-py"
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"), [("<svg", "not a valid SVG"), ("", "empty"), (svg(""), "draws nothing")]
-)
+@pytest.mark.parametrize(("text", "cause"), [("<svg", "not a valid SVG"), ("", "empty"), (svg(""), "draws nothing")])
 def test_a_broken_svg_is_named(tmp_path, text, cause):
     (write_icons(tmp_path) / "Bad.SVG").write_text(text)
     with pytest.raises(UserError, match=rf"Bad\.SVG.*{cause}"):
@@ -134,21 +121,15 @@ def test_the_builder_serves_generated_and_released_data(tmp_path):
     source = Generated("small", icons=write_icons(tmp_path / "icons"), counts={"val": 9})
     write_released(source, "val", tmp_path / "released")
     for name, origin in {"made": source, "read": Released(str(tmp_path / "released"))}.items():
-        builder = OddGridBench(
-            config=OddGridConfig(name=name, source=origin, splits=["val"]), data_dir=tmp_path
-        )
+        builder = OddGridBench(config=OddGridConfig(name=name, source=origin, splits=["val"]), data_dir=tmp_path)
         builder.download_and_prepare()
         examples, (record, png) = builder.as_data_source("val"), source.sample("val", 8)
         assert len(examples) == 9 and tuple(examples[8]["answer"]) == record.answer
-        np.testing.assert_array_equal(
-            examples[8]["image"][..., :3], np.asarray(Image.open(io.BytesIO(png)))[..., :3]
-        )
+        np.testing.assert_array_equal(examples[8]["image"][..., :3], np.asarray(Image.open(io.BytesIO(png)))[..., :3])
     assert [config.name for config in OddGridBench.BUILDER_CONFIGS] == ["paper", "small", "released"]
 
 
 def test_the_model_stack_imports_no_dataset_or_torch_library():
     code = "import sys, oddgrid.vlm, oddgrid.grpo.step; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "tensorflow", "tensorflow_datasets", "tensorboardX", "matplotlib"} & set(loaded)

@@ -53,9 +53,7 @@ def test_the_binary_reward_pays_nothing_for_a_near_miss():
     assert [rewards(boxed(cell), binary=True)[1] for cell in ((2, 3), (2, 4))] == pytest.approx([1, 0.2])
 
 
-@given(
-    st.lists(st.sampled_from(["\\boxed{", "Row", "Column", " ", ",", "}", ".", "2", "9" * 5000, "\n", "٣"]))
-)
+@given(st.lists(st.sampled_from(["\\boxed{", "Row", "Column", " ", ",", "}", ".", "2", "9" * 5000, "\n", "٣"])))
 def test_any_reply_gets_a_reward_from_0_to_1(pieces):
     for reply in ("".join(pieces), f"\\boxed{{Row 1{''.join(pieces)}, Column 1}}"):
         assert 0 <= rewards(reply)[1] <= 1
@@ -69,9 +67,7 @@ def test_the_question_does_not_depend_on_the_answer(wording):
 
 @given(
     st.sampled_from([*RECORD, "dx_dy", "size_ratio", "odd_bbox", "image_size"]),
-    st.recursive(
-        st.none() | st.floats() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3)
-    ),
+    st.recursive(st.none() | st.floats() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3)),
 )
 def test_a_record_is_read_or_refused_by_name(key, value):
     try:

@@ -29,40 +29,26 @@ def refusal(capsys, main, *arguments):
 
 
 def test_generate_train_and_evaluate(tmp_path, capsys):
-    keys = {
-        "warmup.steps": 2,
-        "grpo.steps": 2,
-        "task.icons": "icons",
-        "task.train_images": 42,
-        "task.validation_images": 14,
-    }
+    keys = {"task.icons": "icons", "task.train_images": 700, "task.validation_images": 112}
+    keys |= {"grpo.steps": 100, "grpo.prompts": 16, "grpo.curriculum": False, "task.ranges.grid": "3,3"}
     command = [CONFIG, *(f"--config.{key}={value}" for key, value in keys.items())]
     train.main(command)
     printed = capsys.readouterr().out
-    assert printed.startswith("Preset cpu") and "after GRPO (2 steps)" in printed and "4-type" in printed
+    assert printed.startswith("Preset cpu") and "after GRPO (100 steps)" in printed and "4-type" in printed
     (workdir,) = (tmp_path / "runs").iterdir()
     assert {"config.json", "checkpoints", "export", "report.html", "curve.png", "tensorboard"} < {
         p.name for p in workdir.iterdir()
     }
     rows = read_rows(workdir / "metrics.jsonl")
-    assert {
-        "reward",
-        "val_accuracy",
-        "kl",
-        "entropy",
-        "clipped",
-        "flat_groups",
-        "sampler_gap",
-        "samples",
-    } < set(rows[3])
+    first, *_, last = (row for row in rows if row["stage"] != "warmup")
+    assert {"reward", "kl", "entropy", "clipped", "flat_groups", "sampler_gap", "samples"} < set(first)
+    assert first["val_accuracy"] <= 0.35 and last["val_accuracy"] >= first["val_accuracy"] + 0.2
 
     train.main(command)
     assert read_rows(workdir / "metrics.jsonl") == rows
     assert "preset is 'cpu' there" in refusal(capsys, train.main, f"{CONFIG}:smolvlm", f"--workdir={workdir}")
 
-    tools.main(
-        ["generate", "--out=grids", "--count=7", "--dataset=small", "--icons=icons", "--range=grid=3,3"]
-    )
+    tools.main(["generate", "--out=grids", "--count=7", "--dataset=small", "--icons=icons", "--range=grid=3,3"])
     evaluate.main(["--bench=oddgrid", f"--model={workdir}", "--data=grids", "--max_tokens=8", "--out=scored"])
     assert "accuracy (%)" in capsys.readouterr().out
     assert json.loads((tmp_path / "scored" / "results.json").read_text())["count"] == 7
@@ -122,3 +108,15 @@ def test_an_unreachable_hub_gets_one_message(tmp_path):
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "'nobody/nothing'" in line and "could not be fetched" in line
+
+
+def test_a_mistake_in_a_config_file_is_named_with_its_line(tmp_path, capsys):
+    lines = ["from oddgrid.configs.grpo_curriculum import get_config as base", "def get_config():", "  c = base()"]
+    (tmp_path / "mine.py").write_text("\n".join([*lines, "  c.grpo.stepz = 3", "  return c"]))
+    message = refusal(capsys, train.main, "--config=mine.py")
+    assert "mine.py, line 4" in message and "stepz" in message
+
+
+def test_a_model_that_cannot_fit_is_refused_before_the_data_is_built(tiny_folder, capsys, monkeypatch):
+    monkeypatch.setattr("oddgrid.runtime.placement.DataParallel.memory_limit", lambda self: 1000)
+    assert "GB on each device" in refusal(capsys, train.main, f"{CONFIG}:paper", f"--config.model.name={tiny_folder}")

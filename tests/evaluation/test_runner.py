@@ -93,9 +93,7 @@ def test_bad_predictions_are_named(benchmark, tmp_path, lines, message):
 
 
 def test_a_limit_is_seeded_and_even(data):
-    first, again, other = (
-        OddGridBenchmark(Released(str(data)), limit=7, seed=seed).ids for seed in (0, 0, 1)
-    )
+    first, again, other = (OddGridBenchmark(Released(str(data)), limit=7, seed=seed).ids for seed in (0, 0, 1))
     assert first == again != other and {int(id.rpartition("-")[2]) % 7 for id in first} == {*range(7)}
 
 

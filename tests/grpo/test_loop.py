@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 
 from oddgrid import UserError
-from oddgrid.grpo import loop, train
+from oddgrid.grpo import Settings, loop, train
 from oddgrid.grpo.trained import load_trained
 from oddgrid.grpo.workdir import Workdir
 from oddgrid.runtime.metrics import Metrics
@@ -79,11 +79,11 @@ def test_warm_up_never_passes_its_ceiling_and_flat_groups_are_reported(tmp_path,
 def test_a_long_prompt_is_refused_by_name_and_the_workdir_stays_usable(tmp_path):
     with pytest.raises(UserError, match=r"Example 'e\d+' has \d+ prompt tokens"):
         train(config(grpo={"max_prompt_tokens": 10}), tmp_path)
-    assert not (tmp_path / "config.json").exists()
+    Workdir.at(tmp_path).check(Settings.from_config(config()))
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
-    (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(UserError, match=r"thesis\.tex"):
+    (tmp_path / "base").mkdir()
+    with pytest.raises(UserError, match="holds other files"):
         train(config(), tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+    assert [path.name for path in tmp_path.iterdir()] == ["base"]

@@ -20,14 +20,10 @@ class Trainer:
         settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
         base = open_pretrained(folder, compute=settings.model.compute)
         # Many stop tokens, so that replies end at uneven lengths.
-        base = dataclasses.replace(
-            base, config=dataclasses.replace(base.config, stop_tokens=tuple(range(20, 60)))
-        )
+        base = dataclasses.replace(base, config=dataclasses.replace(base.config, stop_tokens=tuple(range(20, 60))))
         self.policy, trainable = load_policy(base, settings.model, 0, DataParallel(jax.devices()[:devices]))
         examples = Lengths().load().train
-        self.batcher = Batcher(
-            examples, measure(examples, base.processor, 99), buckets, base.processor, base.config
-        )
+        self.batcher = Batcher(examples, measure(examples, base.processor, 99), buckets, base.processor, base.config)
         self.split = Split.of("prompts", 8 * updates, updates, devices, micro_batch)
         self.grpo = GrpoStep(self.policy, settings, Judge(Lengths()))
         self.initial = jax.tree.map(np.array, trainable)
@@ -46,13 +42,18 @@ class Trainer:
         return {name for name, weight in self.initial.items() if (weight != self.state.trainable[name]).any()}
 
 
-@pytest.mark.parametrize("objective", ["grpo", "gspo"])
-def test_one_device_and_four_make_the_same_update(tiny_folder, objective):
-    options = {"updates": 2, "objective": {"name": objective}, "grpo": {"learning_rate": 1e-4}}
+def test_one_device_and_four_make_the_same_update(tiny_folder):
+    options = {"updates": 2, "objective": {"clip_low": 0.999, "clip_high": 1.001}, "grpo": {"learning_rate": 1e-4}}
     one, four = Trainer(tiny_folder, **options), Trainer(tiny_folder, devices=4, micro_batch=1, **options)
     assert len(np.unique(four.explore(0).updates[0][0][1].replies.lengths)) > 3
+    same = four.batcher.updates([0] * 16, four.split)
+    rollouts = [rollout for step in (0, 1) for _, rollout in four.grpo.explore(four.state, same, step).updates[0]]
+    tokens = np.concatenate([np.reshape(rollout.replies.tokens, (-1, 12)) for rollout in rollouts])
+    assert len(np.unique(tokens, axis=0)) > 0.9 * len(tokens), "every step, prompt and reply has its own key"
     for step in range(2):
-        assert four.step(step) == pytest.approx(one.step(step), rel=2e-3, abs=1e-5)
+        metrics = one.step(step)
+        assert four.step(step) == pytest.approx(metrics, rel=2e-3, abs=1e-5)
+        assert metrics["clipped"] > 0, "the second update is off the sampling policy"
     # Adam's first moment is linear in the gradients, where the weights would only show their signs.
     for name, expected in one.state.optimizer[1][0].mu.items():
         found = np.asarray(four.state.optimizer[1][0].mu[name])
@@ -75,9 +76,7 @@ def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_fold
         2,
         1,
     ]
-    assert all(
-        row["clipped"] == 0 and row["sampler_gap"] < 1e-4 and row["skipped_updates"] == 0 for row in rows
-    )
+    assert all(row["clipped"] == 0 and row["sampler_gap"] < 1e-4 and row["skipped_updates"] == 0 for row in rows)
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-9) and rows[-1]["kl"] > 0
 
     before, experience = jax.tree.map(np.array, trainer.state), trainer.explore(0)
@@ -89,10 +88,10 @@ def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_fold
 
 
 def test_small_updates_survive_bfloat16_and_a_frozen_tower_stays_out(tiny_folder):
-    trainer = Trainer(tiny_folder, model={"dtype": "bfloat16", "train_vision": False, "remat": True})
-    assert trainer.step(0)["sampler_gap"] < 0.1
-    assert trainer.moved() == {name for name in trainer.initial} and all(
-        name.startswith("tower.") for name in trainer.policy.frozen
+    trainer = Trainer(
+        tiny_folder, model={"dtype": "bfloat16", "train_vision": False, "remat": True}, objective={"name": "gspo"}
     )
+    assert trainer.step(0)["sampler_gap"] < 0.1
+    assert trainer.moved() == set(trainer.initial) and all(name.startswith("tower.") for name in trainer.policy.frozen)
     change = np.abs(trainer.state.trainable["decoder.norm.scale"] - trainer.initial["decoder.norm.scale"])
     assert 5e-7 < np.median(change) < 2e-6 and not any(name.startswith("tower.") for name in trainer.initial)

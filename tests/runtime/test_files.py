@@ -35,9 +35,4 @@ def test_a_newer_format_is_refused():
 def test_text_stays_text_in_a_terminal(capsys):
     terminal.show(terminal.Table("[red]t", ["\x1b[2J"], [["[/bold] :smile:"]]))
     printed = capsys.readouterr().out
-    assert (
-        "[red]t" in printed
-        and "\\x1b[2J" in printed
-        and "[/bold] :smile:" in printed
-        and "\x1b" not in printed
-    )
+    assert "[red]t" in printed and "\\x1b[2J" in printed and "[/bold] :smile:" in printed and "\x1b" not in printed

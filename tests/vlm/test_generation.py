@@ -50,6 +50,7 @@ def naive_logp(model, batch, row, reply):
 
 def test_shared_prompt_gives_the_loss_and_gradients_of_repeated_prompts(model, prompts):
     batch = collate(prompts, model.config)
+    batch = dataclasses.replace(batch, images=jax.device_put(batch.images))
     random = np.random.default_rng(0)
     replies, weights = random.integers(7, 200, (2, 3, 5)), random.normal(size=(2, 3, 5))
 
@@ -79,15 +80,11 @@ def test_padding_and_batch_mates_change_nothing(model, prompts):
 
 def test_sampler_and_scorer_agree_at_any_temperature_while_the_cache_grows(model, prompts):
     batch = collate(prompts, model.config)
-    model = VLM.with_weights(
-        dataclasses.replace(model.config, stop_tokens=(20, 21, 22, 23, 24)), model.weights()
-    )
+    model = VLM.with_weights(dataclasses.replace(model.config, stop_tokens=(20, 21, 22, 23, 24)), model.weights())
     replies = generate(model, batch, keys(2, 4), max_tokens=80, temperature=1.7)
     assert replies.lengths.max() == 80 and replies.lengths.min() < 80
     real = np.arange(80) < replies.lengths[..., None]
-    np.testing.assert_allclose(
-        jit_score(model, batch, replies.tokens, 1.7)[0][real], replies.logp[real], atol=1e-4
-    )
+    np.testing.assert_allclose(jit_score(model, batch, replies.tokens, 1.7)[0][real], replies.logp[real], atol=1e-4)
     assert len({tuple(reply) for reply in replies.tokens.reshape(8, -1).tolist()}) == 8
     for reply, length in zip(replies.tokens.reshape(8, -1), replies.lengths.ravel(), strict=True):
         assert length == 80 or (reply[length - 1] in model.config.stop_tokens and not reply[length:].any())

@@ -37,9 +37,7 @@ def load_theirs(folder):
 
 
 def chat(text, images):
-    return [
-        {"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}
-    ]
+    return [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}]
 
 
 def qwen_inputs(folder, text, images):
@@ -48,9 +46,7 @@ def qwen_inputs(folder, text, images):
     rendered = tokenizer.apply_chat_template(chat(text, images), tokenize=False, add_generation_prompt=True)
     inputs = {}
     if images:
-        inputs = dict(
-            transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
-        )
+        inputs = dict(transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt"))
         for grid in inputs["image_grid_thw"]:
             rendered = rendered.replace("<|image_pad|>", "@" * (int(grid.prod()) // 4), 1)
     ids = tokenizer(rendered.replace("@", "<|image_pad|>"), return_tensors="pt").input_ids
@@ -120,9 +116,7 @@ def test_export_with_merged_adapters_reloads_in_transformers(tiny_folder, tmp_pa
     pretrained = open_pretrained(tiny_folder, ImageOptions(max_pixels=40 * 40))
     config = dataclasses.replace(pretrained.config, lora=Lora(rank=2, alpha=4, vision=True))
     random = np.random.default_rng(0)
-    adapters = {
-        name: x + np.float32(random.normal(0, 0.05, x.shape)) for name, x in new_adapters(config, 0).items()
-    }
+    adapters = {name: x + np.float32(random.normal(0, 0.05, x.shape)) for name, x in new_adapters(config, 0).items()}
     model = VLM.with_weights(config, pretrained.weights() | adapters)
     pretrained.export(model, tmp_path / "export")
     assert_same_qwen(model, pretrained.processor, tmp_path / "export")
