@@ -56,7 +56,7 @@ class OddGridBench(LocalBuilder):
         )
 
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Iterator[Any]]]]:
-        shards = {}
+        shards: dict[str, list[Callable[[], Iterator[Any]]]] = {}
         for split in self.builder_config.splits:
             self.info.metadata[split] = []
             indices = range(self.builder_config.source.count(split))

@@ -63,7 +63,7 @@ def rasterise(path: Path) -> Image.Image:
     except Exception as error:  # cairosvg raises whatever its parsing runs into.
         raise UserError(f"{path}: not a valid SVG ({first_line(error)}).") from error
     alpha = Image.open(io.BytesIO(png)).convert("RGBA").getchannel("A")
-    least, most = np.min(alpha), np.max(alpha)
+    least, most = np.asarray(alpha).min(), np.asarray(alpha).max()
     require(most > 0, f"{path}: the SVG draws nothing.")
     require(least < most, f"{path}: the SVG fills its whole canvas. An icon needs a transparent background.")
     mask = Image.new("L", (_MASK_SIDE, _MASK_SIDE))

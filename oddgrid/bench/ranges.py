@@ -61,7 +61,8 @@ class Ranges:
     def replace(self, changes: Mapping[str, Any]) -> "Ranges":
         for name in changes.keys() - vars(self).keys():
             raise unknown("range", name, vars(self))
-        return dataclasses.replace(self, **{k: tuple(v) if isinstance(v, list) else v for k, v in changes.items()})
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in changes.items()}
+        return dataclasses.replace(self, **values)
 
 
 PAPER = Ranges()

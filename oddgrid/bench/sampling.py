@@ -52,7 +52,7 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
     turn = differences.rotation
     angles = (None, None) if turn is None else (angle, angle + turn)
     for _ in range(_ATTEMPTS):
-        icon = icons[random.integers(len(icons))]
+        icon = icons[int(random.integers(len(icons)))]
         ordinary = coverage(icon.mask, layout.side, angles[0])
         odd = ordinary if turn is None else coverage(icon.mask, layout.side, angles[1])
         if turn is None or changed_share(ordinary, odd) >= _VISIBLE_TURN:
@@ -89,6 +89,8 @@ def _colors(
     """The ordinary colour, the odd one, and the distance between them as rendered."""
     for _ in range(_ATTEMPTS):
         color = colors.icon_color(random)
-        if found := (color, None) if distance is None else colors.color_at(distance, color, background, random):
+        if distance is None:
+            return color, color, None
+        if found := colors.color_at(distance, color, background, random):
             return color, *found
     raise UserError(f"No two colours were found at a distance of {distance}. Narrow the color range.")

@@ -1,9 +1,13 @@
 """`--model` and the flags that go with it."""
 
 import argparse
+import contextlib
+import json
+import os
 from typing import TYPE_CHECKING
 
-from oddgrid.cli.command import boolean, positive
+from oddgrid.cli.command import boolean, literal, positive
+from oddgrid.runtime.errors import require
 
 if TYPE_CHECKING:
     from oddgrid.evaluation import Model
@@ -17,7 +21,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
-        help=f"a hub name, a Hugging Face folder or a training workdir "
+        help=f"a hub name, a Hugging Face folder, a training workdir or openai:NAME "
         f"(default: {ACCELERATOR_MODEL} on an accelerator, else {CPU_MODEL})",
     )
     add("--batch_size", type=positive, default=8, help="prompts on a device at a time (default: 8)")
@@ -27,8 +31,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help=f"a cap on replies (default: the benchmark's; {_CPU_MAX_TOKENS} for SmolVLM on CPU)",
     )
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on an accelerator, else float32")
-    add("--min_pixels", type=positive, help="Qwen3-VL's least image area (default: the checkpoint's)")
-    add("--max_pixels", type=positive, help="Qwen3-VL's largest image area (default: the checkpoint's)")
+    add("--min_pixels", type=positive, help="the least image area for Qwen3-VL")
+    add("--max_pixels", type=positive, help="the largest image area for Qwen3-VL or an endpoint")
     add(
         "--split_images",
         type=boolean,
@@ -36,9 +40,44 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         const=True,
         help="SmolVLM's tiling (default: the checkpoint's; off on CPU)",
     )
+    add = parser.add_argument_group("endpoint, for --model=openai:NAME").add_argument
+    add("--base_url", help="such as http://localhost:8000/v1")
+    add("--api_key_env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds the key")
+    add("--concurrency", type=positive, default=8, help="calls in flight (default: 8)")
+    add("--timeout", type=_seconds, default=300, help="seconds for each attempt (default: 300)")
+    add("--attempts", type=positive, default=5, help="before a call is recorded as failed (default: 5)")
+    add("--image_format", choices=["png", "jpeg"], default="png")
+    add("--extra_body", type=_json_object, metavar="JSON", help="merged into each request; null removes a field")
+
+
+def _seconds(text: str) -> float:
+    if not isinstance(value := literal(text), int | float) or value <= 0:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return value
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError("expected a JSON object")
 
 
 def open_model(flags: argparse.Namespace) -> "Model":
+    is_endpoint = (flags.model or "").startswith("openai:")
+    require(is_endpoint == bool(flags.base_url), "--model=openai:NAME and --base_url go together.")
+    return _open_endpoint(flags) if is_endpoint else _open_jax_model(flags)
+
+
+def _open_endpoint(flags: argparse.Namespace) -> "Model":
+    from oddgrid.evaluation import EndpointModel
+
+    passed = ("concurrency", "timeout", "attempts", "max_tokens", "max_pixels", "image_format", "extra_body")
+    name, key = flags.model.removeprefix("openai:"), os.environ.get(flags.api_key_env)
+    return EndpointModel(name, flags.base_url, key, **{option: getattr(flags, option) for option in passed})
+
+
+def _open_jax_model(flags: argparse.Namespace) -> "Model":
     from oddgrid.evaluation import JaxModel
     from oddgrid.grpo.trained import load_trained
     from oddgrid.grpo.workdir import Workdir

@@ -1,7 +1,8 @@
 """One evaluation loop for every benchmark, agent and model."""
 
 from oddgrid.evaluation.benchmark import Benchmark, BenchmarkEntry
-from oddgrid.evaluation.episodes import Call, Episode, Outcome, Turn, run_episodes, single_call
+from oddgrid.evaluation.endpoint import EndpointModel
+from oddgrid.evaluation.episodes import Call, Episode, Outcome, Turn, replay, run_episodes, single_call
 from oddgrid.evaluation.jax_model import JaxModel
 from oddgrid.evaluation.models import Model, Reply, Request
 from oddgrid.evaluation.runner import evaluate, score_predictions
@@ -11,6 +12,7 @@ __all__ = [
     "Benchmark",
     "BenchmarkEntry",
     "Call",
+    "EndpointModel",
     "Episode",
     "JaxModel",
     "Model",
@@ -20,6 +22,7 @@ __all__ = [
     "Table",
     "Turn",
     "evaluate",
+    "replay",
     "run_episodes",
     "score_predictions",
     "single_call",

@@ -1,6 +1,7 @@
 """The step protocol. An agent is a pure function that asks for calls, and this module makes them."""
 
 import dataclasses
+import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from PIL import Image
 
 from oddgrid.evaluation.models import Model, Reply, Request
 from oddgrid.runtime.errors import UserError
+from oddgrid.runtime.files import Json
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,39 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
             running[index] = (*running.get(index, ()), turn.reply.text)
         running = {index: replies for index, replies in running.items() if not outcomes[index].error}
     return outcomes
+
+
+def stored_trace(outcome: Outcome) -> list[Json]:
+    """Each call with its reply and its cost, as JSON."""
+    return [
+        {
+            **_stored_call(turn.call),
+            "reply": turn.reply.text,
+            "prompt_tokens": turn.reply.prompt_tokens,
+            "reply_tokens": turn.reply.reply_tokens,
+            "seconds": round(turn.seconds, 4),
+        }
+        for turn in outcome.turns
+    ]
+
+
+def replay(state: Any, step: Step, trace: Sequence[Json]) -> str | None:
+    """Feeds an agent a stored trace's replies. Returns its answer, or None if it makes other calls than those."""
+    replies: tuple[str, ...] = ()
+    while True:
+        state, wanted = step(state, replies)
+        if isinstance(wanted, str):
+            return None if trace else wanted
+        turns, trace = trace[: len(wanted)], trace[len(wanted) :]
+        if len(turns) < len(wanted) or any(
+            turn | _stored_call(call) != turn for turn, call in zip(turns, wanted, strict=True)
+        ):
+            return None
+        replies = tuple(turn["reply"] for turn in turns)
+
+
+def _stored_call(call: Call) -> Json:
+    return json.loads(json.dumps(dataclasses.asdict(call)))
 
 
 def _make(calls: Sequence[tuple[Episode, Call]], model: Model) -> list[Turn]:

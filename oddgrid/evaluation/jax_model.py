@@ -77,7 +77,7 @@ class JaxModel:
         for index in sorted(range(len(prompts)), key=lambda index: prompts[index].size):
             limit = min(requests[index].max_tokens, self._max_tokens or requests[index].max_tokens)
             groups[self._bucket(prompts[index].size).image_tokens, limit].append(index)
-        replies = {}
+        replies: dict[int, Reply] = {}
         for (image_tokens, limit), waiting in groups.items():
             while waiting:
                 rows = self._rows(len(waiting), image_tokens)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from etils import epath
 
 from oddgrid.evaluation.benchmark import Benchmark
-from oddgrid.evaluation.episodes import Outcome, run_episodes
+from oddgrid.evaluation.episodes import Outcome, run_episodes, stored_trace
 from oddgrid.evaluation.models import Model
 from oddgrid.evaluation.page import write_page
 from oddgrid.runtime import files, terminal
@@ -15,6 +15,7 @@ from oddgrid.runtime.files import Json, PathLike
 from oddgrid.runtime.journal import Journal, read_journal
 
 FORMAT_VERSION = 1
+NO_PREDICTION = "no prediction"
 
 
 def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
@@ -34,9 +35,19 @@ def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Js
     replies = benchmark.read_predictions(path)
     require(replies, f"{path} holds no predictions.")
 
+    def outcome(id: str) -> Outcome:
+        error = (
+            NO_PREDICTION
+            if id not in replies
+            else "the prediction is of a failed call"
+            if replies[id] is None
+            else None
+        )
+        return Outcome(id, replies.get(id), error=error)
+
     def look_up(done: set[str]) -> Iterator[list[Outcome]]:
         for batch in _batches([id for id in benchmark.ids if id not in done], 64):
-            yield [Outcome(id, replies.get(id), error=None if id in replies else "no prediction") for id in batch]
+            yield list(map(outcome, batch))
 
     return _run(benchmark, {"predictions": files.digest(replies)}, look_up, out)
 
@@ -57,9 +68,9 @@ def _batches(ids: Sequence[str], size: int) -> list[Sequence[str]]:
 
 
 def _run(
-    benchmark: Benchmark, source: Json, outcomes: Callable[[set[str]], Iterable[list[Outcome]]], out: PathLike
+    benchmark: Benchmark, source: Json, outcomes: Callable[[set[str]], Iterable[list[Outcome]]], folder: PathLike
 ) -> Json:
-    out, settings = files.resolve(out), {"benchmark": benchmark.settings, **source}
+    out, settings = files.resolve(folder), {"benchmark": benchmark.settings, **source}
     with files.exclusive(out):
         _claim(out, settings)
         journal = Journal(out / "samples.jsonl", [r for r in read_journal(out / "samples.jsonl") if not r.get("error")])
@@ -100,19 +111,7 @@ def _row(benchmark: Benchmark, outcome: Outcome) -> Json:
     if outcome.error:
         row["error"] = outcome.error
     if outcome.turns:
-        row["trace"] = [
-            {
-                "purpose": turn.call.purpose,
-                "prompt": turn.call.prompt,
-                "views": [dataclasses.asdict(v) if dataclasses.is_dataclass(v) else v for v in turn.call.views],  # type: ignore[arg-type]
-                "max_tokens": turn.call.max_tokens,
-                "reply": turn.reply.text,
-                "prompt_tokens": turn.reply.prompt_tokens,
-                "reply_tokens": turn.reply.reply_tokens,
-                "seconds": round(turn.seconds, 4),
-            }
-            for turn in outcome.turns
-        ]
+        row["trace"] = stored_trace(outcome)
     return row
 
 

@@ -116,7 +116,7 @@ def _reinforce(
 
     with terminal.progress("GRPO", settings.steps, first) as show:
         for step, updates in _batches(run, order, run.grpo_split, range(first, settings.steps + 1)):
-            last, scores, losses = step == settings.steps, {}, {}
+            last, scores, losses = step == settings.steps, Json(), Json()
             if step % settings.validate_every == 0 or last:
                 scores = (step == 0 and _validation_in(metrics.rows[-1:])) or run.validate(state.trainable)
             began = time.perf_counter()

@@ -28,12 +28,12 @@ class Objective:
 
 
 class LossSums(NamedTuple):
-    """Sums, to be divided by `count` only once every micro-batch and device has added its own."""
+    """Sums, to be divided by `weight` only once every micro-batch and device has added its own."""
 
     policy: Float[Array, ""]
     kl: Float[Array, ""]
     clipped: Float[Array, ""]
-    count: Float[Array, ""]
+    weight: Float[Array, ""]
 
 
 def token_mask(lengths: Int[Array, "prompts replies"], tokens: int) -> Bool[Array, "prompts replies tokens"]:

@@ -31,7 +31,7 @@ class Sums(NamedTuple):
     loss: Array
     kl: Array
     clipped: Array
-    count: Array
+    weight: Array
     entropy: Array
     gap: Array  # |sampler's log-probability - trainer's|
     tokens: Array
@@ -153,7 +153,7 @@ class Programs:
                 terms.policy + objective.kl_weight * terms.kl,
                 jnp.abs(fixed - replies.logp).sum(where=real),
             )
-            return Sums(loss, terms.kl, terms.clipped, terms.count, entropy.sum(where=real), gap, real.sum())
+            return Sums(loss, terms.kl, terms.clipped, terms.weight, entropy.sum(where=real), gap, real.sum())
 
         return _add_gradient(so_far, sums, trainable)
 
@@ -162,7 +162,7 @@ class Programs:
     ) -> tuple[Weights, optax.OptState, Report]:
         """One update from the accumulated gradient, or none if that is not finite."""
         gradients, sums = self._placement.total(so_far)
-        gradients = jax.tree.map(lambda gradient: gradient / sums.count, gradients)
+        gradients = jax.tree.map(lambda gradient: gradient / sums.weight, gradients)
         norm = optax.tree.norm(gradients)
         changes, advanced = self._optimizer.update(gradients, optimizer, trainable)
         new = optax.apply_updates(trainable, changes), advanced

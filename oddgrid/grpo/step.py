@@ -108,8 +108,8 @@ class GrpoStep:
         examples = [example for batch in batches for example in batch.examples]
         texts = [group for own in replies for group in self._decode(own)]
         rewards, scores = self._judge(examples, texts)
-        advantages = np.asarray(group_advantages(rewards))
-        rollouts = placement.split(list(map(Rollout, replies, np.split(advantages, len(batches)))))
+        advantages = jax.device_get(group_advantages(rewards))
+        rollouts = placement.split(list(map(Rollout, replies, advantages.reshape(len(batches), -1, rewards.shape[1]))))
 
         pairs, count = list(zip(prompts, rollouts, strict=True)), len(updates[0])
         metrics = {
@@ -159,10 +159,10 @@ def _update_metrics(reports: Sequence[Report]) -> Json:
     reports = jax.device_get(reports)
     sums, first = jax.tree.map(lambda *terms: float(sum(terms)), *(r.sums for r in reports)), reports[0].sums
     return {
-        "loss": sums.loss / sums.count,
-        "kl": sums.kl / sums.count,
+        "loss": sums.loss / sums.weight,
+        "kl": sums.kl / sums.weight,
         "entropy": sums.entropy / sums.tokens,
-        "clipped": sums.clipped / sums.count,
+        "clipped": sums.clipped / sums.weight,
         # Only the first update scores with the weights that sampled.
         "sampler_gap": float(first.gap / first.tokens),
         "gradient_norm": float(np.mean([report.gradient_norm for report in reports])),

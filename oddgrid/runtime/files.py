@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import filelock
 from etils import epath
 
-from oddgrid.runtime.errors import UserError, first_line
+from oddgrid.runtime.errors import UserError, first_line, require
 
 PathLike = str | os.PathLike[str]
 Json = dict[str, Any]
@@ -117,10 +118,8 @@ def digest(value: Any) -> str:
 
 def visible_names(folder: PathLike) -> list[str]:
     """The folder's entries, less hidden files; empty if there is no such folder."""
-    folder = epath.Path(folder)
-    if not folder.is_dir():
-        return []
-    return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    entries = epath.Path(folder).iterdir() if epath.Path(folder).is_dir() else ()
+    return sorted(entry.name for entry in entries if not entry.name.startswith("."))
 
 
 def describe_contents(folder: PathLike) -> str:
@@ -152,6 +151,21 @@ def check_version(document: Mapping[str, Any], supported: int, path: PathLike) -
         raise UserError(f"{path} was not written by oddgrid. Choose another folder.")
     if version != supported:
         raise UserError(f"{path} has format version {version}; this release reads {supported}. Upgrade oddgrid.")
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of `folder` only if the block succeeds."""
+    require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty. Choose another folder.")
+    staging = folder.with_name(f".{folder.name}.partial")
+    with exclusive(staging):
+        shutil.rmtree(staging / "new", ignore_errors=True)  # Left by a process that was killed.
+        (staging / "new").mkdir()
+        try:
+            yield staging / "new"
+            (staging / "new").replace(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -1,19 +1,18 @@
 """Fetching models and datasets from the Hugging Face hub."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from oddgrid.runtime.errors import UserError, first_line
 
 
-def download(name: str, kind: Literal["model", "dataset"], patterns: Sequence[str] | None = None) -> Path:
+def download(name: str, kind: Literal["model", "dataset"], patterns: list[str] | None = None) -> Path:
     """The local copy of a repository's matching files; the cached one if the hub cannot be reached."""
     import huggingface_hub
 
     try:
         folder = huggingface_hub.snapshot_download(
-            name, repo_type=kind, allow_patterns=patterns and list(patterns), ignore_patterns=["onnx/*"]
+            name, repo_type=kind, allow_patterns=patterns, ignore_patterns=["onnx/*"]
         )
     except Exception as error:  # The client lets through whatever its HTTP library raises.
         raise UserError(

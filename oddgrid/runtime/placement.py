@@ -70,12 +70,8 @@ class DataParallel:
         # pmap counts its devices from a mapped argument, which a function of weights alone lacks.
         ranks = self.split(np.arange(len(self.devices)))
 
-        def on_each_device(_: jax.Array, *args: Any) -> Any:
-            return function(*args)
-
-        on_each_device.__name__ = function.__name__  # For profiles and compile logs.
         mapped = jax.pmap(
-            on_each_device,
+            lambda _, *args: function(*args),
             _AXIS,
             in_axes=(0, *map(axis, takes)),
             out_axes=axis(gives) if isinstance(gives, Kind) else tuple(map(axis, gives)),

@@ -73,7 +73,7 @@ def read_decoder(text: Json, *, tied: bool, default_rope_base: float, **differen
         heads=heads,
         key_heads=text.get("num_key_value_heads") or heads,
         head_width=text.get("head_dim") or text["hidden_size"] // heads,
-        rope_base=float(rope.get("rope_theta", text.get("rope_theta", default_rope_base))),
+        rope_base=float(rope.get("rope_theta") or text.get("rope_theta") or default_rope_base),
         norm_epsilon=text.get("rms_norm_eps", 1e-6),
         tied=tied,
         **differences,

@@ -20,6 +20,7 @@ from oddgrid.runtime.files import (
     digest,
     read_object,
     read_text,
+    staged_folder,
     write_json,
 )
 from oddgrid.vlm.config import Compute, ModelConfig
@@ -61,11 +62,10 @@ class Pretrained:
 
     def export(self, model: VLM, folder: PathLike) -> None:
         """Writes a model made from this one, with its adapters merged, as a folder that transformers loads."""
-        folder = Path(folder)
-        require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty.")
-        partial = folder.with_name(f".{folder.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        with staged_folder(Path(folder).resolve()) as partial:
+            self._write(model, partial)
+
+    def _write(self, model: VLM, partial: Path) -> None:
         for pattern in _SMALL_FILES:
             for source in self.folder.glob(pattern):
                 if not source.name.endswith(".index.json"):
@@ -77,7 +77,6 @@ class Pretrained:
         if "image_processor" in (joint := _optional(partial / "processor_config.json")):
             write_json(partial / "processor_config.json", joint | {"image_processor": images})
         write_weights(partial, self.config, merge_lora(model.config, model.weights()))
-        partial.replace(folder)
 
 
 def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None) -> Pretrained:

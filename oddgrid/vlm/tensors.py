@@ -97,9 +97,9 @@ def write_weights(
         if shards[-1] and 4 * sum(shapes[other].size for other in [*shards[-1], name]) > shard_bytes:
             shards.append([])
         shards[-1].append(name)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for name in names:
             weight = np.asarray(weights[name], np.float32)
             keys = _their_names(config, name, weight.shape)

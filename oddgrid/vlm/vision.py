@@ -20,7 +20,7 @@ class PatchEmbedding(nnx.Module):
 
     def __call__(self, pixels: UInt8[Array, "*batch values"]) -> Float[Array, "*batch width"]:
         vision = self.config.vision
-        mean, std = (np.tile(np.float32(values), vision.patch**2) for values in (vision.mean, vision.std))
+        mean, std = (np.tile(np.array(values, np.float32), vision.patch**2) for values in (vision.mean, vision.std))
         x = ((pixels.astype(jnp.float32) / 255 - mean) / std).astype(self.config.compute.dtype)
         # A still image fills every frame of a temporal patch, so the frames' kernels can be summed first.
         return x @ cast(self.kernel, x).sum(axis=0) + cast(self.bias, x)

@@ -16,8 +16,8 @@ def test_conformance(vector):
     sums = loss_sums(*logps, advantages, jnp.array(vector["lengths"]), Objective(vector["objective"]))
     expected = vector["expected"]
     np.testing.assert_allclose(advantages, expected["advantages"], atol=1e-5)
-    assert sums.policy / sums.count == pytest.approx(expected["policy_loss"], abs=1e-5)
-    assert sums.kl / sums.count == pytest.approx(expected["kl"], abs=1e-5)
+    assert sums.policy / sums.weight == pytest.approx(expected["policy_loss"], abs=1e-5)
+    assert sums.kl / sums.weight == pytest.approx(expected["kl"], abs=1e-5)
 
 
 @given(st.floats(0, 1, width=32), st.sampled_from([3, 7]))

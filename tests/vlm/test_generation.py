@@ -80,7 +80,7 @@ def test_padding_and_batch_mates_change_nothing(model, prompts):
 
 def test_sampler_and_scorer_agree_at_any_temperature_while_the_cache_grows(model, prompts):
     batch = collate(prompts, model.config)
-    model = VLM.with_weights(dataclasses.replace(model.config, stop_tokens=(20, 21, 22, 23, 24)), model.weights())
+    model = VLM.with_weights(dataclasses.replace(model.config, stop_tokens=(213,)), model.weights())
     replies = generate(model, batch, keys(2, 4), max_tokens=80, temperature=1.7)
     assert replies.lengths.max() == 80 and replies.lengths.min() < 80
     real = np.arange(80) < replies.lengths[..., None]
