@@ -1,0 +1,69 @@
+"""What a model is shown, as data. A model speaks 0 to 1000 on each axis of the whole canvas."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from map_agent.imagery.geometry import Point, Rect, Shape, Size, remap
+
+UNITS = Rect(0, 0, 1000, 1000)
+WINDOW = 1024
+MAX_CANVAS_PIXELS = 4096 * 4096  # The most that the benchmark's reference run shows. Larger views shrink.
+
+_MARKED_SIDE = 2048
+_LEAST_MAGNIFIED, _MAGNIFIED_CONTEXT = 128, 1.5
+
+
+@dataclass(frozen=True)
+class View:
+    kind: str
+    frame: Rect  # The source pixels that the whole canvas spans. What lies outside the image is black.
+    canvas: Size
+    marks: tuple[Rect, ...] = ()  # Outlined and numbered from 1.
+
+    def footprint(self, size: Size) -> Rect:
+        """The part of the image that it shows."""
+        return self.frame.clip(Rect.of(size))
+
+    def to_source(self, units: Sequence[float]) -> Shape:
+        return remap(units, UNITS, self.frame)
+
+    def to_units(self, source: Sequence[float]) -> Shape:
+        return remap(source, self.frame, UNITS)
+
+
+def exact(region: Rect, kind: str = "exact") -> View:
+    """The region itself, at native resolution."""
+    frame = region.outward()
+    return View(kind, frame, _scaled(frame, math.sqrt(MAX_CANVAS_PIXELS / frame.area)))
+
+
+def overview(size: Size) -> View:
+    return exact(Rect.of(size), "overview")
+
+
+def marked_overview(size: Size, marks: Sequence[Rect]) -> View:
+    return View("marked", Rect.of(size), _scaled(Rect.of(size), _MARKED_SIDE / max(size)), tuple(marks))
+
+
+def square_inside(centre: Point, side: int, size: Size) -> Rect:
+    """A square about the point, slid to lie in the image. In a smaller image it starts at the top left."""
+    left, top = (
+        max(min(round(middle - side / 2), length - side), 0) for middle, length in zip(centre, size, strict=True)
+    )
+    return Rect(left, top, left + side, top + side)
+
+
+def window(centre: Point, size: Size) -> View:
+    return View("window", square_inside(centre, WINDOW, size), (WINDOW, WINDOW))
+
+
+def magnified(target: Rect) -> View:
+    """The target and a little around it, centred and stretched over a window."""
+    sides = (max(_LEAST_MAGNIFIED, _MAGNIFIED_CONTEXT * extent) for extent in (target.width, target.height))
+    return View("magnified", Rect.centred(target.centre, *sides).outward(), (WINDOW, WINDOW))
+
+
+def _scaled(frame: Rect, scale: float) -> Size:
+    scale = min(scale, 1) * (1 + 1e-12)
+    return max(int(frame.width * scale), 1), max(int(frame.height * scale), 1)
