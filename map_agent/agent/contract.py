@@ -1,0 +1,73 @@
+"""What a question asks for, as plain data, and the procedure that follows from it."""
+
+import enum
+from dataclasses import dataclass
+
+from map_agent.imagery.geometry import Rect, Size
+
+
+class AnswerType(enum.StrEnum):
+    CHOICE = "choice"
+    BOXES = "box set"
+    COUNT = "count"
+    BOX = "box"
+    TEXT = "text"  # The default, for wording that fits none of the others.
+
+
+class Situation(enum.StrEnum):
+    DIFFERENCE = "count difference"
+    LAYOUT = "scene layout"
+    DIRECTION = "direction"
+    REGION = "given region"
+    TARGET = "given target"
+    SCENE = "whole scene"
+    PLACE = "described place"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Contract:
+    """`read_contract` makes one from the wording. A caller who knows better can make its own."""
+
+    question: str  # Its coordinates are source pixels.
+    size: Size
+    answer: AnswerType
+    situation: Situation = Situation.OTHER
+    given: tuple[Rect, ...] = ()  # The regions or targets that the question locates, within the image.
+    oriented: bool = False  # Boxes are wanted as four corners.
+    fine: bool = False  # It turns on an object's subtype or part.
+    names_part: bool = False
+    letters: str = "ABCD"
+
+    def __post_init__(self) -> None:
+        if self.situation in (Situation.REGION, Situation.TARGET) and len(self.given) != 1:
+            raise ValueError(f"A {self.situation} needs exactly one rectangle, not {len(self.given)}.")
+        if not all(rect.area and Rect.of(self.size).covers(rect) for rect in self.given):
+            raise ValueError("Given rectangles must have an area and lie within the image.")
+
+    @property
+    def paired(self) -> bool:
+        """Whether it is about two places, A and B."""
+        return self.situation in (Situation.DIFFERENCE, Situation.DIRECTION)
+
+    @property
+    def points(self) -> tuple[int, int]:
+        """The least and the most points to ask for, if the question gives no geometry."""
+        if self.paired:
+            return 2, 2
+        wide = self.situation in (Situation.LAYOUT, Situation.SCENE) or self.answer is AnswerType.BOXES
+        return (4, 8) if wide else (1, 2)
+
+    @property
+    def audited(self) -> bool:
+        """Whether the evidence is checked for a gap, if the question is still open."""
+        if self.paired or self.situation is Situation.TARGET:
+            return False
+        if self.situation is Situation.LAYOUT or self.answer is AnswerType.BOXES:
+            return True
+        return self.answer is AnswerType.COUNT and self.situation is not Situation.SCENE
+
+    @property
+    def marked(self) -> bool:
+        """Whether the overview outlines the views. Outlines would disturb a judgement of the scene itself."""
+        return self.situation not in (Situation.DIRECTION, Situation.LAYOUT, Situation.PLACE)

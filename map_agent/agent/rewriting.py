@@ -1,0 +1,88 @@
+"""Restates a question for the frame of the view that goes with it."""
+
+import re
+
+from map_agent.agent.contract import AnswerType, Contract, Situation
+from map_agent.agent.wording import COORDINATES, coordinates, without_format_request
+from map_agent.imagery import views
+from map_agent.imagery.geometry import Rect, Size, bracketed, decimal
+from map_agent.imagery.views import View
+
+_THRESHOLD = re.compile(
+    r"\b(?:(?P<side>(?:to\s+the\s+)?(?:left|right)\s+of|above|below)\s+(?:the\s+line\s+)?(?:(?P<named>[xy])\s*=\s*)?"
+    r"|(?P<axis>[xy])(?:[\s-]coordinate)?\s+(?:is\s+|of\s+)?(?P<than>(?:less|smaller|greater|larger|more)\s+than|[<>])\s*)"
+    r"(?P<value>[0-9]+(?:\.[0-9]+)?)(?P<unit>\s*(?:pixels?|px)\b)?",
+    re.IGNORECASE,
+)
+# The given geometry, with the words that lead up to it and, for two corners, those that join them.
+_LOCATOR = re.compile(
+    r"(?:\b(?:located|lying|that\s+lies?|found)\s+)?(?:\b(?:in|inside|within|at)\s+)?"
+    r"(?:\b(?:the|this|a)\s+)?(?:\b(?:given|specified|rectangular|oriented|horizontal|bounding)\s+)*"
+    r"(?:\b(?:region|area|rectangle|zone|box|point|polygon|coordinates)\b:?\s*)?"
+    r"(?:\b(?:with|from|(?:defined|given|bounded)\s+by)\b[^\[\].?]{0,40})?"
+    rf"{COORDINATES.pattern}(?:[^\[\].?\n]{{0,40}}{COORDINATES.pattern})?",
+    re.IGNORECASE,
+)
+
+
+def for_overview(contract: Contract) -> str:
+    """Coordinates and thresholds on the whole image's 0 to 1000."""
+    return _in_frame(_stem(contract), views.overview(contract.size), contract.size)
+
+
+def for_view(contract: Contract, view: View) -> str:
+    if contract.situation is Situation.REGION and view.kind == "exact":
+        question = _replace_locator(contract.question, "in this view")
+    elif contract.situation is Situation.TARGET and contract.answer in (AnswerType.CHOICE, AnswerType.TEXT):
+        question = _replace_locator(_stem(contract), _pictured(view, contract.given[0]))
+    elif view.kind == "tile" and contract.situation is not Situation.REGION:
+        return for_overview(contract)
+    else:
+        question = _stem(contract)
+    return _in_frame(question, view, contract.size)
+
+
+def _stem(contract: Contract) -> str:
+    # With no known answer type, the question's own request is all that says what form the answer takes.
+    return contract.question if contract.answer is AnswerType.TEXT else without_format_request(contract.question)
+
+
+def _replace_locator(question: str, phrase: str) -> str:
+    return _LOCATOR.sub(phrase, question)
+
+
+def _pictured(view: View, target: Rect) -> str:
+    """A window that was slid or padded no longer has the target in its middle, so it is then located."""
+    if all(abs(value - 500) < 20 for value in view.to_units(target.centre)):
+        return "pictured at the centre of this view"
+    return f"pictured at {bracketed(target.centre)}"
+
+
+def _in_frame(question: str, view: View, size: Size) -> str:
+    real = view.footprint(size)
+
+    def geometry(match: re.Match[str]) -> str:
+        values = coordinates(match[0])
+        if len(values) % 2:
+            return match[0]
+        seen = Rect.around(values).clip(real)
+        if min(seen.width, seen.height) < 0 and real != Rect.of(size):
+            return "(a place outside this view)"
+        return bracketed(
+            view.to_units([min(max(value, real[i % 2]), real[i % 2 + 2]) for i, value in enumerate(values)])
+        )
+
+    def threshold(match: re.Match[str]) -> str:
+        if not (match["unit"] or match["named"] or match["axis"]):
+            return match[0]
+        words = (match["side"] or match["than"]).lower()
+        vertical = (match["named"] or match["axis"] or ("y" if words in ("above", "below") else "x")).lower() == "y"
+        wants_less = any(word in words for word in ("left", "above", "less", "smaller", "<"))
+        value, low, high = float(match["value"]), real[vertical], real[vertical + 2]
+        if low < value < high:
+            lead = match[0][: match.start("value") - match.start()]
+            return f"{lead}{decimal(view.to_units((value, value))[vertical], 1)} (of 1000)"
+        holds = "always" if wants_less == (value >= high) else "never"
+        return f"{match['side'] or match['axis'] + ' ' + match['than']} a limit (this {holds} holds here)"
+
+    return _THRESHOLD.sub(threshold, COORDINATES.sub(geometry, question))

@@ -1,0 +1,46 @@
+"""What the agent knows. Evidence is only ever appended."""
+
+from dataclasses import dataclass
+
+from map_agent.agent.contract import Contract
+from map_agent.agent.replies import Missing, Value
+from map_agent.imagery.geometry import Rect
+from map_agent.imagery.views import View
+
+
+@dataclass(frozen=True)
+class Observation:
+    number: int  # From 1; the glance is 0.
+    view: View
+    side: str  # "A" or "B" in a question about two places.
+    text: str
+    value: Value
+
+    @property
+    def found(self) -> bool:
+        return not isinstance(self.value, Missing)
+
+
+@dataclass(frozen=True)
+class State:
+    contract: Contract
+    awaiting: str = "start"  # The purpose of the calls that are out.
+    pending: tuple[View, ...] = ()  # Their views, if they observe.
+    observations: tuple[Observation, ...] = ()
+    glance: Observation | None = None
+
+    @property
+    def footprints(self) -> list[Rect]:
+        return [observation.view.footprint(self.contract.size) for observation in self.observations]
+
+    @property
+    def coverage(self) -> list[float]:
+        """For each given region, the share that its own view shows. Empty if the views were proposed."""
+        return [
+            region.clip(seen).area / region.area
+            for region, seen in zip(self.contract.given, self.footprints, strict=False)
+        ]
+
+    @property
+    def tiles(self) -> list[Observation]:
+        return [observation for observation in self.observations if observation.view.kind == "tile"]
