@@ -10,6 +10,7 @@ from oddgrid.runtime.errors import UserError, first_line, unknown
 REGISTRY = {
     "benchmark": {
         "oddgrid": "oddgrid.cli.oddgrid_flags:ODDGRID",
+        "uhr_micro": "map_agent.cli.uhr_micro_flags:UHR_MICRO",
     },
     "task": {
         "oddgrid": "oddgrid.bench.task:OddGridTask",

@@ -1,0 +1,25 @@
+"""Flags that `map-agent ask` and `eval.py --bench=uhr_micro` share."""
+
+import argparse
+
+from oddgrid.cli.command import names, positive
+
+
+def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("agent").add_argument
+    add("--agent", type=str.lower, choices=("map", "direct"), default="map", help="default: map")
+    add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
+
+
+def bands(text: str) -> list[int]:
+    if len(names(text)) not in (1, 3):
+        raise argparse.ArgumentTypeError(f"expected one band or three, as in 3,2,1, not {text!r}")
+    return [positive(name) for name in names(text)]
+
+
+def apply_pixel_limits(flags: argparse.Namespace) -> None:
+    """Unless told otherwise, images are resized for Qwen3-VL and for endpoints as in the agent's published run."""
+    from map_agent.uhr_micro.agents import PIXEL_LIMITS
+
+    if flags.min_pixels is None and flags.max_pixels is None:
+        flags.min_pixels, flags.max_pixels = PIXEL_LIMITS[flags.agent]

@@ -1,0 +1,42 @@
+"""`eval.py --bench=uhr_micro`."""
+
+import argparse
+
+from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
+from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
+from map_agent.uhr_micro.builder import load_dataset
+from map_agent.uhr_micro.protocols import PROTOCOLS
+from map_agent.uhr_micro.sam import OFFICIAL_SAM
+from oddgrid.cli.command import names
+from oddgrid.evaluation import BenchmarkEntry
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    add_agent_flags(parser)
+    add = parser.add_argument_group("uhr_micro").add_argument
+    add("--protocol", choices=PROTOCOLS, default="base1000", help="the replies' coordinates (default: base1000)")
+    add("--sam", default="auto", help=f"a SAM 2 checkpoint, or none (default: {OFFICIAL_SAM} if it can be loaded)")
+    add("--group_by", type=names, default=[], metavar="FIELD,..", help="also break the scores down by these fields")
+    add("--manifests", metavar="DIR", help="where <Split>.jsonl is, if not with the data")
+    add("--run_id", default="oddgrid", help="for the export in the official form")
+    add("--registry_id", help="the model's id in the official registry, for that export")
+
+
+def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
+    apply_pixel_limits(flags)
+    return UhrMicroBenchmark(
+        load_dataset(flags.data, flags.split, flags.manifests, flags.data_dir),
+        agent="direct" if flags.predictions else flags.agent,
+        tasks=flags.tasks,
+        limit=flags.limit,
+        seed=flags.seed,
+        protocol=flags.protocol,
+        sam=None if flags.sam.lower() == "none" else flags.sam,
+        bands=flags.bands,
+        group_by=flags.group_by,
+        run_id=flags.run_id,
+        registry_id=flags.registry_id,
+    )
+
+
+UHR_MICRO = BenchmarkEntry(_create, _add_flags)

@@ -1,0 +1,199 @@
+"""UHR-Micro for the evaluation runner."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+from PIL import Image
+
+from map_agent.imagery import Raster, View
+from map_agent.imagery.geometry import Shape
+from map_agent.imagery.raster import Rasters
+from map_agent.uhr_micro import agents, official, summary
+from map_agent.uhr_micro import tasks as task_table
+from map_agent.uhr_micro.dataset import MARKED, PROVENANCE, Dataset, Question
+from map_agent.uhr_micro.masks import Mask
+from map_agent.uhr_micro.metrics import GATES
+from map_agent.uhr_micro.parser import parse_truth_boxes
+from map_agent.uhr_micro.prompt import direct_frame
+from map_agent.uhr_micro.protocols import PROTOCOLS, Frame
+from map_agent.uhr_micro.sam import OFFICIAL_SAM, Sam, sam_is_installed
+from map_agent.uhr_micro.scoring import judge, judge_leniently
+from map_agent.uhr_micro.tasks import TASKS, Kind
+from oddgrid.evaluation import Episode, Outcome, Table
+from oddgrid.evaluation.benchmark import collect_predictions, even_sample
+from oddgrid.runtime import files, terminal
+from oddgrid.runtime.errors import UserError, require, unknown
+from oddgrid.runtime.files import Json, PathLike
+
+_UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
+
+
+class UhrMicroBenchmark:
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        agent: str = "map",
+        tasks: Sequence[str] = (),
+        limit: int | None = None,
+        seed: int = 0,
+        protocol: str = "base1000",
+        sam: str | None = "auto",
+        bands: Sequence[int] = (),
+        group_by: Sequence[str] = (),
+        run_id: str = "oddgrid",
+        registry_id: str | None = None,
+    ) -> None:
+        """`sam` is a checkpoint, None to take each box as its mask, or "auto" for the official one if it loads."""
+        for kind, name, known in (("agent", agent, agents.AGENTS), ("protocol", protocol, PROTOCOLS)):
+            if name not in known:
+                raise unknown(kind, name, known)
+        require(
+            agent == "direct" or protocol == "base1000", f"The {agent} agent speaks base1000 only. Add --agent=direct."
+        )
+        selected = task_table.select(tasks)
+        wanted = [question for question in dataset.questions if question.task in selected]
+        require(wanted, f"The data has no questions of {', '.join(selected)}.")
+        chosen = even_sample(wanted, lambda question: question.task, limit, seed)
+        self.ids = [question.id for question in sorted(chosen, key=lambda question: question.image)]
+        self._questions = {question.id: question for question in dataset.questions}
+        self._root, self._agent, self._protocol = dataset.root, agent, protocol
+        self._group_by = [_field(name, dataset.questions) for name in group_by]
+        self._run_id, self._registry_id = run_id, registry_id
+        self._rasters, self._bands, self._declared = Rasters(), bands, dict[str, Frame]()
+        self._sam = _open_sam(sam) if any(TASKS[question.task] is Kind.MASK for question in chosen) else None
+        self.title = f"{dataset.description}: {dataset.split} split"
+        self.settings = {
+            "name": "uhr_micro",
+            "split": dataset.split,
+            "data": files.digest([(q.id, q.text, q.answer, q.image, q.image_sha256) for q in dataset.questions]),
+            "tasks": selected if tasks else [],
+            "limit": limit,
+            "seed": seed,
+            "agent": agent,
+            "protocol": protocol,
+            "bands": list(bands),
+            "sam": self._sam and self._sam.name,
+        }
+
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
+        for batch in batches:
+            questions = [self._questions[id] for id in batch]
+            self._rasters.keep(self._root / question.image for question in questions)
+            yield [
+                Episode(
+                    question.id,
+                    *agents.start(self._agent, question.text, TASKS[question.task], self._frame(question)),
+                    draw=functools.partial(self._draw, question.id),
+                )
+                for question in questions
+            ]
+
+    def _frame(self, question: Question) -> Frame:
+        return self._declared.get(question.id) or direct_frame(question.size or _UNKNOWN_SIZE, self._protocol)
+
+    def _raster(self, question: Question) -> Raster:
+        raster = self._rasters.open(self._root / question.image, () if question.extras.get(MARKED) else self._bands)
+        require(
+            raster.size == question.size,
+            f"{raster.path} is {raster.size} pixels, but the manifest says {question.size}.",
+        )
+        return raster
+
+    def _draw(self, id: str, view: View) -> Image.Image:
+        return self._raster(self._questions[id]).draw(view)
+
+    def _segment(self, question: Question, box: Shape) -> Mask:
+        assert self._sam is not None
+        # Scoring follows the ids, which are sorted by image, so the earlier images are finished with.
+        self._rasters.close_before(self._root / question.image)
+        return self._sam(self._raster(question), box)
+
+    def score(self, outcome: Outcome) -> Json:
+        question = self._questions[outcome.id]
+        try:
+            if question.size is None and outcome.response is not None:
+                self._raster(question)  # Says why the size is unknown.
+            return self._row(question, outcome.response)
+        except UserError as error:
+            return self._row(question, None) | {"error": str(error)}
+
+    def _row(self, question: Question, reply: str | None) -> Json:
+        frame, segment = self._frame(question), functools.partial(self._segment, question) if self._sam else None
+        verdict = judge(question.task, question.answer, reply, frame, segment)
+        lenient = judge_leniently(verdict, question.task, question.text, question.answer, reply, frame, segment)
+        truths = {"truths": len(parse_truth_boxes(question.answer) or ())} if TASKS[question.task] is Kind.BOXES else {}
+        return {
+            "score": verdict.scores[GATES[0]],
+            "score_s_gate": verdict.scores[GATES[1]],
+            "lenient_score": lenient.scores[GATES[0]],
+            "task": question.task,
+            "parse_status": verdict.parse_status,
+            "protocol_status": verdict.protocol_status,
+            "parsed": verdict.parsed,
+            **verdict.details,
+            **truths,
+            "question": question.text,
+            "answer": question.answer,
+            "image": question.image,
+            "size": frame.size,
+            "extras": question.extras,
+        }
+
+    def summarise(self, rows: Sequence[Json]) -> Json:
+        rows = [row | {"extras": self._questions[row["id"]].extras} for row in rows]
+        return summary.summarise(rows, official_masks=self.settings["sam"] == OFFICIAL_SAM, group_by=self._group_by)
+
+    def tables(self, results: Json) -> list[Table]:
+        source = f"masks are from {self._sam.name}" if self._sam else "each box was taken as its mask"
+        return summary.tables(self.title, results, f"{source}; the official ones are from {OFFICIAL_SAM}.")
+
+    def read_predictions(self, path: PathLike) -> dict[str, str | None]:
+        records = files.read_records(path)
+        replies = collect_predictions(records, self._questions, ["qa_relpath", "id"], ["final_response", "response"])
+        for id, (place, record) in zip(list(replies), records, strict=True):
+            question = self._questions[id]
+            if "requested_coordinate_protocol" in record and question.size:
+                self._declared[id] = official.read_frame(place, record, question, question.size)
+            if (status := record.get("runtime_status", "success")) != "success":
+                replies[id] = "" if status == "empty_response" else None
+        if self._declared:
+            self.settings["protocol"] = (
+                f"as declared ({files.digest([vars(frame) for frame in self._declared.values()])})"
+            )
+        return replies
+
+    def exports(self, rows: Sequence[Json], results: Json) -> dict[str, str]:
+        model = results["settings"].get("model", {})
+        name = model.get("name", "unknown").removeprefix("openai:").rpartition("/")[2]
+        registry_id = self._registry_id or official.REGISTRY_IDS.get(name.lower(), name)
+        pairs = [(self._questions[row["id"]], row) for row in rows]
+        predictions = [
+            official.prediction_row(q, row, self._frame(q), self._run_id, model, registry_id) for q, row in pairs
+        ]
+        exports = {"official_predictions.jsonl": predictions}
+        if self._sam:
+            segmented = [(question, row) for question, row in pairs if TASKS[question.task] is Kind.MASK]
+            exports["official_masks.jsonl"] = [
+                official.mask_row(*pair, self._run_id, self._sam.name) for pair in segmented
+            ]
+        # Rows about a benchmark that was built here must not pass for rows about the released one.
+        stamp = {"benchmark_manifest_sha256": None} if (self._root / PROVENANCE).exists() else {}
+        return {name: files.json_lines(row | stamp for row in own) for name, own in exports.items()}
+
+
+def _field(name: str, questions: Sequence[Question]) -> str:
+    known = {key.lower(): key for key in ("task", "family", "image", *(key for q in questions for key in q.extras))}
+    if name.lower() not in known:
+        raise unknown("field for --group_by", name, known.values())
+    return known[name.lower()]
+
+
+def _open_sam(name: str | None) -> Sam | None:
+    if name != "auto":
+        return Sam(name) if name else None
+    try:
+        return Sam() if sam_is_installed() else None
+    except UserError as error:
+        terminal.warn(f"Segmentation scores will be approximate. {error}")
+        return None

@@ -1,0 +1,1 @@
+"""Makes a benchmark in UHR-Micro's layout from detection labels."""
