@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol
@@ -65,7 +65,7 @@ def progress(label: str, total: int, start: int = 0) -> Iterator[Advance]:
     """A bar with the time left on a terminal; a line now and then in a log file."""
     console = _console(stderr=True)
     if not console.is_terminal:
-        yield _progress_lines(label, total, start, time.monotonic)
+        yield _progress_lines(label, total)
         return
     columns = (
         rich.progress.TextColumn(label, markup=False),
@@ -79,14 +79,16 @@ def progress(label: str, total: int, start: int = 0) -> Iterator[Advance]:
         yield lambda done, status="": bar.update(task, completed=done, description=printable(status))
 
 
-def _progress_lines(label: str, total: int, start: int, clock: Callable[[], float]) -> Advance:
-    began = last = clock()
+def _progress_lines(label: str, total: int) -> Advance:
+    marks: list[tuple[float, int]] = []  # The pace is taken from the first on, since compiling precedes that.
 
     def advance(done: int, status: str = "") -> None:
-        nonlocal last
-        if done > start and (done == total or clock() - last >= _SECONDS_BETWEEN_LINES):
-            last = clock()
-            left = timedelta(seconds=round((last - began) / (done - start) * (total - done)))
+        now = time.monotonic()
+        if not marks:
+            marks.append((now, done))
+        elif done > marks[0][1] and (done == total or now - marks[-1][0] >= _SECONDS_BETWEEN_LINES):
+            marks.append((now, done))
+            left = timedelta(seconds=round((now - marks[0][0]) / (done - marks[0][1]) * (total - done)))
             say("  ".join(filter(None, [f"{label} {done}/{total}", status, f"{left} left"])), stderr=True)
 
     return advance

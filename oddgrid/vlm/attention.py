@@ -64,18 +64,28 @@ def _one_head(
     return out.reshape(-1, v.shape[1])[: len(q)]
 
 
+PromptKV = tuple[Float[Array, "prompts key_heads width length"], Float[Array, "prompts key_heads length width"]]
+
+
+def as_prompt_kv(
+    k: Float[Array, "prompts length key_heads width"], v: Float[Array, "prompts length key_heads width"]
+) -> PromptKV:
+    """In the order that the products read them, so that decoding does not transpose them at every token."""
+    return k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+
+
 def reply_attention(
     q: Float[Array, "prompts replies new heads width"],
-    prompt_kv: tuple[Float[Array, "prompts length key_heads width"], ...],
+    prompt_kv: PromptKV,
     prompt_visible: Bool[Array, "prompts length"],
     reply_kv: tuple[Float[Array, "prompts replies tokens key_heads width"], ...],
     reply_visible: Bool[Array, "new tokens"],
 ) -> Float[Array, "prompts replies new heads width"]:
     """Each reply sees its own tokens and its prompt, whose keys and values are not copied per reply."""
     (prompt_k, prompt_v), (reply_k, reply_v) = prompt_kv, reply_kv
-    length, key_heads, width = prompt_k.shape[1:]
+    key_heads, width, length = prompt_k.shape[1:]
     grouped = q.reshape(*q.shape[:3], key_heads, -1, width) * width**-0.5
-    to_prompt = jnp.einsum("prqhgd,pkhd->phrgqk", grouped, prompt_k, preferred_element_type=jnp.float32)
+    to_prompt = jnp.einsum("prqhgd,phdk->phrgqk", grouped, prompt_k, preferred_element_type=jnp.float32)
     to_reply = jnp.einsum("prqhgd,prkhd->phrgqk", grouped, reply_k, preferred_element_type=jnp.float32)
     scores = jnp.concatenate(
         [
@@ -85,6 +95,6 @@ def reply_attention(
         axis=-1,
     )
     weights = jax.nn.softmax(scores).astype(q.dtype)
-    out = jnp.einsum("phrgqk,pkhd->prqhgd", weights[..., :length], prompt_v)
+    out = jnp.einsum("phrgqk,phkd->prqhgd", weights[..., :length], prompt_v)
     out += jnp.einsum("phrgqk,prkhd->prqhgd", weights[..., length:], reply_v)
     return out.reshape(q.shape)

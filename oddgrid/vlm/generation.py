@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from oddgrid.vlm.attention import reply_attention, self_attention
+from oddgrid.vlm.attention import as_prompt_kv, reply_attention, self_attention
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
 
@@ -90,10 +90,12 @@ def _empty_cache(model: VLM, *shape: int) -> Cache:
 @jax.named_scope("prefill")
 def _prefill(model: VLM, prompts: PromptBatch) -> Cache:
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
-        return self_attention(q, k, v, causal=True), (cache[0].at[layer].set(k), cache[1].at[layer].set(v))
+        cache = tuple(old.at[layer].set(new) for old, new in zip(cache, as_prompt_kv(k, v), strict=True))
+        return self_attention(q, k, v, causal=True), cache
 
     embedded, deepstack = model.embed(prompts)
-    return model.decoder(embedded, prompts.positions, attend, _empty_cache(model, *prompts.tokens.shape), deepstack)[1]
+    empty = jax.vmap(as_prompt_kv)(*_empty_cache(model, *prompts.tokens.shape))
+    return model.decoder(embedded, prompts.positions, attend, empty, deepstack)[1]
 
 
 @jax.named_scope("decode")
@@ -107,7 +109,7 @@ def _decode(model: VLM, prompts: PromptBatch, prompt_cache: Cache, loop: _Loop) 
             jax.lax.dynamic_update_slice(old, new[None, :, :, None], (layer, 0, 0, loop.step, 0, 0))
             for old, new in zip(cache, (k, v), strict=True)
         )
-        prompt_kv, reply_kv = (tuple(part[layer] for part in whole) for whole in (prompt_cache, cache))
+        prompt_kv, reply_kv = ((whole[0][layer], whole[1][layer]) for whole in (prompt_cache, cache))
         return reply_attention(q[:, :, None], prompt_kv, prompt_visible, reply_kv, reply_visible)[:, :, 0], cache
 
     positions = jnp.broadcast_to((prompts.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))

@@ -206,7 +206,10 @@ def _read_coco(path: Path, stored: files.Json, pictures: _Pictures) -> dict[Path
             category, (x, y, width, height) = categories[str(entry["category_id"])], _numbers(entry["bbox"], 4)
             family = " ".join(str(category.get("supercategory") or "").lower().replace("none", "").split())
             thing = _thing(
-                category["name"], (x, y, x + width, y + height), family=family, doubtful=bool(entry.get("iscrowd"))
+                category["name"],
+                (x, y, x + width, y + height),
+                family=family,
+                doubtful=bool(float(entry.get("iscrowd") or 0)),
             )
             thing = replace(thing, outline=_coco_outline(entry.get("segmentation")))
             if entry.get("part_of") is None:
