@@ -69,7 +69,7 @@ def build_benchmark(
         made = {
             "format_version": FORMAT_VERSION,
             "description": description
-            or f"Questions made from the labels of {Path(images).resolve().name}, not UHR-Micro",
+            or f"{out.name}: questions built from detection labels, not UHR-Micro",
             "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares},
             "questions": counts,
             "unsupported": {
