@@ -19,10 +19,12 @@ from oddgrid.grpo import Settings
 from oddgrid.runtime.errors import unknown
 from oddgrid.runtime.placement import has_accelerator
 
+ACCELERATOR_PRESET = "paper"
+
 
 def get_config(preset: str = "") -> ConfigDict:
     presets = {"paper": _paper, "smolvlm": _smolvlm, "cpu": _cpu}
-    preset = preset or ("paper" if has_accelerator() else "cpu")
+    preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "cpu")
     if preset not in presets:
         raise unknown("preset", preset, presets)
     config = ConfigDict(Settings(preset=preset).to_config())

@@ -3,8 +3,8 @@
 The public names are those in each subpackage's `__all__`.
 """
 
-from oddgrid.runtime.errors import UserError
+from oddgrid.runtime.errors import Stopped, UserError
 
 __version__ = "0.1.0"
 
-__all__ = ["UserError", "__version__"]
+__all__ = ["Stopped", "UserError", "__version__"]

@@ -18,11 +18,24 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def shared_temp(tmp_path_factory):
+    """Shared by the workers of one run of the tests."""
+    root = tmp_path_factory.getbasetemp()
+    return root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_caches(tmp_path_factory):
+def _private_caches(tmp_path_factory, shared_temp):
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    os.environ["ODDGRID_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    compiled = shared_temp / "compiled"  # For the commands that the tests start, too.
+    for key, value in {
+        "jax_compilation_cache_dir": str(compiled),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }.items():
+        jax.config.update(key, value)
+        os.environ[key.upper()] = str(value)
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,13 @@ import argparse
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
 
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, bands
 from oddgrid.cli.command import as_command, names, natural, positive
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.runtime import files, terminal
 from oddgrid.runtime.errors import require
+from oddgrid.runtime.paths import local_path
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -67,7 +67,7 @@ def _ask(flags: argparse.Namespace) -> None:
     require(flags.question.strip(), "The question is empty.")
     raster = Raster(flags.image, flags.bands)
     stem = re.sub(r"[^\w-]+", "_", raster.path.stem)
-    out = Path(flags.out or f"runs/ask/{stem}-{datetime.now():%Y%m%d-%H%M%S}").expanduser()
+    out = local_path(flags.out or f"runs/ask/{stem}-{datetime.now():%Y%m%d-%H%M%S}")
     require(not files.visible_names(out), f"{out} is not empty. Choose another --out.")
     apply_pixel_limits(flags)
     with files.exclusive(out):

@@ -13,6 +13,7 @@ import pyvips
 import tifffile
 
 from map_agent.imagery.geometry import Size
+from oddgrid.runtime import store
 from oddgrid.runtime.errors import UserError, first_line, require
 
 MAX_PIXELS = 4_000_000_000
@@ -44,6 +45,7 @@ def damaged(path: Path, error: Exception) -> UserError:
 
 def read_size(path: Path) -> Size:
     """Width and height, from the header alone."""
+    path = store.local_file(path)
     if _loader(path) == "tiffload":
         with _first_page(path) as page:
             width, height = page.imagewidth, page.imagelength
@@ -62,6 +64,7 @@ def open_rgb(path: Path, bands: Sequence[int] = ()) -> pyvips.Image:
 
     `bands` counts from 1. Transparent and nodata pixels become black, like the padding of a view.
     """
+    path = store.local_file(path)
     if _loader(path) != "tiffload":
         image = _load(path)
         return _as_rgb(image, path, bands, None, has_alpha=image.hasalpha())

@@ -12,15 +12,16 @@ from map_agent.imagery import views
 from map_agent.imagery.decoding import damaged, open_rgb, read_size
 from map_agent.imagery.geometry import Rect, remap
 from map_agent.imagery.views import View
+from oddgrid.runtime import store
 from oddgrid.runtime.errors import UserError
-from oddgrid.runtime.files import PathLike
+from oddgrid.runtime.paths import PathLike, is_remote
 
 
 class Raster:
     """Opening one reads its header. Its pixels are decoded at most once, however many views are drawn."""
 
     def __init__(self, path: PathLike, bands: Sequence[int] = ()) -> None:
-        self.path, self._bands = Path(path).expanduser(), bands
+        self.path, self._bands = store.local_file(path) if is_remote(path) else Path(path).expanduser(), bands
         self.size = read_size(self.path)
         self._damage: UserError | None = None
 

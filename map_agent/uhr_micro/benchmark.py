@@ -23,7 +23,8 @@ from oddgrid.evaluation import Episode, Outcome, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.runtime import files, terminal
 from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.paths import PathLike, digest
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
 
@@ -66,7 +67,7 @@ class UhrMicroBenchmark:
         self.settings = {
             "name": "uhr_micro",
             "split": dataset.split,
-            "data": files.digest([(q.id, q.text, q.answer, q.image, q.image_sha256) for q in dataset.questions]),
+            "data": digest([(q.id, q.text, q.answer, q.image, q.image_sha256) for q in dataset.questions]),
             "tasks": selected if tasks else [],
             "limit": limit,
             "seed": seed,
@@ -158,9 +159,7 @@ class UhrMicroBenchmark:
             if (status := record.get("runtime_status", "success")) != "success":
                 replies[id] = "" if status == "empty_response" else None
         if self._declared:
-            self.settings["protocol"] = (
-                f"as declared ({files.digest([vars(frame) for frame in self._declared.values()])})"
-            )
+            self.settings["protocol"] = f"as declared ({digest([vars(frame) for frame in self._declared.values()])})"
         return replies
 
     def exports(self, rows: Sequence[Json], results: Json) -> dict[str, str]:

@@ -12,10 +12,10 @@ import tensorflow_datasets as tfds
 
 from map_agent.uhr_micro.building.synthetic import write_sample
 from map_agent.uhr_micro.dataset import HUB_DATASET, SPLITS, Dataset, Question, read_dataset, split_name
-from oddgrid.runtime import hub, terminal
+from oddgrid.runtime import hub, store, terminal
 from oddgrid.runtime.datasets import LocalBuilder
 from oddgrid.runtime.errors import UserError, require
-from oddgrid.runtime.files import digest
+from oddgrid.runtime.paths import digest
 
 _TEXT_FIELDS = ("id", "task", "text", "answer", "image", "image_sha256")
 
@@ -30,6 +30,7 @@ class UhrMicroConfig(tfds.core.BuilderConfig):
 class UhrMicro(LocalBuilder):
     """Questions about tiny objects in very large overhead images."""
 
+    portable = False  # Its records name images on this machine.
     VERSION = tfds.core.Version("1.0.0")
     BUILDER_CONFIGS = (  # The first is the default, and must not be the download.
         UhrMicroConfig(name="sample", location="sample", description="A few drawn scenes; not UHR-Micro."),
@@ -57,7 +58,7 @@ class UhrMicro(LocalBuilder):
         elif config.location == "sample":
             root = write_sample(Path(self.data_dir_root) / "uhr_micro_sample" / str(self.version))
         else:
-            root = Path(config.location).expanduser()
+            root = store.data_folder(config.location)
         if config.splits:
             datasets = [read_dataset(root, split, config.manifests) for split in config.splits]
         else:

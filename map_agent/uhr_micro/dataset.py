@@ -12,9 +12,10 @@ from map_agent.imagery.geometry import Size
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
 from map_agent.uhr_micro.scoring import read_truth
 from map_agent.uhr_micro.tasks import TASKS, WITH_COORDINATES
-from oddgrid.runtime import files
+from oddgrid.runtime import files, store
 from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.paths import PathLike
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
 SPLITS = ("Development", "Validation", "Test")
@@ -52,10 +53,10 @@ def split_name(name: str) -> str:
 
 def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | None = None) -> Dataset:
     """`manifests` is the folder of `<Split>.jsonl`, if that is kept elsewhere. Invalid truth is refused."""
-    split, given = split_name(split), Path(folder).expanduser().resolve()
+    split, given = split_name(split), store.data_folder(folder).resolve()
     require(given.is_dir(), f"{folder}: no such folder.")
     root = next((path.parent for path in _find(given, split, ("*", "*/*")) if path.is_dir()), given)
-    listings = _find(Path(manifests).expanduser() if manifests else given, f"{split}.jsonl", ("*", "*/*", "*/*/*.*l"))
+    listings = _find(store.data_folder(manifests) if manifests else given, f"{split}.jsonl", ("*", "*/*", "*/*/*.*l"))
     indexes = [path for inner in _find(root, split, ("*",)) for path in _find(inner, "index.json", ("*",))]
     require(
         listings or not manifests,

@@ -9,9 +9,10 @@ from oddgrid.evaluation import replay, runner
 from oddgrid.runtime import files
 from oddgrid.runtime.errors import require
 from oddgrid.runtime.journal import read_journal
+from oddgrid.runtime.paths import PathLike
 
 
-def replay_folder(folder: files.PathLike) -> int:
+def replay_folder(folder: PathLike) -> int:
     """Needs neither the model nor the images. Returns the count of traces, and refuses one that diverges."""
     asked, evaluated = Path(folder, "trace.json"), Path(folder, "settings.json")
     require(asked.exists() or evaluated.exists(), f"{folder} holds neither trace.json nor an evaluation.")

@@ -12,7 +12,8 @@ from oddgrid.bench.sources import Released, Source, split_name
 from oddgrid.evaluation import Call, Episode, Outcome, Table, single_call
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.runtime.errors import require, unknown
-from oddgrid.runtime.files import Json, PathLike, read_records
+from oddgrid.runtime.files import Json, read_records
+from oddgrid.runtime.paths import PathLike
 
 _MAX_TOKENS = 1024
 

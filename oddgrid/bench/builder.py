@@ -16,8 +16,8 @@ from oddgrid.bench.sampling import SPLITS
 from oddgrid.bench.sources import GENERATED, HUB_DATASET, Generated, Released, Source
 from oddgrid.runtime import terminal
 from oddgrid.runtime.datasets import LocalBuilder
-from oddgrid.runtime.files import digest
 from oddgrid.runtime.images import decode_image
+from oddgrid.runtime.paths import digest
 from oddgrid.runtime.threads import cores, map_ahead
 
 _SHARD = 5_000

@@ -6,6 +6,7 @@ from pathlib import Path
 from oddgrid.bench.sources import Generated
 from oddgrid.runtime import files, terminal
 from oddgrid.runtime.errors import require
+from oddgrid.runtime.paths import local_path
 from oddgrid.runtime.threads import cores, map_ahead
 
 FORMAT_VERSION = 1
@@ -13,7 +14,7 @@ FORMAT_VERSION = 1
 
 def write_released(source: Generated, split: str, out: str | Path, workers: int | None = None) -> None:
     """The bytes do not depend on `workers`. Other splits in the folder are left alone."""
-    out, workers = Path(out).expanduser(), workers or cores()
+    out, workers = local_path(out), workers or cores()
     index, folder, partial = out / f"{split}_data.json", out / f"{split}_data", out / f".{split}_data.partial"
     staged, count = out / f".{split}_data.json.partial", source.count(split)
     with files.exclusive(out):

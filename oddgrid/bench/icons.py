@@ -14,8 +14,10 @@ import numpy as np
 import scipy.cluster.hierarchy
 from PIL import Image
 
+from oddgrid.runtime import store
 from oddgrid.runtime.errors import UserError, first_line, require
-from oddgrid.runtime.files import Json, describe_contents, digest, read_bytes
+from oddgrid.runtime.files import Json, describe_contents, read_bytes
+from oddgrid.runtime.paths import digest
 
 _MASK_SIDE = 192  # Twice the largest icon of the paper's distribution.
 _LEFT_OUT = {"brands", "square-full.svg"}  # Of Font Awesome: trade marks, and an icon with no outline.
@@ -80,7 +82,7 @@ class IconSet:
 
     def __init__(self, folder: str | Path | None = None) -> None:
         if folder:
-            root = Path(folder).expanduser()
+            root = store.local_folder(folder)
             require(root.is_dir(), f"{folder}: no such folder of icons.")
             self.name = f"icons from {root.resolve().name}"
         else:

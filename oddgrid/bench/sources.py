@@ -13,10 +13,11 @@ from oddgrid.bench.ranges import PAPER, SMALL, Ranges
 from oddgrid.bench.records import Record
 from oddgrid.bench.rendering import render
 from oddgrid.bench.sampling import SPLITS, draw
-from oddgrid.runtime import files, hub
+from oddgrid.runtime import files, hub, store
 from oddgrid.runtime.errors import UserError, require, unknown
 from oddgrid.runtime.files import Json
 from oddgrid.runtime.images import decode_image, encode_png
+from oddgrid.runtime.paths import digest
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
 
@@ -140,7 +141,7 @@ class Released:
             (record.to_released(), path.stat().st_size)
             for record, path in zip(listing.records, listing.paths, strict=True)
         ]
-        return {"digest": files.digest(contents), "count": len(contents)}
+        return {"digest": digest(contents), "count": len(contents)}
 
     def count(self, split: str) -> int:
         return len(self._listing(split).records)
@@ -180,7 +181,7 @@ class Released:
         if self._location == "hub":
             root = hub.download(HUB_DATASET, "dataset", [f"*{split}*"])
         else:
-            root = Path(self._location).expanduser()
+            root = store.data_folder(self._location)
         require(root.is_dir(), f"{root}: no such folder. Give the folder that holds {split}_data.json, or 'hub'.")
         for pattern in ("*", "*/*"):
             found = sorted(path for path in root.glob(pattern) if path.name.lower() == f"{split}_data.json")

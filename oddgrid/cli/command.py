@@ -6,11 +6,13 @@ import contextlib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from oddgrid.runtime import terminal
-from oddgrid.runtime.errors import UserError
+from oddgrid.runtime.errors import Stopped, UserError
+from oddgrid.runtime.paths import cache_folder
 
 
 @contextlib.contextmanager
@@ -19,17 +21,38 @@ def as_command() -> Iterator[None]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Or it warns that PyTorch is absent.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
         yield
     except (UserError, OSError) as error:
-        terminal.say(f"error: {error}", stderr=True)
-        sys.exit(1)
+        terminal.error(str(error))
+        _exit(1)
+    except Stopped as stop:
+        terminal.say(f"{stop} Run the same command to go on.", stderr=True)
+        sys.exit(143)
     except KeyboardInterrupt:
         terminal.say("Interrupted. Run the same command to go on.", stderr=True)
-        sys.exit(130)
+        _exit(130)
+    except Exception:
+        if not _among_hosts():
+            raise
+        traceback.print_exc()
+        terminal.error("This host has failed, or has lost another. Run the same command on all hosts to go on.")
+        _exit(1)
+
+
+def _among_hosts() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def _exit(status: int) -> NoReturn:
+    if _among_hosts():  # An orderly exit would wait for the others, who may be waiting for this one.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def positive(text: str) -> int:

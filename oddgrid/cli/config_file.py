@@ -25,10 +25,14 @@ def locate(argument: str) -> tuple[Path, str]:
     return path, preset.strip().lower()
 
 
-def load(path: Path, preset: str) -> Json:
-    """Runs the file, as ml_collections does, and calls its `get_config`."""
+def load(path: Path, preset: str, *, for_accelerator: bool = False) -> Json:
+    """Runs the file, as ml_collections does, and calls its `get_config`.
+
+    With `for_accelerator` the default is the file's `ACCELERATOR_PRESET`, whatever this machine is.
+    """
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
+        names = runpy.run_path(str(path))
+        get_config, preset = names.get("get_config"), preset or names.get("ACCELERATOR_PRESET", "") * for_accelerator
         if not callable(get_config):
             raise UserError(f"{path} defines no get_config function.")
         require(not preset or inspect.signature(get_config).parameters, f"{path} has no presets.")

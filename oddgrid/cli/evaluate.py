@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oddgrid.cli.command import as_command, names, natural, positive
+from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.runtime import files, registry, terminal
 from oddgrid.runtime.errors import require
+from oddgrid.runtime.paths import digest
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -43,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", metavar="DIR", help="default: under runs/eval/, named after the settings")
     add("--data_dir", metavar="DIR", help="where prepared datasets are kept (default: TFDS's)")
     add_model_flags(parser)
+    add_host_flags(parser)
     return parser
 
 
@@ -50,15 +53,16 @@ def _evaluate(flags: argparse.Namespace) -> None:
     from oddgrid.evaluation.runner import evaluate, result_tables, score_predictions
 
     require(not (flags.model and flags.predictions), "Give --model or --predictions, not both.")
+    join_hosts(flags)
     benchmark = registry.find("benchmark", flags.bench).create(flags)
     terminal.say(benchmark.title)
 
     def folder(source: str, identity: object) -> str:
-        name = f"{flags.bench}-{Path(source).name}-{files.digest([benchmark.settings, identity])[:6]}"
+        name = f"{flags.bench}-{Path(source).name}-{digest([benchmark.settings, identity])[:6]}"
         return flags.out or str(Path("runs", "eval", re.sub(r"[^\w.-]+", "_", name)))
 
     if flags.predictions:
-        out = folder(flags.predictions, files.digest(files.read_bytes(flags.predictions)))
+        out = folder(flags.predictions, digest(files.read_bytes(flags.predictions)))
         results = score_predictions(benchmark, flags.predictions, out)
     else:
         model = open_model(flags)

@@ -78,15 +78,18 @@ def _open_endpoint(flags: argparse.Namespace) -> "Model":
 
 
 def _open_jax_model(flags: argparse.Namespace) -> "Model":
+    import jax
+
     from oddgrid.evaluation import JaxModel
     from oddgrid.grpo.trained import load_trained
     from oddgrid.grpo.workdir import Workdir
     from oddgrid.runtime.placement import has_accelerator
     from oddgrid.vlm import Compute, ImageOptions, open_pretrained
+    from oddgrid.vlm.flash import kernel_for
 
     on_cpu = not has_accelerator()
     name = flags.model or (CPU_MODEL if on_cpu else ACCELERATOR_MODEL)
-    compute = Compute(flags.dtype or ("float32" if on_cpu else "bfloat16"))
+    compute = Compute(flags.dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.default_backend()))
     if Workdir.at(name).holds_run():
         images = ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images)
         return load_trained(Workdir.at(name), images, compute, batch_size=flags.batch_size, max_tokens=flags.max_tokens)

@@ -12,7 +12,8 @@ import numpy as np
 
 from oddgrid.evaluation.episodes import Episode, Outcome
 from oddgrid.runtime.errors import UserError, require
-from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.paths import PathLike
 from oddgrid.runtime.terminal import Table
 
 Item = TypeVar("Item")

@@ -8,7 +8,8 @@ import cachetools
 import jax
 import numpy as np
 
-from oddgrid.runtime.placement import DataParallel, Kind
+from oddgrid.runtime.placement import Kind, Placement
+from oddgrid.runtime.threads import in_groups
 from oddgrid.vlm import VLM, ModelConfig, Prompt
 from oddgrid.vlm.prompts import Features, Patches
 
@@ -19,7 +20,7 @@ _PATCHES_PER_CALL = 1024  # On each device, or one prompt's if that is more.
 class FeatureCache:
     """An agent shows a scene's overview in several calls of every question, and the tower is most of a call."""
 
-    def __init__(self, config: ModelConfig, placement: DataParallel) -> None:
+    def __init__(self, config: ModelConfig, placement: Placement) -> None:
         def tower(weights: Mapping[str, Any], patches: Patches) -> jax.Array:
             return VLM.with_weights(config, weights).tower(patches)
 
@@ -37,7 +38,7 @@ class FeatureCache:
         new = list({key: row for row, key in enumerate(keys) if key not in found}.values())
         # Always calls of one shape, so that a picture's features do not depend on what was cached.
         size = len(self._placement.devices) * max(_PATCHES_PER_CALL // length, 1)
-        calls = [new[start : start + size] for start in range(0, len(new), size)]
+        calls = in_groups(new, size)
         results = [self._tower(weights, self._placement.split(_take(patches, np.resize(rows, size)))) for rows in calls]
         for rows, result in zip(calls, results, strict=True):
             for row, levels in zip(rows, self._placement.join(result), strict=False):

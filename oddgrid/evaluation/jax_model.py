@@ -1,4 +1,4 @@
-"""Answers requests with a JAX model on all local devices."""
+"""Answers requests with a JAX model on all of this host's devices."""
 
 import collections
 import dataclasses
@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from oddgrid.evaluation.features import FeatureCache
 from oddgrid.evaluation.models import Reply, Request
 from oddgrid.runtime.files import Json
-from oddgrid.runtime.placement import DataParallel, Kind
+from oddgrid.runtime.placement import Kind, Placement, choose_placement
 from oddgrid.vlm import (
     VLM,
     Bucket,
@@ -28,6 +30,12 @@ from oddgrid.vlm.prompts import Patches, round_up
 _USUAL_PATCHES = 4096
 
 
+def placement_for(config: ModelConfig, dtype: str) -> Placement:
+    """This host's devices, over which the model is sharded if it is too large for one."""
+    count = sum(weight.size for weight in VLM(config).weights().values())
+    return choose_placement("auto", count * np.dtype(dtype).itemsize)
+
+
 class JaxModel:
     """Groups requests by size, so that a few compiled programs serve them all."""
 
@@ -36,7 +44,7 @@ class JaxModel:
         config: ModelConfig,
         weights: Mapping[str, Any],
         processor: Processor,
-        placement: DataParallel,
+        placement: Placement,
         *,
         batch_size: int = 8,
         max_tokens: int | None = None,
@@ -54,14 +62,15 @@ class JaxModel:
             "max_tokens": max_tokens,
             "images": processor.image_rules.settings(),
         }
-        self._config, self._processor, self._placement = config, processor, placement
+        self._config, self._processor, self.placement = config, processor, placement
         self._max_tokens, self._buckets = max_tokens, buckets
         self._program = functools.cache(self._compile)
 
     @classmethod
     def load(cls, pretrained: Pretrained, name: str, **options: Any) -> "JaxModel":
-        placement, dtype = DataParallel(), pretrained.config.compute.dtype
-        weights = pretrained.weights(lambda _, weight: placement.put(weight.astype(dtype)))
+        dtype = pretrained.config.compute.dtype
+        placement = placement_for(pretrained.config, dtype)
+        weights = pretrained.weights(lambda name, weight: placement.put({name: weight.astype(dtype)})[name])
         identity = {"name": name, "weights": pretrained.fingerprint()}
         return cls(pretrained.config, weights, pretrained.processor, placement, identity=identity, **options)
 
@@ -92,7 +101,7 @@ class JaxModel:
 
     def _rows(self, waiting: int, image_tokens: int) -> int:
         """The next batch's size. It is a power of two per device, to keep the compiled shapes few."""
-        devices = len(self._placement.devices)
+        devices = len(self.placement.devices)
         patches = max(image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
         most = max(self.batch_size // devices * _USUAL_PATCHES // patches, 1)
         return devices * min(most, 1 << (-(-waiting // devices) - 1).bit_length())
@@ -103,7 +112,7 @@ class JaxModel:
         batch = collate(padded, self._config, bucket)
         if bucket.image_tokens and isinstance(batch.images, Patches):
             batch = dataclasses.replace(batch, images=self._features(self._weights, padded, batch.images))
-        out = self._placement.join(self._program(max_tokens)(self._weights, self._placement.split(batch)))
+        out = self.placement.join(self._program(max_tokens)(self._weights, self.placement.split(batch)))
         return [
             Reply(self._processor.decode(tokens[:length]), prompt.size.tokens, int(length))
             for prompt, tokens, length in zip(prompts, out.tokens[:, 0], out.lengths[:, 0], strict=False)
@@ -113,4 +122,4 @@ class JaxModel:
         def greedy(weights: Mapping[str, Any], prompts: PromptBatch) -> Replies:
             return generate(VLM.with_weights(self._config, weights), prompts, max_tokens=max_tokens)
 
-        return self._placement.program(greedy, (Kind.SHARED, Kind.BATCH), Kind.BATCH)
+        return self.placement.program(greedy, (Kind.SHARED, Kind.BATCH), Kind.BATCH)

@@ -7,7 +7,8 @@ from typing import Any
 
 import jinja2
 
-from oddgrid.runtime.files import PathLike, flatten, write_atomically
+from oddgrid.runtime.files import flatten, write_atomically
+from oddgrid.runtime.paths import PathLike
 from oddgrid.runtime.terminal import Table
 
 

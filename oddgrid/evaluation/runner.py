@@ -9,13 +9,17 @@ from oddgrid.evaluation.benchmark import Benchmark
 from oddgrid.evaluation.episodes import Outcome, run_episodes, stored_trace
 from oddgrid.evaluation.models import Model
 from oddgrid.evaluation.page import write_page
-from oddgrid.runtime import files, terminal
+from oddgrid.runtime import files, hosts, terminal
 from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.files import Json
 from oddgrid.runtime.journal import Journal, read_journal
+from oddgrid.runtime.paths import PathLike, digest
+from oddgrid.runtime.threads import in_groups
 
 FORMAT_VERSION = 1
 NO_PREDICTION = "no prediction"
+
+_SAMPLES = "samples.jsonl"
 
 
 def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
@@ -23,7 +27,9 @@ def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
 
     def ask(done: set[str]) -> Iterator[list[Outcome]]:
         # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
-        batches = [[id for id in batch if id not in done] for batch in _batches(benchmark.ids, model.batch_size)]
+        batches = [
+            [id for id in batch if id not in done] for batch in hosts.share(in_groups(benchmark.ids, model.batch_size))
+        ]
         for episodes in benchmark.episodes(filter(None, batches)):
             yield run_episodes(episodes, model)
 
@@ -46,10 +52,10 @@ def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Js
         return Outcome(id, replies.get(id), error=error)
 
     def look_up(done: set[str]) -> Iterator[list[Outcome]]:
-        for batch in _batches([id for id in benchmark.ids if id not in done], 64):
+        for batch in in_groups([id for id in hosts.share(benchmark.ids) if id not in done], 64):
             yield list(map(outcome, batch))
 
-    return _run(benchmark, {"predictions": files.digest(replies)}, look_up, out)
+    return _run(benchmark, {"predictions": digest(replies)}, look_up, out)
 
 
 def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
@@ -63,31 +69,55 @@ def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
     return [dataclasses.replace(first, notes=[*first.notes, *notes]), *others]
 
 
-def _batches(ids: Sequence[str], size: int) -> list[Sequence[str]]:
-    return [ids[start : start + size] for start in range(0, len(ids), size)]
-
-
 def _run(
     benchmark: Benchmark, source: Json, outcomes: Callable[[set[str]], Iterable[list[Outcome]]], folder: PathLike
 ) -> Json:
+    """Each host answers its own stretch of the questions, into a journal of its own, and the lead merges those."""
     out, settings = files.resolve(folder), {"benchmark": benchmark.settings, **source}
-    with files.exclusive(out):
-        _claim(out, settings)
-        journal = Journal(out / "samples.jsonl", [r for r in read_journal(out / "samples.jsonl") if not r.get("error")])
-        with terminal.progress("evaluating", len(benchmark.ids), len(journal.rows)) as advance:
-            for batch in outcomes({row["id"] for row in journal.rows}):
+
+    def answer(done: set[str]) -> None:
+        if hosts.is_lead():
+            journal = Journal(out / _SAMPLES, read_journal(out / _SAMPLES))
+        else:
+            journal = Journal(out / f".{hosts.index()}.{_SAMPLES}")
+        own = hosts.share(benchmark.ids)
+        count = len(done.intersection(own))
+        with terminal.progress("evaluating", len(own), count) as advance:
+            for batch in outcomes(done):
                 journal.extend([_row(benchmark, outcome) for outcome in batch])
-                advance(len(journal.rows))
-        order = {id: index for index, id in enumerate(benchmark.ids)}
-        rows = sorted(journal.rows, key=lambda row: order[row["id"]])
-        results = _results(benchmark, rows, settings)
-        for name, content in {
-            "samples.jsonl": files.json_lines(rows),
-            **benchmark.exports(rows, results),
-        }.items():
-            files.write_atomically(out / name, content)
-        write_page(out / "report.html", benchmark.title, result_tables(benchmark, results), settings=settings)
-        files.write_json(out / "results.json", results)
+                advance(min(count := count + len(batch), len(own)))
+        journal.flush()
+
+    def begin() -> list[str]:
+        _claim(out, settings)
+        return [row["id"] for row in _merge(out, benchmark.ids, keep_failed=False)]
+
+    with hosts.shared_folder(out):
+        require(len(set(hosts.gather(digest(settings)))) == 1, "The hosts differ in their data, model or flags.")
+        hosts.together(lambda: benchmark.ids)
+        done = set(hosts.on_lead(begin))
+        hosts.together(lambda: answer(done))
+        return hosts.on_lead(lambda: _finish(benchmark, out, settings))
+
+
+def _merge(out: epath.Path, ids: Sequence[str], *, keep_failed: bool) -> list[Json]:
+    """Puts the rows of all journals into `samples.jsonl`, in order. A kill at any point loses none."""
+    others = [path for path in out.iterdir() if path.name.endswith(f".{_SAMPLES}")]
+    found = {row["id"]: row for path in [out / _SAMPLES, *others] for row in read_journal(path)}
+    rows = [found[id] for id in ids if id in found and (keep_failed or not found[id].get("error"))]
+    files.write_atomically(out / _SAMPLES, files.json_lines(rows))
+    for path in others:
+        path.unlink()
+    return rows
+
+
+def _finish(benchmark: Benchmark, out: epath.Path, settings: Json) -> Json:
+    rows = _merge(out, benchmark.ids, keep_failed=True)
+    results = _results(benchmark, rows, settings)
+    for name, content in benchmark.exports(rows, results).items():
+        files.write_atomically(out / name, content)
+    write_page(out / "report.html", benchmark.title, result_tables(benchmark, results), settings=settings)
+    files.write_json(out / "results.json", results)
     return results
 
 

@@ -4,6 +4,7 @@ from oddgrid.grpo.advantages import group_advantages
 from oddgrid.grpo.curriculum import Curriculum
 from oddgrid.grpo.loop import train
 from oddgrid.grpo.losses import LossSums, Objective, loss_sums
+from oddgrid.grpo.run import prepare
 from oddgrid.grpo.settings import Settings
 from oddgrid.grpo.task import Example, Task, TaskData
 
@@ -17,5 +18,6 @@ __all__ = [
     "TaskData",
     "group_advantages",
     "loss_sums",
+    "prepare",
     "train",
 ]

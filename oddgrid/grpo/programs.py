@@ -1,6 +1,6 @@
 """The compiled parts of a training step. Each is written for one device's rows; the placement spreads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,12 +9,14 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from oddgrid.grpo.losses import loss_sums, token_mask
+from oddgrid.grpo.policy import cast_program
 from oddgrid.grpo.settings import Settings
-from oddgrid.runtime.placement import DataParallel, Kind
-from oddgrid.vlm import VLM, ModelConfig, PromptBatch, Replies, generate, score
+from oddgrid.runtime.placement import Kind, Placement
+from oddgrid.vlm import VLM, ModelConfig, PromptBatch, Replies, score
+from oddgrid.vlm.generation import Prefix, decode, prefill
 from oddgrid.vlm.model import Weights
 
-SHARED, BATCH, PARTIAL = Kind.SHARED, Kind.BATCH, Kind.PARTIAL
+SHARED, WHOLE, BATCH, PARTIAL = Kind.SHARED, Kind.WHOLE, Kind.BATCH, Kind.PARTIAL
 
 
 class TrainState(NamedTuple):
@@ -53,60 +55,63 @@ class Rollout(NamedTuple):
     advantages: Float[Array, "prompts replies"]
 
 
-class Programs:
+class Sampling:
+    """Prompts are read in micro-batches, each in its own bucket, and several of those are decoded together."""
+
+    def __init__(self, config: ModelConfig, settings: Settings, placement: Placement, kind: Kind, longest: int) -> None:
+        """`kind` is that of the sampler's weights, and `longest` the tokens of the largest bucket."""
+        self._config, self._settings, self._longest = config, settings, longest
+        self.see = placement.program(self._see, [kind, BATCH], BATCH)
+        self.prefill = placement.program(self._prefill, [kind, BATCH], BATCH)
+        self.decode = placement.program(self._decode, [kind, BATCH, BATCH, WHOLE], BATCH)
+
+    def _see(self, weights: Weights, prompts: PromptBatch) -> PromptBatch:
+        return VLM.with_weights(self._config, weights).see(prompts)
+
+    def _prefill(self, weights: Weights, prompts: PromptBatch) -> Prefix:
+        return prefill(VLM.with_weights(self._config, weights), prompts, self._longest - 1)
+
+    def _decode(
+        self, weights: Weights, prefixes: Sequence[Prefix], places: Sequence[Int[Array, " prompts"]], step: Array
+    ) -> list[Replies]:
+        grpo, step_key = self._settings.grpo, jax.random.fold_in(jax.random.key(self._settings.seed), step)
+        keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place), grpo.replies))
+        replies = decode(
+            VLM.with_weights(self._config, weights),
+            Prefix.concatenate(prefixes),
+            keys(jnp.concatenate(places)),
+            max_tokens=grpo.max_reply_tokens,
+            temperature=grpo.temperature,
+        )
+        parts = jax.tree.map(lambda x: jnp.split(x, len(prefixes)), replies)
+        return jax.tree.transpose(jax.tree.structure(replies), None, parts)
+
+
+class Learning:
     """`frozen` and one of `state.trainable` or `state.reference` together make a model."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        settings: Settings,
-        optimizer: optax.GradientTransformation,
-        placement: DataParallel,
+        self, config: ModelConfig, settings: Settings, optimizer: optax.GradientTransformation, placement: Placement
     ) -> None:
-        self._config, self._settings, self._optimizer, self._placement = (
-            config,
-            settings,
-            optimizer,
-            placement,
-        )
+        self._config, self._settings, self._optimizer, self._placement = config, settings, optimizer, placement
         compile = placement.program
-        self.start = compile(self._start, [SHARED], SHARED)
-        self.copy_as_reference = compile(self._copy_as_reference, [SHARED], SHARED)
-        self.see = compile(self._see, [SHARED, SHARED, BATCH], BATCH)
-        self.sample = compile(self._sample, [SHARED, SHARED, BATCH, BATCH, SHARED], BATCH)
+        self.start = compile(optimizer.init, [SHARED], SHARED)
+        self.copy_as_reference = cast_program(placement, config.compute.dtype, SHARED)
         self.score = compile(self._score, [SHARED, SHARED, BATCH, BATCH], BATCH)
         self.zeros = compile(self._zeros, [SHARED], PARTIAL)
         self.imitate = compile(self._imitate, [PARTIAL, SHARED, SHARED, BATCH, BATCH], PARTIAL, donate=[0])
         self.reinforce = compile(
-            self._reinforce, [PARTIAL, SHARED, SHARED, BATCH, BATCH, BATCH, SHARED], PARTIAL, donate=[0]
+            self._reinforce, [PARTIAL, SHARED, SHARED, BATCH, BATCH, BATCH, WHOLE], PARTIAL, donate=[0]
         )
-        self.apply = compile(self._apply, [SHARED, SHARED, PARTIAL], (SHARED, SHARED, SHARED), donate=[0, 1])
+        self.apply = compile(self._apply, [SHARED, SHARED, PARTIAL], (SHARED, SHARED, WHOLE), donate=[0, 1])
+
+    def state_shapes(self, trainable: Weights, *, with_reference: bool) -> TrainState:
+        reference = {name: jax.ShapeDtypeStruct(x.shape, self._config.compute.dtype) for name, x in trainable.items()}
+        optimizer = jax.eval_shape(self._optimizer.init, trainable)
+        return self._placement.shapes(TrainState(trainable, reference if with_reference else {}, optimizer))
 
     def _model(self, weights: Weights, frozen: Weights) -> VLM:
         return VLM.with_weights(self._config, frozen | weights)
-
-    def _start(self, trainable: Weights) -> optax.OptState:
-        return self._optimizer.init(trainable)
-
-    def _copy_as_reference(self, trainable: Weights) -> Weights:
-        return jax.tree.map(lambda weight: jnp.array(weight, self._config.compute.dtype, copy=True), trainable)
-
-    def _see(self, weights: Weights, frozen: Weights, prompts: PromptBatch) -> PromptBatch:
-        return self._model(weights, frozen).see(prompts)
-
-    def _sample(
-        self,
-        weights: Weights,
-        frozen: Weights,
-        prompts: PromptBatch,
-        places: Int[Array, " prompts"],
-        step: Array,
-    ) -> Replies:
-        grpo = self._settings.grpo
-        step_key = jax.random.fold_in(jax.random.key(self._settings.seed), step)
-        keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place), grpo.replies))(places)
-        model = self._model(weights, frozen)
-        return generate(model, prompts, keys, max_tokens=grpo.max_reply_tokens, temperature=grpo.temperature)
 
     def _score(self, weights: Weights, frozen: Weights, prompts: PromptBatch, replies: Replies) -> Array:
         return score(self._model(weights, frozen), prompts, replies.tokens, self._settings.grpo.temperature)[0]
@@ -124,7 +129,7 @@ class Programs:
             logp, entropy = score(self._model(trainable, frozen), prompts, targets.tokens)
             return Sums(-logp.sum(where=real), zero, zero, real.sum(), entropy.sum(where=real), zero, real.sum())
 
-        return _add_gradient(so_far, sums, trainable)
+        return self._add_gradient(so_far, sums, trainable)
 
     def _reinforce(
         self,
@@ -155,7 +160,7 @@ class Programs:
             )
             return Sums(loss, terms.kl, terms.clipped, terms.weight, entropy.sum(where=real), gap, real.sum())
 
-        return _add_gradient(so_far, sums, trainable)
+        return self._add_gradient(so_far, sums, trainable)
 
     def _apply(
         self, trainable: Weights, optimizer: optax.OptState, so_far: Accumulator
@@ -169,10 +174,10 @@ class Programs:
         trainable, optimizer = optax.tree.where(jnp.isfinite(norm), new, (trainable, optimizer))
         return trainable, optimizer, Report(sums, norm, ~jnp.isfinite(norm))
 
+    def _add_gradient(self, so_far: Accumulator, sums: Callable[[Weights], Sums], trainable: Weights) -> Accumulator:
+        def loss(trainable: Weights) -> tuple[Array, Sums]:
+            own = sums(trainable)
+            return own.loss, own
 
-def _add_gradient(so_far: Accumulator, sums: Callable[[Weights], Sums], trainable: Weights) -> Accumulator:
-    def loss(trainable: Weights) -> tuple[Array, Sums]:
-        own = sums(trainable)
-        return own.loss, own
-
-    return jax.tree.map(jnp.add, so_far, Accumulator(*jax.grad(loss, has_aux=True)(trainable)))
+        terms = Accumulator(*jax.grad(loss, has_aux=True)(trainable))
+        return jax.tree.map(jnp.add, so_far, self._placement.contribute(terms))

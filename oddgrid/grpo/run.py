@@ -2,6 +2,9 @@
 
 import inspect
 from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
 
 from oddgrid.grpo.batching import Batcher, Split, measure
 from oddgrid.grpo.policy import Policy, load_policy, state_bytes
@@ -10,11 +13,12 @@ from oddgrid.grpo.step import Judge
 from oddgrid.grpo.task import Task, TaskData
 from oddgrid.grpo.validation import Validator
 from oddgrid.grpo.workdir import Workdir
-from oddgrid.runtime import registry
+from oddgrid.runtime import files, hosts, registry, store
 from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json, digest
-from oddgrid.runtime.placement import DataParallel
-from oddgrid.vlm import Compute, ImageOptions, ModelConfig, Pretrained, create_tiny, open_pretrained
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.paths import PathLike, digest, is_remote
+from oddgrid.runtime.placement import Placement, choose_placement
+from oddgrid.vlm import Bucket, Compute, ImageOptions, Pretrained, create_tiny, open_pretrained
 from oddgrid.vlm.model import Weights
 from oddgrid.vlm.pretrained import peek_config
 
@@ -53,51 +57,95 @@ def batch_splits(settings: Settings, devices: int) -> tuple[Split, Split]:
     return Split.of("warmup.prompts", settings.warmup.prompts, 1, devices, micro_batch), split
 
 
-def open_base(
-    settings: Settings, workdir: Workdir, images: ImageOptions | None = None, compute: Compute | None = None
-) -> Pretrained:
-    """The model that the run starts from. What is set in `images` and `compute` overrides the run's."""
-    model = settings.model
+def open_base(settings: Settings, workdir: Workdir, compute: Compute, images: ImageOptions | None = None) -> Pretrained:
+    """The model that the run starts from. What is set in `images` overrides the run's."""
     overrides = {key: value for key, value in vars(images or ImageOptions()).items() if value is not None}
-    name = workdir.base if model.name == TINY else model.name
-    return open_pretrained(name, replace(model.images, **overrides), compute or model.compute)
+    return open_pretrained(_base_name(settings, workdir), replace(settings.model.images, **overrides), compute)
 
 
-def assemble(settings: Settings, workdir: Workdir, placement: DataParallel) -> tuple[Run, Weights]:
-    """The run, and the first values of its trainable weights."""
-    splits = batch_splits(settings, len(placement.devices))
-    if settings.model.name != TINY:
-        _check_memory(peek_config(settings.model.name), settings, placement)
-    task = create_task(settings.task)
-    base = None if settings.model.name == TINY else open_base(settings, workdir)
-    data = task.load()
+def _base_name(settings: Settings, workdir: Workdir) -> PathLike:
+    name = settings.model.name
+    return workdir.base if name == TINY or workdir.holds_base(name) else name
+
+
+@dataclass(frozen=True)
+class Inputs:
+    task: Task
+    data: TaskData
+    base: Pretrained
+    sizes: list[Bucket]
+    validation_sizes: list[Bucket]
+
+
+def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
+    """Fetches the model, builds the data and checks that they go together. No weight is loaded."""
+    name, compute = settings.model.name, settings.model.compute(jax.default_backend())
+    task = hosts.together(lambda: create_task(settings.task))
+    base = None if name == TINY else hosts.together(lambda: open_base(settings, workdir, compute))
+    hosts.on_lead(lambda: workdir.claim(name))
+    data = hosts.together(task.load)
     require(data.train and data.validation, "The task needs at least one training and one validation example.")
     if base is None:
-        if not workdir.holds_run():
-            texts = (text for example in data.train for text in (example.prompt, example.target))
-            create_tiny(workdir.claim_base(), texts, settings.model.tiny, settings.seed)
-        base = open_base(settings, workdir)
-
-    sizes, validation_sizes = (
-        measure(part, base.processor, settings.grpo.max_prompt_tokens) for part in (data.train, data.validation)
-    )
+        hosts.on_lead(lambda: _create_base(settings, workdir, data))
+        base = open_base(settings, workdir, compute)
     if settings.warmup.steps:
         _check_targets(data, base, settings.grpo.max_reply_tokens)
-    policy, trainable = load_policy(base, settings.model, settings.seed, placement)
-    workdir.begin(settings, {"model": base.fingerprint(), "data": _fingerprint(data)})
-    judge = Judge(task)
-    batcher = Batcher(data.train, sizes, settings.parallel.buckets, policy.processor, policy.config)
-    validate = Validator(data.validation, validation_sizes, policy, settings, judge)
+    limit = settings.grpo.max_prompt_tokens
+    return Inputs(task, data, base, *(measure(part, base.processor, limit) for part in (data.train, data.validation)))
+
+
+def prepare(config: Any, workdir: PathLike) -> None:
+    """Does the downloading and building that a run starts with. A workdir in a bucket gets a copy of the model."""
+    settings, folder = Settings.from_config(config), Workdir.at(workdir)
+    folder.check(settings)
+    with files.exclusive(folder.root):
+        base = gather_inputs(settings, folder).base
+        if is_remote(folder.root) and not folder.holds_base(settings.model.name):
+            base.copy_to(folder.base)
+
+
+def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
+    """The run, and the first values of its trainable weights."""
+    splits = batch_splits(settings, jax.device_count())
+    # From the config alone, so that a model that cannot fit is refused before it is fetched.
+    config = None if settings.model.name == TINY else peek_config(_base_name(settings, workdir))
+    placement = _place(settings, state_bytes(config, settings) if config else 0)
+    inputs = gather_inputs(settings, workdir)
+    base, data = inputs.base, inputs.data
+    fingerprints = {"model": base.fingerprint(), "data": _fingerprint(data)}
+    _require_alike(fingerprints | {"config": digest(settings.to_config())})
+    policy, trainable = load_policy(base, settings, placement)
+    hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
+    judge = Judge(inputs.task)
+    batcher = Batcher(data.train, inputs.sizes, settings.parallel.buckets, policy.processor, policy.config)
+    validate = Validator(data.validation, inputs.validation_sizes, policy, settings, judge)
     return Run(settings, base, policy, data.description, batcher, *splits, judge, validate), trainable
 
 
-def _check_memory(config: ModelConfig, settings: Settings, placement: DataParallel) -> None:
-    needed, limit = state_bytes(config, settings), placement.memory_limit()
+def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:
+    if not workdir.holds_run():
+        store.remove_folder(workdir.base)
+        texts = (text for example in data.train for text in (example.prompt, example.target))
+        with files.staged_folder(workdir.base, last="config.json") as folder:
+            create_tiny(folder, texts, settings.model.tiny, settings.seed)
+
+
+def _place(settings: Settings, state: int) -> Placement:
+    placement = choose_placement(settings.parallel.strategy, state, jax.devices())
+    needed, limit = state / (len(placement.devices) if placement.strategy == "fsdp" else 1), placement.memory_limit()
     if limit and needed > limit:
         raise UserError(
-            f"Training {settings.model.name} needs {needed / 1e9:.1f} GB on each device before activations, and "
-            f"these have {limit / 1e9:.1f} GB. Train adapters instead, with --config.model.lora_rank=16."
+            f"By {placement.describe()}, {settings.model.name} needs {needed / 1e9:.1f} GB on each device before "
+            f"activations, and these have {limit / 1e9:.1f} GB. Shard it over more, or set model.lora_rank."
         )
+    return placement
+
+
+def _require_alike(fingerprints: Json) -> None:
+    lead, *others = hosts.gather(fingerprints)
+    for host, own in enumerate(others, 1):
+        unlike = [name for name in lead if own[name] != lead[name]]
+        require(not unlike, f"Host {host} has another {' and '.join(unlike)} than host 0. Run one command on all.")
 
 
 def _check_targets(data: TaskData, base: Pretrained, limit: int) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 from oddgrid.grpo.losses import Objective
 from oddgrid.runtime.errors import require, unknown
 from oddgrid.runtime.files import Json
+from oddgrid.runtime.placement import STRATEGIES
 from oddgrid.vlm import Compute, ImageOptions, Lora, TinySize
+from oddgrid.vlm.flash import KERNELS, kernel_for
 
 TINY = "tiny"
 
@@ -26,6 +28,7 @@ class ModelSettings:
     name: str = TINY  # A hub name, a folder, or "tiny" for a new model of the size below.
     dtype: str = "float32"
     remat: bool = False
+    attention: str = "auto"  # The devices' flash kernel, or one of `flash.KERNELS`.
     train_vision: bool = True
     lora_rank: int = 0  # 0 trains the weights themselves.
     lora_alpha: float = 32.0
@@ -39,6 +42,8 @@ class ModelSettings:
             self.dtype in ("float32", "bfloat16"),
             f"model.dtype must be float32 or bfloat16, not {self.dtype!r}.",
         )
+        if self.attention not in ("auto", *KERNELS):
+            raise unknown("model.attention", self.attention, ["auto", *KERNELS])
         _at_least(0, "model.", self, "lora_rank", "lora_alpha", "min_pixels", "max_pixels")
         require(self.min_pixels <= (self.max_pixels or math.inf), "model.min_pixels is above model.max_pixels.")
 
@@ -46,9 +51,8 @@ class ModelSettings:
     def images(self) -> ImageOptions:
         return ImageOptions(self.min_pixels or None, self.max_pixels or None, self.split_images)
 
-    @property
-    def compute(self) -> Compute:
-        return Compute(self.dtype, self.remat)
+    def compute(self, platform: str) -> Compute:
+        return Compute(self.dtype, self.remat, kernel_for(platform) if self.attention == "auto" else self.attention)
 
     @property
     def lora(self) -> Lora | None:
@@ -97,6 +101,11 @@ class GrpoSettings:
             "grpo.stage_starts must be two rising shares, as in (0.2, 0.6).",
         )
 
+    @property
+    def stage_steps(self) -> list[int]:
+        """The first step of each stage."""
+        return [0, *(round(share * self.steps) for share in self.stage_starts)]
+
 
 @dataclass(frozen=True)
 class OptimizerSettings:
@@ -122,15 +131,14 @@ class OptimizerSettings:
 class ParallelSettings:
     strategy: str = "auto"
     micro_batch: int = 1  # Prompts on one device at a time, at most.
+    sample_batch: int = 8  # Likewise while decoding, which takes as long for a few as for one.
     validation_batch: int = 8  # Likewise.
     buckets: int = 8  # Prompt sizes to compile for, at most.
 
     def __post_init__(self) -> None:
-        require(
-            self.strategy in ("auto", "pmap"),
-            f"parallel.strategy must be auto or pmap, not {self.strategy!r}.",
-        )
-        _at_least(1, "parallel.", self, "micro_batch", "validation_batch", "buckets")
+        if self.strategy not in ("auto", *STRATEGIES):
+            raise unknown("parallel.strategy", self.strategy, ["auto", *STRATEGIES])
+        _at_least(1, "parallel.", self, "micro_batch", "sample_batch", "validation_batch", "buckets")
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,7 @@ class Settings:
 
     preset: str = ""
     seed: int = 0
+    profile_step: int = -1  # The GRPO step to record a profile of, if any.
     task: Json = field(default_factory=lambda: {"name": "oddgrid"})
     model: ModelSettings = field(default_factory=ModelSettings)
     warmup: WarmupSettings = field(default_factory=WarmupSettings)

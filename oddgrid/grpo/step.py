@@ -8,14 +8,17 @@ import jax
 import numpy as np
 
 from oddgrid.grpo.advantages import group_advantages
-from oddgrid.grpo.batching import MicroBatch, reply_bucket
+from oddgrid.grpo.batching import MicroBatch, decoded_together, reply_bucket
 from oddgrid.grpo.optimizer import grpo_optimizer, warmup_optimizer
 from oddgrid.grpo.policy import Policy
-from oddgrid.grpo.programs import Programs, Report, Rollout, TrainState
+from oddgrid.grpo.programs import Learning, Report, Rollout, Sampling, TrainState
 from oddgrid.grpo.settings import Settings
+from oddgrid.grpo.speed import Meter, step_flops
 from oddgrid.grpo.task import Example, Task
+from oddgrid.runtime import chips, hosts
 from oddgrid.runtime.errors import require
 from oddgrid.runtime.files import Json
+from oddgrid.runtime.threads import in_groups
 from oddgrid.vlm import PromptBatch, Replies
 from oddgrid.vlm.model import Weights
 
@@ -46,32 +49,42 @@ class WarmupStep:
 
     def __init__(self, policy: Policy, settings: Settings) -> None:
         self._policy, self._limit = policy, settings.grpo.max_reply_tokens
-        self._programs = Programs(policy.config, settings, warmup_optimizer(settings), policy.placement)
+        self._programs = Learning(policy.config, settings, warmup_optimizer(settings), policy.placement)
         self._encode = functools.lru_cache(maxsize=4096)(policy.processor.encode_reply)
 
     def start(self, trainable: Weights) -> TrainState:
         return TrainState(trainable, {}, self._programs.start(trainable))
 
+    def shapes(self, trainable: Weights) -> TrainState:
+        """What `start` would give, with nothing allocated."""
+        return self._programs.state_shapes(trainable, with_reference=False)
+
     def __call__(self, state: TrainState, updates: Updates) -> tuple[TrainState, Json]:
         """Donates `state`."""
         programs, frozen, split = self._programs, self._policy.frozen, self._policy.placement.split
         (batches,) = updates
+        targets = [[self._encode(example.target) for example in batch.examples] for batch in batches]
         so_far = programs.zeros(state.trainable)
-        for batch in batches:
-            so_far = programs.imitate(so_far, state.trainable, frozen, *split((batch.prompts, self._targets(batch))))
+        for batch, own, size in zip(
+            batches, targets, _agree([max(map(len, own)) for own in targets], self._limit), strict=True
+        ):
+            so_far = programs.imitate(so_far, state.trainable, frozen, *split((batch.prompts, _as_replies(own, size))))
         trainable, optimizer, report = programs.apply(state.trainable, state.optimizer, so_far)
         metrics = _update_metrics([report])
         return TrainState(trainable, {}, optimizer), {
             k: metrics[k] for k in ("loss", "entropy", "gradient_norm", "skipped_updates")
         }
 
-    def _targets(self, batch: MicroBatch) -> Replies:
-        targets = [self._encode(example.target) for example in batch.examples]
-        lengths = np.array([[len(target)] for target in targets], np.int32)
-        tokens = np.zeros((len(targets), 1, reply_bucket(lengths.max(), self._limit)), np.int32)
-        for row, target in zip(tokens[:, 0], targets, strict=True):
-            row[: len(target)] = target
-        return Replies(tokens, lengths, np.zeros(tokens.shape, np.float32))  # type: ignore[arg-type]
+
+def _as_replies(targets: Sequence[np.ndarray], size: int) -> Replies:
+    tokens = np.stack([np.pad(target, (0, size - len(target))) for target in targets])[:, None]
+    lengths = np.array([[len(target)] for target in targets], np.int32)
+    return Replies(tokens, lengths, np.zeros(tokens.shape, np.float32))  # type: ignore[arg-type]
+
+
+def _agree(longest: Sequence[int], limit: int) -> list[int]:
+    """Each micro-batch's reply bucket, from its longest reply on any host: all must run the same program."""
+    return [reply_bucket(max(lengths), limit) for lengths in zip(*hosts.gather(longest), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -81,78 +94,113 @@ class Experience:
     updates: Sequence[Sequence[tuple[PromptBatch, Rollout]]]
     metrics: Json
     samples: Sequence[Json]
+    meter: Meter
 
 
 class GrpoStep:
-    def __init__(self, policy: Policy, settings: Settings, judge: Judge) -> None:
+    def __init__(self, policy: Policy, settings: Settings, judge: Judge, longest: int) -> None:
+        """`longest` is the tokens of the largest bucket."""
+        config, placement = policy.config, policy.placement
         self._policy, self._settings, self._judge = policy, settings, judge
-        self._programs = Programs(policy.config, settings, grpo_optimizer(settings), policy.placement)
+        self._sampling = Sampling(config, settings, placement, policy.sampler_kind, longest)
+        self._learning = Learning(config, settings, grpo_optimizer(settings), placement)
+        self._peak_rate = chips.peak_rate(placement.own_devices[0], config.compute.dtype) * len(placement.devices)
 
     def start(self, trainable: Weights) -> TrainState:
-        reference = self._programs.copy_as_reference(trainable) if self._settings.objective.kl_weight else {}
-        return TrainState(trainable, reference, self._programs.start(trainable))
+        reference = self._learning.copy_as_reference(trainable) if self._settings.objective.kl_weight else {}
+        return TrainState(trainable, reference, self._learning.start(trainable))
+
+    def shapes(self, trainable: Weights) -> TrainState:
+        return self._learning.state_shapes(trainable, with_reference=bool(self._settings.objective.kl_weight))
 
     def explore(self, state: TrainState, updates: Updates, step: int) -> Experience:
         """Samples and judges every reply of the step, before any of its updates."""
-        programs, frozen, placement = self._programs, self._policy.frozen, self._policy.placement
-        batches = [batch for update in updates for batch in update]
-        prompts, sampled = [], []
-        for batch in batches:
-            own, places = placement.split((batch.prompts, batch.places))
-            if not self._settings.model.train_vision:
-                own = programs.see(state.trainable, frozen, own)
-            prompts.append(own)
-            sampled.append(programs.sample(state.trainable, frozen, own, places, np.int32(step)))
-        replies = [self._trim(placement.join(own)) for own in sampled]
+        batches, meter = [batch for update in updates for batch in update], Meter()
+        with meter.phase("sample"):
+            prompts, replies = self._sample(state, batches, step)
+            sizes = _agree([int(own.lengths.max()) for own in replies], self._settings.grpo.max_reply_tokens)
+            replies = [
+                Replies(r.tokens[..., :n], r.lengths, r.logp[..., :n]) for r, n in zip(replies, sizes, strict=True)
+            ]
+            examples = [example for batch in batches for example in batch.examples]
+            texts = [group for own in replies for group in self._texts(own)]
+            rewards, scores = self._judge(examples, texts)
+            advantages = jax.device_get(group_advantages(rewards))
+            rollouts = self._policy.placement.split(list(map(Rollout, replies, np.split(advantages, len(batches)))))
 
-        examples = [example for batch in batches for example in batch.examples]
-        texts = [group for own in replies for group in self._decode(own)]
-        rewards, scores = self._judge(examples, texts)
-        advantages = jax.device_get(group_advantages(rewards))
-        rollouts = placement.split(list(map(Rollout, replies, advantages.reshape(len(batches), -1, rewards.shape[1]))))
-
-        pairs, count = list(zip(prompts, rollouts, strict=True)), len(updates[0])
-        metrics = {
-            "reward": float(rewards.mean()),
-            "accuracy": float(scores.mean()),
-            "flat_groups": float(np.mean(~advantages.any(axis=1))),
-            "reply_tokens": float(np.mean([own.lengths for own in replies])),
+        means = {
+            "reward": rewards,
+            "accuracy": scores,
+            "flat_groups": ~advantages.any(axis=1),
+            "reply_tokens": [own.lengths for own in replies],
         }
         samples = [
-            {
-                "id": examples[0].id,
-                "target": examples[0].target,
-                "reply": text,
-                "reward": round(float(reward), 4),
-            }
+            {"id": examples[0].id, "target": examples[0].target, "reply": text, "reward": round(float(reward), 4)}
             for text, reward in zip(texts[0][:4], rewards[0], strict=False)
         ]
-        return Experience([pairs[start : start + count] for start in range(0, len(pairs), count)], metrics, samples)
+        own_means = [float(np.mean(values, dtype=float)) for values in means.values()]
+        all_means, all_work, all_samples = zip(
+            *hosts.gather([own_means, self._work(batches, replies), samples]), strict=True
+        )
+        meter.tokens, meter.flops, meter.padded_flops = np.sum(all_work, axis=0).tolist()
+        metrics = dict(zip(means, np.mean(all_means, axis=0).tolist(), strict=True))  # Hosts have equal shares.
+        pairs = in_groups(list(zip(prompts, rollouts, strict=True)), len(updates[0]))
+        return Experience(pairs, metrics, all_samples[0], meter)
 
     def learn(self, state: TrainState, experience: Experience) -> tuple[TrainState, Json]:
         """Makes the step's updates. Donates `state`."""
-        programs, frozen, reports = self._programs, self._policy.frozen, []
+        programs, frozen, meter, reports = self._learning, self._policy.frozen, experience.meter, []
         trainable, reference, optimizer = state
         for number, batches in enumerate(experience.updates):
-            so_far = programs.zeros(trainable)
-            for prompts, rollout in batches:
-                reference_logp = programs.score(reference, frozen, prompts, rollout.replies) if reference else None
-                so_far = programs.reinforce(
-                    so_far, trainable, frozen, prompts, rollout, reference_logp, np.bool(number == 0)
-                )
-            trainable, optimizer, report = programs.apply(trainable, optimizer, so_far)
-            reports.append(report)
-        return TrainState(trainable, reference, optimizer), _update_metrics(reports)
+            with meter.phase("reference"):
+                anchors = [
+                    programs.score(reference, frozen, p, own.replies) if reference else None for p, own in batches
+                ]
+                jax.block_until_ready(anchors)
+            with meter.phase("update"):
+                so_far = programs.zeros(trainable)
+                for (prompts, rollout), anchor in zip(batches, anchors, strict=True):
+                    so_far = programs.reinforce(
+                        so_far, trainable, frozen, prompts, rollout, anchor, np.bool(number == 0)
+                    )
+                trainable, optimizer, report = programs.apply(trainable, optimizer, so_far)
+                del so_far  # Or the next update's would be allocated beside it.
+                reports.append(jax.device_get(report))
+        return TrainState(trainable, reference, optimizer), _update_metrics(reports) | meter.metrics(self._peak_rate)
 
-    def _trim(self, replies: Replies) -> Replies:
-        size = reply_bucket(int(replies.lengths.max()), self._settings.grpo.max_reply_tokens)
-        return Replies(replies.tokens[..., :size], replies.lengths, replies.logp[..., :size])
+    def _sample(
+        self, state: TrainState, batches: Sequence[MicroBatch], step: int
+    ) -> tuple[list[PromptBatch], list[Replies]]:
+        """Each micro-batch's prompts on the devices, and its replies on the host."""
+        programs, placement = self._sampling, self._policy.placement
+        weights = self._policy.sampler_weights(state.trainable)
+        prompts = placement.split([batch.prompts for batch in batches])
+        if not self._settings.model.train_vision:
+            prompts = [programs.see(weights, own) for own in prompts]
+        micro_batch, replies = len(batches[0].places) // len(placement.own_devices), []
+        together = decoded_together(len(batches), micro_batch, self._settings.parallel.sample_batch)
+        for group in in_groups(range(len(batches)), together):
+            prefixes = [programs.prefill(weights, prompts[index]) for index in group]
+            places = placement.split([batches[index].places for index in group])
+            # Waiting for each group keeps one group's caches in memory at a time.
+            replies += placement.join(programs.decode(weights, prefixes, places, np.int32(step)))
+            del prefixes
+        return prompts, replies
 
-    def _decode(self, replies: Replies) -> list[list[str]]:
+    def _texts(self, replies: Replies) -> list[list[str]]:
         return [
             [self._policy.processor.decode(tokens[:length]) for tokens, length in zip(*group, strict=True)]
             for group in zip(replies.tokens, replies.lengths, strict=True)
         ]
+
+    def _work(self, batches: Sequence[MicroBatch], replies: Sequence[Replies]) -> list[float]:
+        """This host's tokens, FLOPs, and FLOPs with padding."""
+        flops, work = functools.partial(step_flops, self._policy.config, self._settings), np.zeros(3)
+        for batch, own in zip(batches, replies, strict=True):
+            padded = flops(batch.bucket, [own.tokens.shape[2]] * own.tokens.shape[1])
+            for size, lengths in zip(batch.sizes, own.lengths.tolist(), strict=True):
+                work += size.tokens + sum(lengths), flops(size, lengths), padded
+        return work.tolist()
 
 
 def _update_metrics(reports: Sequence[Report]) -> Json:

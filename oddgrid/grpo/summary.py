@@ -4,9 +4,22 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
+from etils import epath
 
+from oddgrid.evaluation.page import Picture, write_page
+from oddgrid.grpo.settings import Settings
+from oddgrid.runtime import files
 from oddgrid.runtime.files import Json
 from oddgrid.runtime.terminal import Table
+
+
+def write_report(folder: epath.Path, settings: Settings, rows: Sequence[Json], description: str) -> Table:
+    """Writes `curve.png` and `report.html`, and returns the closing table."""
+    table, curve = before_and_after(rows, description), learning_curve(rows)
+    files.write_atomically(folder / "curve.png", curve)
+    sections = [table, Picture("Learning curve", curve)]
+    write_page(folder / "report.html", f"Training {settings.model.name}", sections, settings=settings.to_config())
+    return table
 
 
 def phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from etils import epath
 
 from oddgrid.grpo.settings import Settings
-from oddgrid.runtime import files
+from oddgrid.runtime import files, store
 from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.paths import PathLike
 
 FORMAT_VERSION = 1
 
 # These change how a run is computed or stored, and not what it computes.
-_MAY_CHANGE = ("parallel.", "checkpoint.", "model.remat", "task.data_dir")
+_MAY_CHANGE = ("parallel.", "checkpoint.", "model.remat", "model.attention", "task.data_dir", "profile_step")
 
 
 def fixed_keys(settings: Settings) -> Json:
@@ -26,13 +27,17 @@ class Workdir:
 
     @classmethod
     def at(cls, path: PathLike) -> "Workdir":
-        require(not files.is_remote(path), f"{path}: a workdir must be a local folder.")
         return cls(files.resolve(path))
 
     @property
     def base(self) -> epath.Path:
-        """Where a new tiny model is kept."""
+        """Where a new tiny model is kept, or the copy of a model that `--prepare` made in a bucket."""
         return self.root / "base"
+
+    @property
+    def data(self) -> epath.Path:
+        """The default place for prepared data, if the workdir is in a bucket."""
+        return self.root / "data"
 
     @property
     def checkpoints(self) -> epath.Path:
@@ -47,13 +52,22 @@ class Workdir:
         return self.root / "config.json"
 
     @property
-    def _base_mark(self) -> epath.Path:
-        return self.root / ".base-is-ours"
+    def _mark(self) -> epath.Path:
+        return self.root / ".prepared"
 
-    def claim_base(self) -> epath.Path:
-        """`base`, marked so that a run which fails before it begins can be started again in this folder."""
-        self._base_mark.touch()
-        return self.base
+    def claim(self, model: str) -> None:
+        """Marks `base` and `data` as ours, so that a run can begin in this folder after they are made."""
+        if self.holds_run():
+            return
+        if not self.holds_base(model):
+            store.remove_folder(self.base)
+        files.write_atomically(self._mark, model)
+
+    def holds_base(self, model: str) -> bool:
+        return (self.base / "config.json").exists() and self._mark.exists() and self._mark.read_text() == model
+
+    def holds_export(self) -> bool:
+        return (self.export / "config.json").exists()
 
     def holds_run(self) -> bool:
         """False also for a model folder, which has a config.json of another kind."""
@@ -67,7 +81,9 @@ class Workdir:
     def check(self, settings: Settings) -> None:
         """Refuses a folder that holds anything but this run."""
         if not self.holds_run():
-            others = set(files.visible_names(self.root)) - ({self.base.name} if self._base_mark.exists() else set())
+            others = set(files.visible_names(self.root)) - (
+                {self.base.name, self.data.name} if self._mark.exists() else set()
+            )
             require(
                 not others,
                 f"{self.root} holds other files ({files.describe_contents(self.root)}). Choose another --workdir.",

@@ -1,3 +1,3 @@
-"""Devices, checkpoints, metric writers and files. Internal: only `oddgrid.UserError` is public."""
+"""Devices, checkpoints, metric writers and files. Internal: only its exceptions are public, in `oddgrid`."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The one exception that means "fix your input" rather than "report a bug"."""
+"""The exceptions that mean something other than "report a bug"."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """Bad input. The message names the file, record and cause; commands print it without a traceback."""
+
+
+class Stopped(Exception):
+    """A run was asked to stop by SIGTERM, and has saved its state."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -14,25 +13,24 @@ from typing import Any
 import filelock
 from etils import epath
 
+from oddgrid.runtime import store
 from oddgrid.runtime.errors import UserError, first_line, require
+from oddgrid.runtime.paths import PathLike, is_remote
 
-PathLike = str | os.PathLike[str]
 Json = dict[str, Any]
 
 
-def is_remote(path: PathLike) -> bool:
-    """Whether the path is in an object store, which has no append, lock or folder rename."""
-    return "://" in os.fspath(path)
-
-
 def resolve(path: PathLike) -> epath.Path:
-    """An absolute path, with `~` expanded."""
-    return epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())
+    """An absolute path, with `~` expanded; or a remote one, ready for use."""
+    if is_remote(path):
+        store.connect(path)
+        return epath.Path(path)
+    return epath.Path(Path(path).expanduser().resolve())
 
 
 def read_bytes(path: PathLike) -> bytes:
     try:
-        return epath.Path(path).read_bytes()
+        return (resolve(path) if is_remote(path) else store.local_file(path)).read_bytes()
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or first_line(error)}).") from error
 
@@ -87,10 +85,10 @@ def read_records(path: PathLike) -> list[tuple[str, Json]]:
 def write_atomically(path: PathLike, content: str | bytes) -> None:
     """Replaces the file in one step, so that a reader sees the old content or the new."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    epath.Path(path).parent.mkdir(parents=True, exist_ok=True)
     if is_remote(path):
-        epath.Path(path).write_bytes(data)  # An object appears only when its upload completes.
+        resolve(path).write_bytes(data)  # An object appears only when its upload completes.
         return
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -98,6 +96,8 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error.strerror}).") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -108,12 +108,6 @@ def write_json(path: PathLike, value: Any) -> None:
 
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
-
-
-def digest(value: Any) -> str:
-    """A short, stable fingerprint of bytes or of anything that JSON can hold."""
-    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
-    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def visible_names(folder: PathLike) -> list[str]:
@@ -154,8 +148,17 @@ def check_version(document: Mapping[str, Any], supported: int, path: PathLike) -
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder to fill, which takes the place of `folder` only if the block succeeds."""
+def staged_folder(path: PathLike, *, last: str = "") -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of `path` only if the block succeeds.
+
+    A remote folder fills file by file, and is complete once it has the file named `last`.
+    """
+    if is_remote(path):
+        require(not (last and (resolve(path) / last).exists()), f"{path} is not empty. Choose another folder.")
+        with store.uploading(path, last=last) as staging:
+            yield staging
+        return
+    folder = Path(path).expanduser().resolve()
     require(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty. Choose another folder.")
     staging = folder.with_name(f".{folder.name}.partial")
     with exclusive(staging):

@@ -2,13 +2,17 @@
 
 import json
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
 from etils import epath
 
 from oddgrid.runtime.errors import UserError
-from oddgrid.runtime.files import Json, PathLike, is_remote, json_lines, write_atomically
+from oddgrid.runtime.files import Json, json_lines, write_atomically
+from oddgrid.runtime.paths import PathLike, is_remote
+
+_SECONDS_BETWEEN_UPLOADS = 30
 
 
 def read_journal(path: PathLike) -> list[Json]:
@@ -26,20 +30,36 @@ def read_journal(path: PathLike) -> list[Json]:
 
 
 class Journal:
-    """Appends to a file that starts with the given rows."""
+    """Appends to a file that starts with the given rows. A remote file is uploaded whole, now and then."""
 
     def __init__(self, path: PathLike, rows: Iterable[Json] = ()) -> None:
         self._path = path
         self.rows = list(rows)
-        write_atomically(path, json_lines(self.rows))
+        self._rewrite()
 
     def extend(self, rows: Iterable[Json]) -> None:
-        rows = list(rows)
         self.rows += rows
+        if not is_remote(self._path) or time.monotonic() - self._rewritten >= _SECONDS_BETWEEN_UPLOADS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Afterwards every row is stored."""
+        if self._stored == len(self.rows):
+            return
         if is_remote(self._path):
-            write_atomically(self._path, json_lines(self.rows))
-        else:
+            self._rewrite()
+            return
+        try:
             with Path(self._path).open("a", encoding="utf-8", newline="\n") as file:
-                file.write(json_lines(rows))
+                file.write(json_lines(self.rows[self._stored :]))
                 file.flush()
                 os.fsync(file.fileno())  # Or a checkpoint could outlive the rows before it.
+        except OSError as error:
+            raise UserError(
+                f"{self._path}: cannot be written ({error.strerror}). Its earlier rows are whole."
+            ) from error
+        self._stored = len(self.rows)
+
+    def _rewrite(self) -> None:
+        write_atomically(self._path, json_lines(self.rows))
+        self._stored, self._rewritten = len(self.rows), time.monotonic()

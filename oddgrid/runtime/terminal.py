@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import rich.box
 import rich.console
@@ -27,8 +29,17 @@ class Table:
     notes: Sequence[str] = ()
 
 
+_muted = threading.Event()
+
+
+def mute() -> None:
+    """For all hosts but one, whose output would be merged with it. Errors are still shown."""
+    _muted.set()
+
+
 def _console(stderr: bool = False, width: int | None = None) -> rich.console.Console:
-    return rich.console.Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    return rich.console.Console(stderr=stderr, width=width, quiet=_muted.is_set(), **plain)
 
 
 def printable(text: str) -> str:
@@ -42,6 +53,10 @@ def say(text: str, *, stderr: bool = False) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}", stderr=True)
+
+
+def error(text: str) -> None:
+    print(f"error: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def show(table: Table) -> None:

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,6 +12,11 @@ Result = TypeVar("Result")
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_groups(items: Sequence[Item], size: int) -> list[list[Item]]:
+    """Consecutive groups, of which the last may be short."""
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 def map_ahead(

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from oddgrid.vlm.flash import Pattern, flash_attention
+
 # Finite, so that a row of padding, which may see nothing, gives no NaN.
 _HIDDEN = -1e30
 # Queries are attended this many at a time, which keeps memory linear in the sequence's length.
@@ -22,8 +24,11 @@ def self_attention(
     *,
     causal: bool = False,
     segments: Int[Array, "batch length"] | None = None,
+    kernel: str = "plain",
 ) -> Float[Array, "batch length heads width"]:
     """Grouped-query attention. With `segments`, a position sees only those of its own segment."""
+    if (out := flash_attention(q, k, v, Pattern(causal), segments, kernel)) is not None:
+        return out
     batch, length, key_heads, width = k.shape
     # One row per key head of each sequence, with the queries of its group end to end.
     queries, keys, values = (x.swapaxes(1, 2).reshape(batch * key_heads, -1, width) for x in (q * width**-0.5, k, v))
@@ -98,3 +103,25 @@ def reply_attention(
     out = jnp.einsum("phrgqk,phkd->prqhgd", weights[..., :length], prompt_v)
     out += jnp.einsum("phrgqk,prkhd->prqhgd", weights[..., length:], reply_v)
     return out.reshape(q.shape)
+
+
+def shared_prompt_attention(
+    q: Float[Array, "prompts row heads width"],
+    k: Float[Array, "prompts row key_heads width"],
+    v: Float[Array, "prompts row key_heads width"],
+    prompt_visible: Bool[Array, "prompts length"],
+    tokens: int,
+    kernel: str = "plain",
+) -> Float[Array, "prompts row heads width"]:
+    """Causal attention over rows that each hold a padded prompt, and then its replies of `tokens` tokens."""
+    count, length = prompt_visible.shape
+    real = jnp.pad(prompt_visible, ((0, 0), (0, q.shape[1] - length)), constant_values=True).astype(jnp.int32)
+    if (out := flash_attention(q, k, v, Pattern(causal=True, prompt=length, reply=tokens), real, kernel)) is not None:
+        return out
+    prompt_q, prompt_k, prompt_v = (x[:, :length] for x in (q, k, v))
+    own_q, own_k, own_v = (x[:, length:].reshape(count, -1, tokens, *x.shape[2:]) for x in (q, k, v))
+    within = self_attention(prompt_q, prompt_k, prompt_v, causal=True)
+    after = reply_attention(
+        own_q, as_prompt_kv(prompt_k, prompt_v), prompt_visible, (own_k, own_v), jnp.tri(tokens, dtype=bool)
+    )
+    return jnp.concatenate([within, after.reshape(count, -1, *q.shape[2:])], axis=1)

@@ -50,6 +50,7 @@ class Compute:
 
     dtype: str = "float32"
     remat: bool = False
+    attention: str = "plain"  # Or a flash kernel: "splash" (TPU), "cudnn" (GPU) or "interpret" (splash, emulated).
 
 
 @dataclass(frozen=True)

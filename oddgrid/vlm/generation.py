@@ -1,6 +1,7 @@
 """Batched decoding with a KV cache, in which the replies to one prompt share its keys and values."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from oddgrid.runtime.sharding import any_in_lockstep
 from oddgrid.vlm.attention import as_prompt_kv, reply_attention, self_attention
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
@@ -24,6 +26,20 @@ class Replies:
     tokens: Int[Array, "prompts replies tokens"]  # Zeros after the end.
     lengths: Int[Array, "prompts replies"]  # The stop token included.
     logp: Float[Array, "prompts replies tokens"]
+
+
+@struct.dataclass
+class Prefix:
+    """All that decoding needs of its prompts."""
+
+    cache: Cache
+    lengths: Int[Array, " prompts"]
+    last_token: Int[Array, " prompts"]
+    last_position: Int[Array, " prompts"]
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Prefix"]) -> "Prefix":
+        return jax.tree.map(lambda *own: jnp.concatenate(own, axis=int(own[0].ndim > 1)), *parts)
 
 
 class _Loop(NamedTuple):
@@ -44,14 +60,38 @@ def generate(
     temperature: float = 1.0,
 ) -> Replies:
     """Samples one reply per key, or without keys the greedy reply. Stops when every reply has."""
-    config = model.config
     # Cast once, not at every token.
-    model = jax.tree.map(lambda weight: weight.astype(config.compute.dtype), model)
-    shape = (len(prompts.tokens), 1) if keys is None else keys.shape
-    prompt_cache = _prefill(model, prompts)
+    model = jax.tree.map(lambda weight: weight.astype(model.config.compute.dtype), model)
+    return decode(model, prefill(model, prompts), keys, max_tokens=max_tokens, temperature=temperature)
+
+
+@jax.named_scope("prefill")
+def prefill(model: VLM, prompts: PromptBatch, length: int = 0) -> Prefix:
+    """Reads the prompts. Prefixes of one `length` can be decoded together, whatever their prompts' buckets."""
+
+    def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
+        cache = tuple(
+            jax.lax.dynamic_update_slice(old, new[None], (layer, 0, 0, 0, 0))
+            for old, new in zip(cache, as_prompt_kv(k, v), strict=True)
+        )
+        return self_attention(q, k, v, causal=True, kernel=model.config.compute.attention), cache
+
+    embedded, deepstack = model.embed(prompts)
+    count, own_length = prompts.tokens.shape
+    empty = jax.vmap(as_prompt_kv)(*_empty_cache(model, count, max(length, own_length)))
+    cache = model.decoder(embedded, prompts.positions, attend, empty, deepstack)[1]
+    return Prefix(cache, prompts.lengths, prompts.last_token, prompts.last_position)
+
+
+@jax.named_scope("decode")
+def decode(
+    model: VLM, prefix: Prefix, keys: Key[Array, "prompts replies"] | None, *, max_tokens: int, temperature: float
+) -> Replies:
+    config = model.config
+    shape = (len(prefix.lengths), 1) if keys is None else keys.shape
 
     def advance(loop: _Loop) -> _Loop:
-        hidden, cache = _decode(model, prompts, prompt_cache, loop)
+        hidden, cache = _next_state(model, prefix, loop)
         logp = model.log_probabilities(hidden, temperature)
         token = logp.argmax(axis=-1) if keys is None else _draw(keys, loop.step, logp)
         chosen = jnp.take_along_axis(logp, token[..., None], axis=-1)[..., 0]
@@ -64,12 +104,12 @@ def generate(
         return _Loop(loop.step + 1, token, running, replies, cache)
 
     def unfinished(size: int, loop: _Loop) -> Bool[Array, ""]:
-        return (loop.step < size) & loop.running.any()
+        return (loop.step < size) & any_in_lockstep(loop.running.any(), model)
 
     tokens = jnp.zeros((*shape, max_tokens), jnp.int32)
     loop = _Loop(
         step=jnp.int32(0),
-        last=jnp.broadcast_to(prompts.last_token[:, None], shape),
+        last=jnp.broadcast_to(prefix.last_token[:, None], shape),
         running=jnp.ones(shape, bool),
         replies=Replies(tokens, tokens[..., 0], tokens.astype(jnp.float32)),
         cache=_empty_cache(model, *shape, 0),
@@ -87,21 +127,9 @@ def _empty_cache(model: VLM, *shape: int) -> Cache:
     return zeros, zeros
 
 
-@jax.named_scope("prefill")
-def _prefill(model: VLM, prompts: PromptBatch) -> Cache:
-    def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
-        cache = tuple(old.at[layer].set(new) for old, new in zip(cache, as_prompt_kv(k, v), strict=True))
-        return self_attention(q, k, v, causal=True), cache
-
-    embedded, deepstack = model.embed(prompts)
-    empty = jax.vmap(as_prompt_kv)(*_empty_cache(model, *prompts.tokens.shape))
-    return model.decoder(embedded, prompts.positions, attend, empty, deepstack)[1]
-
-
-@jax.named_scope("decode")
-def _decode(model: VLM, prompts: PromptBatch, prompt_cache: Cache, loop: _Loop) -> tuple[Array, Cache]:
+def _next_state(model: VLM, prefix: Prefix, loop: _Loop) -> tuple[Array, Cache]:
     """One token of every reply. A prompt's replies lie along the decoder's sequence axis."""
-    prompt_visible = jnp.arange(prompts.tokens.shape[1]) < prompts.lengths[:, None]
+    prompt_visible = jnp.arange(prefix.cache[0].shape[-1]) < prefix.lengths[:, None]
     reply_visible = jnp.arange(loop.cache[0].shape[3])[None] <= loop.step
 
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
@@ -109,10 +137,10 @@ def _decode(model: VLM, prompts: PromptBatch, prompt_cache: Cache, loop: _Loop) 
             jax.lax.dynamic_update_slice(old, new[None, :, :, None], (layer, 0, 0, loop.step, 0, 0))
             for old, new in zip(cache, (k, v), strict=True)
         )
-        prompt_kv, reply_kv = ((whole[0][layer], whole[1][layer]) for whole in (prompt_cache, cache))
+        prompt_kv, reply_kv = ((whole[0][layer], whole[1][layer]) for whole in (prefix.cache, cache))
         return reply_attention(q[:, :, None], prompt_kv, prompt_visible, reply_kv, reply_visible)[:, :, 0], cache
 
-    positions = jnp.broadcast_to((prompts.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))
+    positions = jnp.broadcast_to((prefix.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))
     return model.decoder(model.decoder.embed(loop.last), positions, attend, loop.cache)
 
 

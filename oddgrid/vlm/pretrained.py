@@ -11,18 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from oddgrid.runtime import hub
+from oddgrid.runtime import hub, store
 from oddgrid.runtime.errors import UserError, first_line, require
-from oddgrid.runtime.files import (
-    Json,
-    PathLike,
-    describe_contents,
-    digest,
-    read_object,
-    read_text,
-    staged_folder,
-    write_json,
-)
+from oddgrid.runtime.files import Json, describe_contents, read_object, read_text, staged_folder, write_json
+from oddgrid.runtime.paths import PathLike, digest
 from oddgrid.vlm.config import Compute, ModelConfig
 from oddgrid.vlm.family import ImageOptions
 from oddgrid.vlm.lora import merge_lora
@@ -62,8 +54,15 @@ class Pretrained:
 
     def export(self, model: VLM, folder: PathLike) -> None:
         """Writes a model made from this one, with its adapters merged, as a folder that transformers loads."""
-        with staged_folder(Path(folder).resolve()) as partial:
+        with staged_folder(folder, last="config.json") as partial:
             self._write(model, partial)
+
+    def copy_to(self, folder: PathLike) -> None:
+        """Copies the checkpoint as it is."""
+        small = [path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)]
+        with staged_folder(folder, last="config.json") as partial:
+            for source in [*small, *weight_files(self.folder)]:
+                shutil.copyfile(source, partial / source.name)
 
     def _write(self, model: VLM, partial: Path) -> None:
         for pattern in _SMALL_FILES:
@@ -116,7 +115,8 @@ def _naming(name: PathLike) -> Iterator[None]:
 
 
 def _locate(given: PathLike, patterns: list[str]) -> Path:
-    name, folder = str(given), Path(given).expanduser()
+    name = str(given)
+    folder = store.local_folder(given, later=lambda file: not any(map(file.match, patterns)))
     if folder.is_dir():
         return folder
     require(not folder.exists(), f"{name} is a file. Give the folder that holds config.json and the weights.")

@@ -88,7 +88,7 @@ class QwenImageRules:
     token_side: int
     min_pixels: int
     max_pixels: int
-    resample: Image.Resampling
+    resample: Image.Resampling = Image.Resampling.BICUBIC
     placeholder: str = "<|image_pad|>"
 
     def layout(self, size: Size) -> tuple[str, list[Size]]:

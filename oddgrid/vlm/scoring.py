@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from oddgrid.vlm.attention import as_prompt_kv, reply_attention, self_attention
+from oddgrid.vlm.attention import shared_prompt_attention
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
 
@@ -30,13 +30,7 @@ def reply_states(
     prompt_visible = jnp.arange(length) < prompts.lengths[:, None]
 
     def attend(q: Array, k: Array, v: Array, cache: None, _: Array) -> tuple[Array, None]:
-        prompt_q, prompt_k, prompt_v = (x[:, :length] for x in (q, k, v))
-        own_q, own_k, own_v = (x[:, length:].reshape(count, group, tokens, *x.shape[2:]) for x in (q, k, v))
-        within = self_attention(prompt_q, prompt_k, prompt_v, causal=True)
-        after = reply_attention(
-            own_q, as_prompt_kv(prompt_k, prompt_v), prompt_visible, (own_k, own_v), jnp.tri(tokens, dtype=bool)
-        )
-        return jnp.concatenate([within, after.reshape(count, -1, *q.shape[2:])], axis=1), cache
+        return shared_prompt_attention(q, k, v, prompt_visible, tokens, model.config.compute.attention), cache
 
     embedded, deepstack = model.embed(prompts)
     hidden, _ = model.decoder(

@@ -33,7 +33,7 @@ class VisionLayers(nnx.Module):
         vision = config.vision
         stack, width = (vision.layers,), vision.width
         lora = config.lora if config.lora and config.lora.vision else None
-        self.heads = vision.heads
+        self.heads, self.attention = vision.heads, config.compute.attention
         self.attention_norm = LayerNorm(width, vision.norm_epsilon, stack)
         self.qkv = Linear(width, 3 * width, stack, bias=True, lora=lora)
         self.out = Linear(width, width, stack, bias=True, lora=lora)
@@ -51,5 +51,5 @@ class VisionLayers(nnx.Module):
         q, k, v = jnp.split(qkv, 3, axis=2)
         if turn is not None:
             q, k = rotate(q, turn), rotate(k, turn)
-        x += self.out(self_attention(q, k, v, segments=segments).reshape(x.shape))
+        x += self.out(self_attention(q, k, v, segments=segments, kernel=self.attention).reshape(x.shape))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))

@@ -106,7 +106,7 @@ def test_an_unreachable_hub_gets_one_message(tmp_path):
         environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         command = [sys.executable, ROOT / "train.py", CONFIG, "--config.model.name=nobody/nothing"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    (line,) = done.stderr.splitlines()
+    (line,) = (line for line in done.stderr.splitlines() if "libtpu" not in line)  # It prints a tip on import.
     assert done.returncode == 1 and "'nobody/nothing'" in line and "could not be fetched" in line
 
 
@@ -118,5 +118,5 @@ def test_a_mistake_in_a_config_file_is_named_with_its_line(tmp_path, capsys):
 
 
 def test_a_model_that_cannot_fit_is_refused_before_the_data_is_built(tiny_folder, capsys, monkeypatch):
-    monkeypatch.setattr("oddgrid.runtime.placement.DataParallel.memory_limit", lambda self: 1000)
+    monkeypatch.setattr("oddgrid.runtime.chips.memory", lambda device: 1000)
     assert "GB on each device" in refusal(capsys, train.main, f"{CONFIG}:paper", f"--config.model.name={tiny_folder}")

@@ -104,3 +104,11 @@ def test_a_jax_model_replies_the_same_in_any_batch(tiny):
     assert replies == [model.answer([request])[0] for request in requests]
     assert len({reply.text for reply in replies}) > 1 and max(reply.reply_tokens for reply in replies) == 6
     assert model.settings["images"]["size"] == {"shortest_edge": 64, "longest_edge": 16384}
+
+
+def test_a_model_too_large_for_a_device_is_sharded_and_replies_the_same(tiny, monkeypatch):
+    requests = [Request("Which one is odd?"[n:], (noise_image(16, 24, n),), 6) for n in range(4)]
+    whole = JaxModel.load(tiny, "tiny").answer(requests)
+    monkeypatch.setattr("oddgrid.runtime.chips.memory", lambda device: 500_000)
+    model = JaxModel.load(tiny, "tiny")
+    assert model.placement.strategy == "fsdp" and model.answer(requests) == whole

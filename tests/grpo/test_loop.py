@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 
 from oddgrid import UserError
-from oddgrid.grpo import Settings, loop, train
+from oddgrid.grpo import Settings, loop, speed, train
 from oddgrid.grpo.trained import load_trained
 from oddgrid.grpo.workdir import Workdir
 from oddgrid.runtime.metrics import Metrics
@@ -24,7 +24,7 @@ def config(**changes):
 
 
 def timeless(workdir):
-    return [{k: v for k, v in row.items() if k != "seconds"} for row in read_rows(workdir / "metrics.jsonl")]
+    return [{k: v for k, v in row.items() if k not in speed.TIMED} for row in read_rows(workdir / "metrics.jsonl")]
 
 
 def test_an_interrupted_run_ends_as_an_uninterrupted_one(tmp_path, monkeypatch):

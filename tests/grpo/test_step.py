@@ -5,27 +5,27 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from oddgrid.grpo import Settings
+from oddgrid.grpo import Settings, speed
 from oddgrid.grpo.batching import Batcher, Split, measure
 from oddgrid.grpo.policy import load_policy
 from oddgrid.grpo.step import GrpoStep, Judge
-from oddgrid.runtime.placement import DataParallel
+from oddgrid.runtime.placement import STRATEGIES, Kind
 from oddgrid.vlm import open_pretrained
 from tests.grpo.tasks import Lengths
 
 
 class Trainer:
-    def __init__(self, folder, devices=1, micro_batch=8, updates=1, buckets=1, **sections):
+    def __init__(self, folder, devices=1, micro_batch=8, updates=1, buckets=1, strategy="pmap", **sections):
         grpo = {"prompts": 8 * updates, "updates": updates, "max_reply_tokens": 12, "temperature": 0.7}
         settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
-        base = open_pretrained(folder, compute=settings.model.compute)
+        base = open_pretrained(folder, compute=settings.model.compute("cpu"))
         # Many stop tokens, so that replies end at uneven lengths.
         base = dataclasses.replace(base, config=dataclasses.replace(base.config, stop_tokens=tuple(range(20, 60))))
-        self.policy, trainable = load_policy(base, settings.model, 0, DataParallel(jax.devices()[:devices]))
+        self.policy, trainable = load_policy(base, settings, STRATEGIES[strategy](jax.devices()[:devices]))
         examples = Lengths().load().train
         self.batcher = Batcher(examples, measure(examples, base.processor, 99), buckets, base.processor, base.config)
         self.split = Split.of("prompts", 8 * updates, updates, devices, micro_batch)
-        self.grpo = GrpoStep(self.policy, settings, Judge(Lengths()))
+        self.grpo = GrpoStep(self.policy, settings, Judge(Lengths()), self.batcher.buckets[-1].tokens)
         self.initial = jax.tree.map(np.array, trainable)
         self.state = self.grpo.start(trainable)
 
@@ -36,15 +36,25 @@ class Trainer:
     def step(self, step):
         experience = self.explore(step)
         self.state, metrics = self.grpo.learn(self.state, experience)
-        return experience.metrics | metrics
+        return {key: value for key, value in (experience.metrics | metrics).items() if key not in speed.TIMED}
 
     def moved(self):
         return {name for name, weight in self.initial.items() if (weight != self.state.trainable[name]).any()}
 
 
-def test_one_device_and_four_make_the_same_update(tiny_folder):
+@pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
+def test_one_device_and_four_make_the_same_update(tiny_folder, strategy, monkeypatch):
     options = {"updates": 2, "objective": {"clip_low": 0.999, "clip_high": 1.001}, "grpo": {"learning_rate": 1e-4}}
-    one, four = Trainer(tiny_folder, **options), Trainer(tiny_folder, devices=4, micro_batch=1, **options)
+    # Too little memory for a gathered copy, so that FSDP decodes from shards. tests/pods has the other way.
+    monkeypatch.setattr("oddgrid.runtime.chips.memory", lambda device: 1)
+    one = Trainer(tiny_folder, **options)
+    four = Trainer(tiny_folder, devices=4, micro_batch=1, strategy=strategy, **options)
+    assert four.policy.sampler_kind is Kind.SHARED
+    for part in (four.state.trainable, four.state.reference, four.state.optimizer[1][0].nu):
+        held = sum(weight.addressable_shards[0].data.size for weight in part.values())
+        assert held / sum(weight.size for weight in part.values()) == pytest.approx(
+            0.25 if strategy == "fsdp" else 1, abs=0.02
+        )
     assert len(np.unique(four.explore(0).updates[0][0][1].replies.lengths)) > 3
     same = four.batcher.updates([0] * 16, four.split)
     rollouts = [rollout for step in (0, 1) for _, rollout in four.grpo.explore(four.state, same, step).updates[0]]
@@ -71,8 +81,8 @@ def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_fold
     jax.monitoring.register_event_duration_secs_listener(count)
     rows = [trainer.step(step) for step in range(8)]
     jax.monitoring.unregister_event_duration_listener(count)
-    # Sample, score and reinforce for each bucket; zeros and apply; and, unless known already, reward and advantages.
-    assert 8 <= len(compiled) <= 10
+    # Prefill, score and reinforce for each bucket; decode, zeros and apply; and perhaps reward and advantages.
+    assert 9 <= len(compiled) <= 11
     assert all(row["clipped"] == 0 and row["sampler_gap"] < 1e-4 and row["skipped_updates"] == 0 for row in rows)
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-9) and rows[-1]["kl"] > 0
 

@@ -21,7 +21,8 @@ from map_agent.uhr_micro.building.scene import Scene
 from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, split_name
 from oddgrid.runtime import files, terminal
 from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json, PathLike
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.paths import PathLike, local_path
 
 MAX_SHARE = 1e-4
 
@@ -42,7 +43,7 @@ def build_benchmark(
     description: str | None = None,
 ) -> Json:
     """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds."""
-    out, selected = Path(out).expanduser().resolve(), task_table.select(tasks)
+    out, selected = local_path(out).resolve(), task_table.select(tasks)
     shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}
     require(min(shares.values()) > 0, "Each split's share must be above 0.")
     require(
@@ -68,8 +69,7 @@ def build_benchmark(
                 require(counts[split], _nothing_to_ask(split, [scene for _, scene in own], max_share))
         made = {
             "format_version": FORMAT_VERSION,
-            "description": description
-            or f"{out.name}: questions built from detection labels, not UHR-Micro",
+            "description": description or f"{out.name}: questions built from detection labels, not UHR-Micro",
             "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares},
             "questions": counts,
             "unsupported": {

@@ -1,0 +1,89 @@
+"""Kills, stops, damage and full disks."""
+
+import errno
+import shutil
+import signal
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from etils import epath
+
+from oddgrid import UserError
+from oddgrid.runtime.checkpoints import Checkpoints
+from oddgrid.runtime.placement import FullySharded
+from tests.pods.commands import (
+    TRAIN,
+    assert_close,
+    assert_identical,
+    finish,
+    outcome_in,
+    row_count,
+    run,
+    start,
+    wait_for,
+)
+
+
+def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(plain_run, tmp_path):
+    command = [*TRAIN, f"--workdir={tmp_path}"]
+    moments = [
+        (signal.SIGTERM, lambda: row_count(tmp_path) >= 5),  # Between two of the warm-up's validations.
+        (signal.SIGKILL, lambda: row_count(tmp_path) >= 14),  # The first step of stage 2.
+        (signal.SIGKILL, lambda: row_count(tmp_path) >= 16 and any(tmp_path.glob("checkpoints/*tmp*/state*"))),
+    ]
+    for number, moment in moments:
+        (process,) = start(command)
+        wait_for(moment, [process])
+        process.send_signal(number)
+        finish([process], 143 if number == signal.SIGTERM else -number)
+    assert "Resuming at step" in run(command)
+    assert_identical(outcome_in(tmp_path), outcome_in(plain_run))
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["21", "22"]
+
+
+def test_a_damaged_checkpoint_of_four_devices_gives_way_to_an_older_one_on_two_shards(plain_run, tmp_path):
+    workdir = shutil.copytree(plain_run, tmp_path / "run")
+    shutil.rmtree(workdir / "export")
+    largest = max(
+        (path for path in workdir.glob("checkpoints/22/state/**/*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+    largest.write_bytes(largest.read_bytes()[:100])
+    printed = run([*TRAIN, f"--workdir={workdir}", "--config.parallel.strategy=fsdp"], devices=2)
+    assert "22 is damaged" in printed and "Resuming at step 10" in printed and "fsdp over 2" in printed
+    assert_close(outcome_in(workdir), outcome_in(plain_run))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    placement = FullySharded()
+    state = placement.put({"w.kernel": np.random.default_rng(0).integers(0, 2**32, (64, 256), np.uint32)})
+    checkpoints = Checkpoints(epath.Path(tmp_path), keep=1)
+    checkpoints.save(1, state, {})
+    checkpoints.wait()
+    return checkpoints, state, lambda notes: placement.shapes(state)
+
+
+def test_one_changed_bit_is_found_and_the_only_checkpoint_is_left_alone(saved, tmp_path):
+    checkpoints, state, like = saved
+    assert np.array_equal(checkpoints.restore_newest(like).state["w.kernel"], state["w.kernel"])
+    path = max((path for path in tmp_path.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    data = bytearray(path.read_bytes())
+    data[5000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(UserError, match=r"is damaged \(w.kernel has changed\), and there is no older one"):
+        checkpoints.restore_newest(like)
+    assert path.exists()
+
+
+def test_a_full_disk_loses_nothing_older_and_says_so(saved, monkeypatch):
+    checkpoints, state, like = saved
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "finalize", full)
+    checkpoints.save(2, state, {})
+    with pytest.raises(UserError, match=r"2 was not written \(the disk is full\). Checkpoint 1 is intact"):
+        checkpoints.close()
+    assert checkpoints.restore_newest(like).number == 1
