@@ -23,6 +23,8 @@ from typing import Any
 import psutil
 from workload import SMOLVLM, grids
 
+from oddgrid.runtime import process
+
 Json = dict[str, Any]
 
 _LARGE = "Qwen/Qwen3-VL-2B-Instruct"
@@ -43,6 +45,9 @@ class _ByLength:
 
 
 def _ours(flags: argparse.Namespace) -> Json:
+    process.configure()  # As train.py does.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+
     import jax
 
     from oddgrid.grpo import Example, Settings
@@ -83,13 +88,15 @@ def _ours(flags: argparse.Namespace) -> Json:
         experience = step.explore(state, batcher.updates(range(flags.prompts), split), number)
         state, metrics = step.learn(state, experience)
         rows.append(metrics | experience.metrics | {"seconds": time.perf_counter() - began})
+        flops = experience.meter.flops
+        del experience
         if profiled:
             jax.profiler.stop_trace()
     best, device = min(rows, key=lambda row: row["seconds"]), placement.own_devices[0]
     return {
         **{key: value for key, value in best.items() if key.endswith("seconds") or key in ("reply_tokens", "padding")},
         "compile_seconds": rows[0]["seconds"] - best["seconds"],
-        "flops": experience.meter.flops,
+        "flops": flops,
         "peak_rate": chips.peak_rate(device, compute.dtype) * len(placement.devices),
         "device_peak_gb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
         "placement": placement.describe(),
@@ -119,6 +126,9 @@ def _random_large(settings: Any, layers: int | None) -> Any:
 
 
 def _trl(flags: argparse.Namespace) -> Json:
+    if flags.same_allocator:
+        process.configure()
+
     import datasets
     import torch
     import transformers
@@ -218,6 +228,7 @@ def main() -> None:
     add("--micro_batch", type=int, default=1, help="our prompts on a device at a time")
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")
     add("--layers", type=int, help="with --alone, fewer layers in the tower and the decoder")
+    add("--same_allocator", action="store_true", help="give TRL's process the glibc settings that ours has")
     add("--profile", metavar="DIR", help="record our last step")
     add("--out", type=Path, metavar="FILE")
     add("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)

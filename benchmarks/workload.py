@@ -1,5 +1,10 @@
 """What both sides of a comparison are given."""
 
+import importlib.resources
+import shutil
+import tempfile
+from pathlib import Path
+
 from PIL import Image
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -10,8 +15,12 @@ def grids(count: int) -> list[tuple[str, Image.Image]]:
     from oddgrid.bench import Generated, prompts
     from oddgrid.runtime.images import decode_image
 
-    source = Generated(counts={"test": count})
-    samples = [source.sample("test", index) for index in range(source.count("test"))]
+    solid = Path(str(importlib.resources.files("fontawesomefree")), "static/fontawesomefree/svgs/solid")
+    with tempfile.TemporaryDirectory() as icons:  # A few, since rasterising them all takes seconds.
+        for path in sorted(solid.iterdir())[::30]:
+            shutil.copy(path, icons)
+        source = Generated(icons=icons, counts={"test": count})
+        samples = [source.sample("test", index) for index in range(source.count("test"))]
     return [
         (prompts.question(record, prompts.template("short")), decode_image(png, record.id)) for record, png in samples
     ]

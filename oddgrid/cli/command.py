@@ -10,18 +10,17 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from oddgrid.runtime import terminal
+from oddgrid.runtime import process, terminal
 from oddgrid.runtime.errors import Stopped, UserError
-from oddgrid.runtime.paths import cache_folder
 
 
 @contextlib.contextmanager
 def as_command() -> Iterator[None]:
     """Quietens the libraries, and turns bad input into one message and a non-zero exit."""
+    process.configure()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Or it warns that PyTorch is absent.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("absl").setLevel(logging.ERROR)

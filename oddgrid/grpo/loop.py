@@ -146,6 +146,7 @@ def _reinforce(run: Run, grpo: GrpoStep, state: TrainState, first: int, records:
                     state, losses = grpo.learn(state, experience)
             row = {"step": step, "stage": order.stage(step), **experience.metrics, **losses}
             metrics.write(row | (scores and scores | {"samples": experience.samples}))
+            del experience  # It may hold activations.
             stop = not last and records.must_stop()
             if last or stop or (step + 1) % run.settings.checkpoint.every == 0:
                 records.save(state, "grpo", step + 1, stop=stop)

@@ -1,4 +1,4 @@
-"""The optimiser, with each phase's learning rate."""
+"""The optimiser, with each phase's learning rate. Gradients reach it clipped."""
 
 import optax
 
@@ -27,19 +27,17 @@ def grpo_optimizer(settings: Settings) -> optax.GradientTransformation:
 def _optimizer(rate: optax.Schedule, settings: OptimizerSettings) -> optax.GradientTransformation:
     beta1, beta2, decay = settings.beta1, settings.beta2, settings.weight_decay
     if settings.name == "adamw":
-        update = optax.adamw(rate, beta1, beta2, weight_decay=decay)
-    else:
-        update = optax.contrib.muon(
-            rate,
-            beta=beta1,
-            weight_decay=decay,
-            adam_b1=beta1,
-            adam_b2=beta2,
-            adam_weight_decay=decay,
-            consistent_rms=0.2,  # Steps of AdamW's size, so that one learning rate serves both.
-            muon_weight_dimension_numbers=_matrix_axes,
-        )
-    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), update)
+        return optax.adamw(rate, beta1, beta2, weight_decay=decay)
+    return optax.contrib.muon(
+        rate,
+        beta=beta1,
+        weight_decay=decay,
+        adam_b1=beta1,
+        adam_b2=beta2,
+        adam_weight_decay=decay,
+        consistent_rms=0.2,  # Steps of AdamW's size, so that one learning rate serves both.
+        muon_weight_dimension_numbers=_matrix_axes,
+    )
 
 
 def _matrix_axes(weights: Weights) -> dict[str, optax.contrib.MuonDimensionNumbers | None]:

@@ -1,5 +1,6 @@
 """The compiled parts of a training step. Each is written for one device's rows; the placement spreads it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from oddgrid.runtime.placement import Kind, Placement
 from oddgrid.vlm import VLM, ModelConfig, PromptBatch, Replies, score
 from oddgrid.vlm.generation import Prefix, decode, prefill
 from oddgrid.vlm.model import Weights
+from oddgrid.vlm.prompts import Features
 
 SHARED, WHOLE, BATCH, PARTIAL = Kind.SHARED, Kind.WHOLE, Kind.BATCH, Kind.PARTIAL
 
@@ -50,9 +52,14 @@ class Report(NamedTuple):
     skipped: Array
 
 
+# From the gradient of the tower's features to that of the weights. It is a pytree of the tower's activations.
+Pullback = Callable[[Features], tuple[Weights]]
+
+
 class Rollout(NamedTuple):
     replies: Replies
     advantages: Float[Array, "prompts replies"]
+    pullback: Pullback | None = None  # Set if the prompts hold features that were made for sampling.
 
 
 class Sampling:
@@ -97,6 +104,7 @@ class Learning:
         compile = placement.program
         self.start = compile(optimizer.init, [SHARED], SHARED)
         self.copy_as_reference = cast_program(placement, config.compute.dtype, SHARED)
+        self.see = compile(self._see, [SHARED, SHARED, BATCH], BATCH)
         self.score = compile(self._score, [SHARED, SHARED, BATCH, BATCH], BATCH)
         self.zeros = compile(self._zeros, [SHARED], PARTIAL)
         self.imitate = compile(self._imitate, [PARTIAL, SHARED, SHARED, BATCH, BATCH], PARTIAL, donate=[0])
@@ -113,6 +121,12 @@ class Learning:
     def _model(self, weights: Weights, frozen: Weights) -> VLM:
         return VLM.with_weights(self._config, frozen | weights)
 
+    def _see(self, trainable: Weights, frozen: Weights, prompts: PromptBatch) -> tuple[PromptBatch, Pullback]:
+        """One pass through the tower, for both sampling and the gradient."""
+        own = {name: weight for name, weight in trainable.items() if name.startswith("tower.")}
+        features, pullback = jax.vjp(lambda own: self._model(trainable | own, frozen).see(prompts).images, own)
+        return dataclasses.replace(prompts, images=features), pullback
+
     def _score(self, weights: Weights, frozen: Weights, prompts: PromptBatch, replies: Replies) -> Array:
         return score(self._model(weights, frozen), prompts, replies.tokens, self._settings.grpo.temperature)[0]
 
@@ -125,15 +139,15 @@ class Learning:
         """Adds the gradient of the targets' cross-entropy."""
         real, zero = token_mask(targets.lengths, targets.tokens.shape[-1]), jnp.zeros(())
 
-        def sums(trainable: Weights) -> Sums:
+        def sums(trainable: Weights, prompts: PromptBatch) -> Sums:
             logp, entropy = score(self._model(trainable, frozen), prompts, targets.tokens)
             return Sums(-logp.sum(where=real), zero, zero, real.sum(), entropy.sum(where=real), zero, real.sum())
 
-        return self._add_gradient(so_far, sums, trainable)
+        return self._add_gradient(so_far, sums, trainable, prompts)
 
     def _reinforce(
         self,
-        so_far: Accumulator,
+        so_far: Accumulator | None,
         trainable: Weights,
         frozen: Weights,
         prompts: PromptBatch,
@@ -145,7 +159,7 @@ class Learning:
         replies, objective = rollout.replies, self._settings.objective
         real = token_mask(replies.lengths, replies.tokens.shape[-1])
 
-        def sums(trainable: Weights) -> Sums:
+        def sums(trainable: Weights, prompts: PromptBatch) -> Sums:
             logp, entropy = score(
                 self._model(trainable, frozen), prompts, replies.tokens, self._settings.grpo.temperature
             )
@@ -160,24 +174,39 @@ class Learning:
             )
             return Sums(loss, terms.kl, terms.clipped, terms.weight, entropy.sum(where=real), gap, real.sum())
 
-        return self._add_gradient(so_far, sums, trainable)
+        return self._add_gradient(so_far, sums, trainable, prompts, rollout.pullback)
 
     def _apply(
         self, trainable: Weights, optimizer: optax.OptState, so_far: Accumulator
     ) -> tuple[Weights, optax.OptState, Report]:
         """One update from the accumulated gradient, or none if that is not finite."""
         gradients, sums = self._placement.total(so_far)
-        gradients = jax.tree.map(lambda gradient: gradient / sums.weight, gradients)
-        norm = optax.tree.norm(gradients)
-        changes, advanced = self._optimizer.update(gradients, optimizer, trainable)
-        new = optax.apply_updates(trainable, changes), advanced
-        trainable, optimizer = optax.tree.where(jnp.isfinite(norm), new, (trainable, optimizer))
+        norm = optax.tree.norm(gradients) / sums.weight
+        # Averaging and clipping as one factor, which fuses into the optimiser's passes over memory.
+        scale = jnp.minimum(self._settings.optimizer.clip_norm / norm, 1) / sums.weight
+
+        def update(trainable: Weights, optimizer: optax.OptState) -> tuple[Weights, optax.OptState]:
+            changes, optimizer = self._optimizer.update(optax.tree.scale(scale, gradients), optimizer, trainable)
+            return optax.apply_updates(trainable, changes), optimizer
+
+        trainable, optimizer = jax.lax.cond(jnp.isfinite(norm), update, lambda *old: old, trainable, optimizer)
         return trainable, optimizer, Report(sums, norm, ~jnp.isfinite(norm))
 
-    def _add_gradient(self, so_far: Accumulator, sums: Callable[[Weights], Sums], trainable: Weights) -> Accumulator:
-        def loss(trainable: Weights) -> tuple[Array, Sums]:
-            own = sums(trainable)
+    def _add_gradient(
+        self,
+        so_far: Accumulator | None,
+        sums: Callable[[Weights, PromptBatch], Sums],
+        trainable: Weights,
+        prompts: PromptBatch,
+        pullback: Pullback | None = None,
+    ) -> Accumulator:
+        def loss(trainable: Weights, features: Features | None) -> tuple[Array, Sums]:
+            own = sums(trainable, dataclasses.replace(prompts, images=features or prompts.images))
             return own.loss, own
 
-        terms = Accumulator(*jax.grad(loss, has_aux=True)(trainable))
-        return jax.tree.map(jnp.add, so_far, self._placement.contribute(terms))
+        features = prompts.images if pullback else None
+        (gradients, to_features), own = jax.grad(loss, (0, 1), has_aux=True)(trainable, features)
+        if pullback:
+            gradients |= pullback(to_features)[0]
+        terms = self._placement.contribute(Accumulator(gradients, own))
+        return terms if so_far is None else jax.tree.map(jnp.add, so_far, terms)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from oddgrid.grpo.advantages import group_advantages
 from oddgrid.grpo.batching import MicroBatch, decoded_together, reply_bucket
 from oddgrid.grpo.optimizer import grpo_optimizer, warmup_optimizer
 from oddgrid.grpo.policy import Policy
-from oddgrid.grpo.programs import Learning, Report, Rollout, Sampling, TrainState
+from oddgrid.grpo.programs import Learning, Pullback, Report, Rollout, Sampling, TrainState
 from oddgrid.grpo.settings import Settings
 from oddgrid.grpo.speed import Meter, step_flops
 from oddgrid.grpo.task import Example, Task
@@ -87,11 +88,19 @@ def _agree(longest: Sequence[int], limit: int) -> list[int]:
     return [reply_bucket(max(lengths), limit) for lengths in zip(*hosts.gather(longest), strict=True)]
 
 
+class Lesson(NamedTuple):
+    """One micro-batch, on the devices."""
+
+    prompts: PromptBatch  # For the reference, which has a tower of its own if the tower learns.
+    seen: PromptBatch  # For the policy.
+    rollout: Rollout
+
+
 @dataclass(frozen=True)
 class Experience:
-    """A step's sampled replies, on the devices, as micro-batches within updates."""
+    """A step's sampled replies, as micro-batches within updates."""
 
-    updates: Sequence[Sequence[tuple[PromptBatch, Rollout]]]
+    updates: Sequence[Sequence[Lesson]]
     metrics: Json
     samples: Sequence[Json]
     meter: Meter
@@ -117,7 +126,9 @@ class GrpoStep:
         """Samples and judges every reply of the step, before any of its updates."""
         batches, meter = [batch for update in updates for batch in update], Meter()
         with meter.phase("sample"):
-            prompts, replies = self._sample(state, batches, step)
+            weights = self._policy.sampler_weights(state.trainable)
+            prompts, seen, pullback = self._see(state, weights, batches)
+            replies = self._sample(weights, seen, batches, step)
             sizes = _agree([int(own.lengths.max()) for own in replies], self._settings.grpo.max_reply_tokens)
             replies = [
                 Replies(r.tokens[..., :n], r.lengths, r.logp[..., :n]) for r, n in zip(replies, sizes, strict=True)
@@ -144,8 +155,8 @@ class GrpoStep:
         )
         meter.tokens, meter.flops, meter.padded_flops = np.sum(all_work, axis=0).tolist()
         metrics = dict(zip(means, np.mean(all_means, axis=0).tolist(), strict=True))  # Hosts have equal shares.
-        pairs = in_groups(list(zip(prompts, rollouts, strict=True)), len(updates[0]))
-        return Experience(pairs, metrics, all_samples[0], meter)
+        lessons = list(map(Lesson, prompts, seen, [rollout._replace(pullback=pullback) for rollout in rollouts]))
+        return Experience(in_groups(lessons, len(updates[0])), metrics, all_samples[0], meter)
 
     def learn(self, state: TrainState, experience: Experience) -> tuple[TrainState, Json]:
         """Makes the step's updates. Donates `state`."""
@@ -154,12 +165,13 @@ class GrpoStep:
         for number, batches in enumerate(experience.updates):
             with meter.phase("reference"):
                 anchors = [
-                    programs.score(reference, frozen, p, own.replies) if reference else None for p, own in batches
+                    programs.score(reference, frozen, p, own.replies) if reference else None for p, _, own in batches
                 ]
                 jax.block_until_ready(anchors)
             with meter.phase("update"):
-                so_far = programs.zeros(trainable)
-                for (prompts, rollout), anchor in zip(batches, anchors, strict=True):
+                # Kept activations mean a single micro-batch, whose gradient needs no second copy to be added to.
+                so_far = None if batches[0].rollout.pullback else programs.zeros(trainable)
+                for (_, prompts, rollout), anchor in zip(batches, anchors, strict=True):
                     so_far = programs.reinforce(
                         so_far, trainable, frozen, prompts, rollout, anchor, np.bool(number == 0)
                     )
@@ -168,15 +180,26 @@ class GrpoStep:
                 reports.append(jax.device_get(report))
         return TrainState(trainable, reference, optimizer), _update_metrics(reports) | meter.metrics(self._peak_rate)
 
-    def _sample(
-        self, state: TrainState, batches: Sequence[MicroBatch], step: int
-    ) -> tuple[list[PromptBatch], list[Replies]]:
-        """Each micro-batch's prompts on the devices, and its replies on the host."""
-        programs, placement = self._sampling, self._policy.placement
-        weights = self._policy.sampler_weights(state.trainable)
+    def _see(
+        self, state: TrainState, weights: Weights, batches: Sequence[MicroBatch]
+    ) -> tuple[list[PromptBatch], list[PromptBatch], Pullback | None]:
+        """Puts the prompts on the devices, and runs the tower now if that saves running it again."""
+        placement = self._policy.placement
         prompts = placement.split([batch.prompts for batch in batches])
         if not self._settings.model.train_vision:
-            prompts = [programs.see(weights, own) for own in prompts]
+            seen = [self._sampling.see(weights, own) for own in prompts]
+            return seen, seen, None
+        # The tower's activations stay in memory through sampling, which is no burden for one micro-batch on a CPU.
+        if len(batches) == 1 and placement.strategy == "pmap" and not placement.memory_limit():
+            only, pullback = self._learning.see(state.trainable, self._policy.frozen, prompts[0])
+            return prompts, [only], pullback
+        return prompts, prompts, None
+
+    def _sample(
+        self, weights: Weights, prompts: Sequence[PromptBatch], batches: Sequence[MicroBatch], step: int
+    ) -> list[Replies]:
+        """Each micro-batch's replies, on the host."""
+        programs, placement = self._sampling, self._policy.placement
         micro_batch, replies = len(batches[0].places) // len(placement.own_devices), []
         together = decoded_together(len(batches), micro_batch, self._settings.parallel.sample_batch)
         for group in in_groups(range(len(batches)), together):
@@ -185,7 +208,7 @@ class GrpoStep:
             # Waiting for each group keeps one group's caches in memory at a time.
             replies += placement.join(programs.decode(weights, prefixes, places, np.int32(step)))
             del prefixes
-        return prompts, replies
+        return replies
 
     def _texts(self, replies: Replies) -> list[list[str]]:
         return [

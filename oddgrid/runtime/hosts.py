@@ -7,7 +7,6 @@ import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -17,10 +16,10 @@ from jax.experimental import multihost_utils
 
 from oddgrid.runtime import files
 from oddgrid.runtime.errors import UserError, require
+from oddgrid.runtime.process import on_tpu_vm
 
 Item = TypeVar("Item")
 
-_GOOGLE_PCI_VENDOR = "0x1ae0"
 _LEAST_MESSAGE = 1024
 
 
@@ -29,9 +28,6 @@ def join(coordinator: str | None, hosts: int | None, index: int | None, timeout:
 
     A host that is silent for `timeout` seconds is taken for dead, which ends the others.
     """
-    on_tpu = _on_tpu_vm()
-    if not on_tpu:  # Or an installed libtpu would look for a metadata server.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     options: dict[str, Any]
     if hosts == 1:
         return
@@ -49,21 +45,13 @@ def join(coordinator: str | None, hosts: int | None, index: int | None, timeout:
         # JAX would give each task one GPU, also where a task has a node to itself.
         if os.environ.get("SLURM_STEP_NUM_NODES") == str(tasks) and "SLURM_GPUS_ON_NODE" in os.environ:
             options["local_device_ids"] = range(int(os.environ["SLURM_GPUS_ON_NODE"]))
-    elif on_tpu and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ","):
+    elif on_tpu_vm() and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ","):
         options = {}
     else:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `stop_requests`.
     jax.distributed.initialize(heartbeat_timeout_seconds=timeout, **options)
     gather(None)  # Opens the connections now, while the hosts are together.
-
-
-def _on_tpu_vm() -> bool:
-    """Told from the device files, since asking the metadata server is what must not happen anywhere else."""
-    if any(Path("/dev").glob("accel[0-9]*")):
-        return True
-    vendors = Path("/sys/bus/pci/drivers/vfio-pci").glob("*/vendor")
-    return any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors)
 
 
 def count() -> int:

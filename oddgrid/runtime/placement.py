@@ -155,7 +155,7 @@ class DataParallel(Placement):
         return terms
 
     def total(self, partial: PyTree) -> PyTree:
-        return jax.lax.psum(partial, AXIS)
+        return jax.lax.psum(partial, AXIS) if len(self.devices) > 1 else partial  # XLA would copy it.
 
     def program(
         self, function: Callable[..., Any], takes: Sequence[Kind], gives: Gives, donate: Sequence[int] = ()

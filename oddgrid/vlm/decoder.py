@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from oddgrid.vlm.config import DecoderConfig, Lora, ModelConfig
-from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, cast, rotate, rotation, scan_layers, weight
+from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, cast, rotate, rotation, scan_layers, through, weight
 
 # (q, k, v, cache, layer index) -> (attended values, cache). Prefill, decoding and scoring differ only in this.
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
@@ -43,7 +43,7 @@ class DecoderLayers(nnx.Module):
 
     def mlp(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
         x = self.mlp_norm(x)
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        return through(self.down, lambda gate, up: jax.nn.silu(gate) * up, self.gate(x), self.up(x))
 
 
 class Decoder(nnx.Module):

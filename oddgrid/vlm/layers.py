@@ -70,6 +70,11 @@ def _normalise(x: Array, epsilon: float) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + epsilon)
 
 
+def through(linear: Linear, activation: Callable[..., Array], *inputs: Array) -> Array:
+    """`linear(activation(*inputs))`. Only the inputs are kept for the backward pass, not five arrays of their size."""
+    return jax.checkpoint(lambda linear, *inputs: linear(activation(*inputs)), prevent_cse=False)(linear, *inputs)
+
+
 Rotation = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
 
 

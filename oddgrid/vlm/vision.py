@@ -1,5 +1,7 @@
 """The vision transformer that the families' towers share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from oddgrid.vlm.attention import self_attention
 from oddgrid.vlm.config import ModelConfig
-from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, cast, rotate, weight
+from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, cast, rotate, through, weight
 
 
 class PatchEmbedding(nnx.Module):
@@ -52,4 +54,4 @@ class VisionLayers(nnx.Module):
         if turn is not None:
             q, k = rotate(q, turn), rotate(k, turn)
         x += self.out(self_attention(q, k, v, segments=segments, kernel=self.attention).reshape(x.shape))
-        return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))
+        return x + through(self.down, functools.partial(jax.nn.gelu, approximate=True), self.up(self.mlp_norm(x)))

@@ -8,7 +8,7 @@ import pytest
 from oddgrid.grpo import Settings, speed
 from oddgrid.grpo.batching import Batcher, Split, measure
 from oddgrid.grpo.policy import load_policy
-from oddgrid.grpo.step import GrpoStep, Judge
+from oddgrid.grpo.step import GrpoStep, Judge, Lesson
 from oddgrid.runtime.placement import STRATEGIES, Kind
 from oddgrid.vlm import open_pretrained
 from tests.grpo.tasks import Lengths
@@ -50,14 +50,14 @@ def test_one_device_and_four_make_the_same_update(tiny_folder, strategy, monkeyp
     one = Trainer(tiny_folder, **options)
     four = Trainer(tiny_folder, devices=4, micro_batch=1, strategy=strategy, **options)
     assert four.policy.sampler_kind is Kind.SHARED
-    for part in (four.state.trainable, four.state.reference, four.state.optimizer[1][0].nu):
+    for part in (four.state.trainable, four.state.reference, four.state.optimizer[0].nu):
         held = sum(weight.addressable_shards[0].data.size for weight in part.values())
         assert held / sum(weight.size for weight in part.values()) == pytest.approx(
             0.25 if strategy == "fsdp" else 1, abs=0.02
         )
-    assert len(np.unique(four.explore(0).updates[0][0][1].replies.lengths)) > 3
+    assert len(np.unique(four.explore(0).updates[0][0].rollout.replies.lengths)) > 3
     same = four.batcher.updates([0] * 16, four.split)
-    rollouts = [rollout for step in (0, 1) for _, rollout in four.grpo.explore(four.state, same, step).updates[0]]
+    rollouts = [rollout for step in (0, 1) for *_, rollout in four.grpo.explore(four.state, same, step).updates[0]]
     tokens = np.concatenate([np.reshape(rollout.replies.tokens, (-1, 12)) for rollout in rollouts])
     assert len(np.unique(tokens, axis=0)) > 0.9 * len(tokens), "every step, prompt and reply has its own key"
     for step in range(2):
@@ -65,8 +65,8 @@ def test_one_device_and_four_make_the_same_update(tiny_folder, strategy, monkeyp
         assert four.step(step) == pytest.approx(metrics, rel=2e-3, abs=1e-5)
         assert metrics["clipped"] > 0, "the second update is off the sampling policy"
     # Adam's first moment is linear in the gradients, where the weights would only show their signs.
-    for name, expected in one.state.optimizer[1][0].mu.items():
-        found = np.asarray(four.state.optimizer[1][0].mu[name])
+    for name, expected in one.state.optimizer[0].mu.items():
+        found = np.asarray(four.state.optimizer[0].mu[name])
         np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max(), err_msg=name)
     assert one.moved() == four.moved() == set(one.initial)
 
@@ -87,8 +87,8 @@ def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_fold
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-9) and rows[-1]["kl"] > 0
 
     before, experience = jax.tree.map(np.array, trainer.state), trainer.explore(0)
-    prompts, rollout = experience.updates[0][0]
-    poisoned = [[(prompts, rollout._replace(advantages=rollout.advantages * jnp.nan))]]
+    *prompts, rollout = experience.updates[0][0]
+    poisoned = [[Lesson(*prompts, rollout._replace(advantages=rollout.advantages * jnp.nan))]]
     after, metrics = trainer.grpo.learn(trainer.state, dataclasses.replace(experience, updates=poisoned))
     assert metrics["skipped_updates"] == 1
     jax.tree.map(np.testing.assert_array_equal, after, before)
@@ -102,3 +102,12 @@ def test_small_updates_survive_bfloat16_and_a_frozen_tower_stays_out(tiny_folder
     assert trainer.moved() == set(trainer.initial) and all(name.startswith("tower.") for name in trainer.policy.frozen)
     change = np.abs(trainer.state.trainable["decoder.norm.scale"] - trainer.initial["decoder.norm.scale"])
     assert 5e-7 < np.median(change) < 2e-6 and not any(name.startswith("tower.") for name in trainer.initial)
+
+
+def test_keeping_the_towers_activations_gives_the_gradient_of_running_it_again(tiny_folder):
+    kept, again = Trainer(tiny_folder), Trainer(tiny_folder, micro_batch=4)
+    assert kept.explore(0).updates[0][0].rollout.pullback and not again.explore(0).updates[0][0].rollout.pullback
+    assert kept.step(0) == pytest.approx(again.step(0), rel=2e-3, abs=1e-5)
+    for name, expected in again.state.optimizer[0].mu.items():
+        found = kept.state.optimizer[0].mu[name]
+        np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max(), err_msg=name)

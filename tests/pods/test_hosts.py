@@ -66,7 +66,7 @@ def test_two_hosts_evaluate_as_one(plain_run, tmp_path):
 )
 def test_a_cluster_is_looked_for_only_where_there_is_one(monkeypatch, on_tpu, environment, expected):
     calls = []
-    monkeypatch.setattr(hosts, "_on_tpu_vm", lambda: on_tpu)
+    monkeypatch.setattr(hosts, "on_tpu_vm", lambda: on_tpu)
     monkeypatch.setattr(
         "jax.distributed.initialize", lambda heartbeat_timeout_seconds, **options: calls.append(options)
     )
