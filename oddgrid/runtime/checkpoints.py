@@ -81,23 +81,23 @@ class Checkpoints:
             self._writer.save(self._folder / str(number), args=items)
 
     def wait(self) -> None:
-        """For the last save."""
+        """For the last save. Then removes the checkpoints that it makes spare."""
         if self._saving is not None:
             with self._reporting_failure():
                 self._writer.wait_until_finished()
             self._saving = None
+            hosts.on_lead(lambda: self._remove_all_but(self.numbers()[: self._keep]))
 
     def close(self) -> None:
-        if "_writer" in vars(self):
+        """Lets the last save finish, unless there are other hosts: after a failure, they may never come."""
+        if hosts.count() == 1:
             self.wait()
+        if "_writer" in vars(self) and self._saving is None:
             self._writer.close()
 
     @functools.cached_property
     def _writer(self) -> ocp.AsyncCheckpointer:
-        pruning = ocp.options.AsyncOptions(
-            post_finalization_callback=lambda: self._remove_all_but(self.numbers()[: self._keep])
-        )
-        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=pruning)
+        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:

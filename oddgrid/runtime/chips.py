@@ -73,7 +73,8 @@ def described_slice(name: str) -> list[jax.Device]:
     for doubling in range(int(math.log2(count))):
         sides[doubling % len(sides)] *= 2
     # Without these, libtpu asks a cloud metadata server what machine it is on.
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE=match[0])
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
+    os.environ["TPU_ACCELERATOR_TYPE"] = match[0]
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     options = {"chip_config_name": "megacore"} if tpu.megacore else {}
     shape = "x".join(map(str, sides if count == 4 else sorted(sides)))

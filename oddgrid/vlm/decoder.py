@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from oddgrid.vlm.config import DecoderConfig, Lora, ModelConfig
-from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, cast, rotate, rotation, scan_layers, through, weight
+from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, cast, kept, rotate, rotation, scan_layers, weight
 
 # (q, k, v, cache, layer index) -> (attended values, cache). Prefill, decoding and scoring differ only in this.
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
@@ -43,7 +43,7 @@ class DecoderLayers(nnx.Module):
 
     def mlp(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
         x = self.mlp_norm(x)
-        return through(self.down, lambda gate, up: jax.nn.silu(gate) * up, self.gate(x), self.up(x))
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
 
 
 class Decoder(nnx.Module):
@@ -73,7 +73,7 @@ class Decoder(nnx.Module):
         def apply(carry: tuple[Array, Any], layer: DecoderLayers, index: Array) -> tuple[Array, Any]:
             x, cache = carry
             attended, cache = attend(*layer.qkv(x, turn), cache, index)
-            x += layer.out(attended.reshape(*x.shape[:2], -1))
+            x += layer.out(kept(attended.reshape(*x.shape[:2], -1)))
             x += layer.mlp(x)
             if deepstack is not None and len(deepstack):
                 level = jnp.where(index < len(deepstack), deepstack[jnp.minimum(index, len(deepstack) - 1)], 0)

@@ -12,6 +12,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from oddgrid.vlm.config import Lora
@@ -29,6 +30,11 @@ def cast(param: nnx.Param, like: Array) -> Array:
     return param.get_value().astype(like.dtype)
 
 
+def kept(x: Array) -> Array:
+    """Marks a result that is costly to make again. Cheap ones are never kept for the backward pass."""
+    return checkpoint_name(x, "kept")
+
+
 class Linear(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, stack: Stack = (), *, bias: bool = False, lora: Lora | None = None
@@ -43,7 +49,7 @@ class Linear(nnx.Module):
         y = x @ cast(self.kernel, x)
         if self.lora_a is not None and self.lora_b is not None:
             y += (x @ cast(self.lora_a, x) * self.lora_scale) @ cast(self.lora_b, x)
-        return y if self.bias is None else y + cast(self.bias, x)
+        return kept(y if self.bias is None else y + cast(self.bias, x))
 
 
 class RMSNorm(nnx.Module):
@@ -70,11 +76,6 @@ def _normalise(x: Array, epsilon: float) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + epsilon)
 
 
-def through(linear: Linear, activation: Callable[..., Array], *inputs: Array) -> Array:
-    """`linear(activation(*inputs))`. Only the inputs are kept for the backward pass, not five arrays of their size."""
-    return jax.checkpoint(lambda linear, *inputs: linear(activation(*inputs)), prevent_cse=False)(linear, *inputs)
-
-
 Rotation = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
 
 
@@ -92,10 +93,14 @@ def rotate(x: Float[Array, "batch length heads width"], by: Rotation) -> Float[A
 def scan_layers(
     apply: Callable[[Carry, Layer, Int[Array, ""]], Carry], carry: Carry, layers: Layer, *, remat: bool
 ) -> Carry:
-    """Runs `apply(carry, layer, index)` through a stacked module, compiling the layer once."""
+    """Runs `apply(carry, layer, index)` through a stacked module, compiling the layer once.
+
+    The backward pass is left each layer's input, and without `remat` also what is `kept`.
+    """
 
     def body(carry: Carry, layer_and_index: tuple[Layer, Array]) -> tuple[Carry, None]:
         return apply(carry, *layer_and_index), None
 
     indices = jnp.arange(jax.tree.leaves(layers)[0].shape[0])
-    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False) if remat else body, carry, (layers, indices))[0]
+    policy = None if remat else jax.checkpoint_policies.save_only_these_names("kept")
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=policy), carry, (layers, indices))[0]

@@ -1,7 +1,5 @@
 """The vision transformer that the families' towers share."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from oddgrid.vlm.attention import self_attention
 from oddgrid.vlm.config import ModelConfig
-from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, cast, rotate, through, weight
+from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, cast, kept, rotate, weight
 
 
 class PatchEmbedding(nnx.Module):
@@ -53,5 +51,5 @@ class VisionLayers(nnx.Module):
         q, k, v = jnp.split(qkv, 3, axis=2)
         if turn is not None:
             q, k = rotate(q, turn), rotate(k, turn)
-        x += self.out(self_attention(q, k, v, segments=segments, kernel=self.attention).reshape(x.shape))
-        return x + through(self.down, functools.partial(jax.nn.gelu, approximate=True), self.up(self.mlp_norm(x)))
+        x += self.out(kept(self_attention(q, k, v, segments=segments, kernel=self.attention).reshape(x.shape)))
+        return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))
