@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +20,7 @@ from oddgrid.grpo.speed import step_flops
 from oddgrid.runtime import chips, terminal
 from oddgrid.runtime.errors import require
 from oddgrid.runtime.placement import Kind, Placement, Program, choose_placement
+from oddgrid.runtime.threads import cores, map_ahead
 from oddgrid.vlm import Bucket, ModelConfig, Prompt, PromptBatch, Replies, collate
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.pretrained import peek_config
@@ -28,6 +28,7 @@ from oddgrid.vlm.pretrained import peek_config
 # The data is not read, so a prompt is taken to have at most this much text beside its image.
 _TEXT_TOKENS = 256
 _SHORTEST_REPLY = 8
+_GRADIENT = "update: gradient"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Plan:
         notes = [
             *self.notes,
             f"A chip has {self.limit / 1e9:.2f} GB, so this config {'fits' if self.fits else 'does not fit'}.",
-            f"The largest parallel.micro_batch that fits is {self.micro_batch}."
+            f"The largest parallel.micro_batch that fits is {self.micro_batch}, by a line through two compiled sizes."
             if self.micro_batch
             else "No parallel.micro_batch fits.",
             "A step takes {:.3g} to {:.3g} FLOPs, from the smallest prompts and replies to the largest.".format(
@@ -90,15 +91,13 @@ def plan(settings: Settings, topology: str) -> Plan:
     smallest, largest = _prompt_sizes(config, settings)
     kind = sampler_kind(config, settings, placement, limit)
     step = _AbstractStep(config, settings, placement, kind, largest)
-    needs = step.sampling(micro_batch) | step.learning(micro_batch)
-
-    def fits(size: int) -> bool:
-        if size == micro_batch:
-            return all(need.fits(limit) for need in needs.values())
-        # Lazily, and the likelier to fail first, since each is a compilation.
-        return all(need.fits(limit) for part in (step.gradient, step.sampling) for need in part(size).values())
-
     share = grpo.prompts // grpo.updates // len(devices)
+    sizes = [size for size in range(1, share + 1) if share % size == 0]
+    jobs = step.sampling(micro_batch) | step.learning(micro_batch)
+    # The gradient decides how large a micro-batch can be. A second size shows how its memory grows.
+    other = min((size for size in sizes if size != micro_batch), default=None)
+    needs = _compile(jobs | ({"other": step.gradient(other)} if other else {}))
+    gradients = {micro_batch: needs[_GRADIENT]} | ({other: needs.pop("other")} if other else {})
     least, most = (
         grpo.prompts * step_flops(config, settings, size, [tokens] * grpo.replies)
         for size, tokens in ((smallest, min(_SHORTEST_REPLY, grpo.max_reply_tokens)), (largest, grpo.max_reply_tokens))
@@ -119,17 +118,18 @@ def plan(settings: Settings, topology: str) -> Plan:
         needs,
         (least, most),
         grpo.steps * least / (len(devices) * chips.peak_rate(devices[0], config.compute.dtype)),
-        _largest([size for size in range(1, share + 1) if share % size == 0], micro_batch, fits),
+        _largest(sizes, gradients, limit),
         notes,
     )
 
 
-def _largest(sizes: list[int], first: int, fits: Callable[[int], bool]) -> int:
-    """Walks up from `first` while sizes fit, or down until one does."""
-    if not fits(first):
-        return next((size for size in reversed(sizes) if size < first and fits(size)), 0)
-    too_large = next((size for size in sizes if size > first and not fits(size)), sizes[-1] + 1)
-    return max(size for size in sizes if size < too_large)
+def _largest(sizes: list[int], compiled: dict[int, Need], limit: int) -> int:
+    """Memory is taken to grow in a straight line through the sizes that were compiled."""
+    totals = {size: need.held + need.own for size, need in compiled.items() if need.own is not None}
+    if len(totals) == 2:
+        slope, intercept = np.polyfit(list(totals), list(totals.values()), 1)
+        totals = {size: intercept + slope * size for size in sizes if slope > 0} | totals
+    return max((size for size, total in totals.items() if total <= limit), default=0)
 
 
 def _prompt_sizes(config: ModelConfig, settings: Settings) -> tuple[Bucket, Bucket]:
@@ -141,6 +141,15 @@ def _prompt_sizes(config: ModelConfig, settings: Settings) -> tuple[Bucket, Buck
     else:
         least, most = max(model.min_pixels // area, 1), min(model.max_pixels // area or limit, limit - 1)
     return Bucket(least, least + 1), Bucket(most, max(min(most + _TEXT_TOKENS, limit), most + 1))
+
+
+class _Job(NamedTuple):
+    lowered: jax.stages.Lowered
+    held: int
+
+
+def _job(program: Program, held: int, *arguments: Any) -> _Job:
+    return _Job(program.lower(*arguments), held)
 
 
 class _AbstractStep:
@@ -158,7 +167,7 @@ class _AbstractStep:
         inputs = self._bytes(self._prompts(settings.grpo.prompts // len(placement.devices)), Kind.BATCH)
         self._always = self._bytes((self._state, self._frozen)) + inputs
 
-    def sampling(self, micro_batch: int) -> dict[str, Need]:
+    def sampling(self, micro_batch: int) -> dict[str, _Job]:
         placement, settings = self._placement, self._settings
         weights = placement.shapes(self._cast, self._kind)
         copied = self._cast if self._kind is Kind.WHOLE else {name: self._cast[name] for name in self._state.trainable}
@@ -170,26 +179,26 @@ class _AbstractStep:
         held += together * self._bytes(prefix, Kind.BATCH)
         decoding = weights, [prefix] * together, [prompts.lengths] * together, self._scalar(np.int32)
         return {
-            "sample: prefill": _need(self._sampling.prefill, held, weights, prompts),
-            "sample: decode": _need(self._sampling.decode, held, *decoding),
+            "sample: prefill": _job(self._sampling.prefill, held, weights, prompts),
+            "sample: decode": _job(self._sampling.decode, held, *decoding),
         }
 
-    def gradient(self, micro_batch: int) -> dict[str, Need]:
+    def gradient(self, micro_batch: int) -> _Job:
         prompts, rollout = self._experience(micro_batch)
         anchor = rollout.replies.logp if self._state.reference else None
         arguments = self._so_far, self._state.trainable, self._frozen, prompts, rollout, anchor, self._scalar(np.bool)
-        return {"update: gradient": _need(self._learning.reinforce, self._held_in_update, *arguments)}
+        return _job(self._learning.reinforce, self._held_in_update, *arguments)
 
-    def learning(self, micro_batch: int) -> dict[str, Need]:
+    def learning(self, micro_batch: int) -> dict[str, _Job]:
         (trainable, reference, optimizer), programs = self._state, self._learning
         prompts, rollout = self._experience(micro_batch)
         cast = cast_program(self._placement, self._config.compute.dtype, self._kind)
         scoring = reference, self._frozen, prompts, rollout.replies
         return {
-            "sample: copy weights": _need(cast, self._always, trainable),
-            **({"reference": _need(programs.score, self._always, *scoring)} if reference else {}),
-            **self.gradient(micro_batch),
-            "update: optimiser": _need(programs.apply, self._held_in_update, trainable, optimizer, self._so_far),
+            "sample: copy weights": _job(cast, self._always, trainable),
+            **({"reference": _job(programs.score, self._always, *scoring)} if reference else {}),
+            _GRADIENT: self.gradient(micro_batch),
+            "update: optimiser": _job(programs.apply, self._held_in_update, trainable, optimizer, self._so_far),
         }
 
     @functools.cached_property
@@ -228,8 +237,17 @@ class _AbstractStep:
         return self._placement.bytes_per_device(tree, kind)
 
 
-def _need(program: Program, held: int, *arguments: Any) -> Need:
-    lowered = program.lower(*arguments)
+def _compile(jobs: dict[str, _Job]) -> dict[str, Need]:
+    needs = {}
+    with terminal.progress("compiling", len(jobs)) as advance:
+        for name, need in zip(jobs, map_ahead(_need, jobs.values(), workers=cores(), ahead=len(jobs)), strict=True):
+            needs[name] = need
+            advance(len(needs))
+    return needs
+
+
+def _need(job: _Job) -> Need:
+    lowered, held = job
     kernels = lowered.as_text().count("@tpu_custom_call")
     try:
         memory: Any = lowered.compile().memory_analysis()
