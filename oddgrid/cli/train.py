@@ -42,6 +42,7 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     if flags.prepare or flags.plan:  # Both are for use off the pod, and leave any accelerator alone.
         os.environ["JAX_PLATFORMS"], flags.num_hosts = "cpu", 1
+        os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Only a TPU could read such entries back.
     join_hosts(flags)
 
     from oddgrid.grpo import Settings, prepare, train

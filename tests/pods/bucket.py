@@ -18,6 +18,7 @@ class Bucket(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.handle_error = lambda *_: None  # A client that was killed has gone.
         self.objects, self.uploads, self.downloads, self.lock = {}, {}, [], threading.RLock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{self.server_port}"

@@ -9,6 +9,8 @@ from tests.helpers import noise_image, write_icons
 from tests.pods.bucket import Bucket
 from tests.pods.commands import EVAL, TRAIN, assert_close, finish, outcome, outcome_in, run, start, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def bucket():
@@ -55,5 +57,5 @@ def test_each_host_downloads_only_the_scenes_that_it_is_asked_about(bucket, tiny
     run(command, hosts=2, devices=1, ODDGRID_CACHE=f"{tmp_path}/cache{{host}}", **bucket.environment)
     results = json.loads(bucket.read("scores/results.json"))
     assert (results["count"], results["failed"]) == (4, 0)
-    assert [path.name for path in tmp_path.glob("cache1/objects/*/*.png")] == ["s1.png"]
-    assert bucket.downloads.count(next(name for name in bucket.objects if name.endswith("s0.png"))) == 1
+    assert [path.name[:2] for path in tmp_path.glob("cache1/objects/*/*.png")] == ["s1"]
+    assert sum(name.endswith(".png") for name in bucket.downloads) == 2

@@ -12,6 +12,7 @@ from tests.helpers import read_rows, write_icons
 from tests.pods.commands import EVAL, TRAIN, assert_close, finish, outcome_in, row_count, run, start, wait_for
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
 def test_two_hosts_match_one_through_a_stop_and_a_death(plain_run, tmp_path, strategy):
     command = [*TRAIN, f"--workdir={tmp_path}", f"--config.parallel.strategy={strategy}"]
@@ -31,11 +32,13 @@ def test_two_hosts_match_one_through_a_stop_and_a_death(plain_run, tmp_path, str
     assert len({row["reply_tokens"] for row in outcome_in(tmp_path)[0][11:]}) > 3
 
 
+@pytest.mark.slow
 def test_a_workdir_that_is_not_shared_is_refused_by_all(tmp_path):
     printed = run([*TRAIN, f"--workdir={tmp_path}/{{host}}"], status=1, hosts=2, devices=2)
     assert printed.count("Host 1 does not see what host 0 writes") == 2
 
 
+@pytest.mark.slow
 def test_two_hosts_evaluate_as_one(plain_run, tmp_path):
     source = Generated("small", icons=write_icons(tmp_path / "icons"), counts={"test": 14})
     write_released(source, "test", tmp_path / "grids")

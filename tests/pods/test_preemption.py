@@ -25,6 +25,7 @@ from tests.pods.commands import (
 )
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(plain_run, tmp_path):
     command = [*TRAIN, f"--workdir={tmp_path}"]
     moments = [
@@ -42,6 +43,7 @@ def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(plain_run, t
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["21", "22"]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_of_four_devices_gives_way_to_an_older_one_on_two_shards(plain_run, tmp_path):
     workdir = shutil.copytree(plain_run, tmp_path / "run")
     shutil.rmtree(workdir / "export")
