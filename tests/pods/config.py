@@ -7,7 +7,14 @@ def get_config():
     config = {
         "task": {"name": "tests.grpo.tasks:Lengths"},
         "model": {"tiny": {"width": 16, "layers": 1, "vision_layers": 1, "heads": 2, "patch": 8}},
-        "warmup": {"steps": 10, "prompts": 4, "validate_every": 5, "learning_rate": 2e-2},
+        "warmup": {
+            "steps": 10,
+            "prompts": 4,
+            "validate_every": 5,
+            "learning_rate": 8e-3,
+            "stop_accuracy": 2,
+            "max_accuracy": 2,
+        },
         "grpo": {"steps": 10, "prompts": 8, "updates": 1, "max_reply_tokens": 24, "learning_rate": 1e-3},
         "parallel": {"buckets": 2, "validation_batch": 2},
         "checkpoint": {"every": 2},
