@@ -118,9 +118,8 @@ def _random_large(settings: Any, layers: int | None) -> Any:
         tiny = open_pretrained(folder, settings.model.images)
     config = known_config(_LARGE)
     assert config is not None
-    decoder, vision = (
-        dataclasses.replace(part, layers=layers or part.layers) for part in (config.decoder, config.vision)
-    )
+    decoder = dataclasses.replace(config.decoder, layers=layers or config.decoder.layers)
+    vision = dataclasses.replace(config.vision, layers=layers or config.vision.layers)
     config = dataclasses.replace(config, decoder=decoder, vision=vision, placeholders=tiny.config.placeholders)
     return Random(tiny.folder, config, tiny.processor)
 

@@ -63,7 +63,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
         terminal.say(f"Training {count:,} parameters of {settings.model.name}, by {run.policy.placement.describe()}.")
         warmup = WarmupStep(run.policy, settings)
         grpo = GrpoStep(run.policy, settings, run.judge, run.batcher.buckets[-1].tokens)
-        steps = {"warmup": warmup, "grpo": grpo}
+        steps: dict[str, WarmupStep | GrpoStep] = {"warmup": warmup, "grpo": grpo}
 
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(folder.checkpoints, settings.checkpoint.keep)))
         shapes = run.policy.placement.shapes(trainable)
@@ -103,11 +103,8 @@ def _warm_up(run: Run, advance: WarmupStep, state: TrainState, step: int, record
     stride, scores = settings.validate_every - done, {} if done else run.validate(state.trainable)
     with terminal.progress("warm-up", settings.steps, step) as show:
         while stride and step < settings.steps and scores.get("val_accuracy", -1) < settings.stop_accuracy:
-            trial, rows, end = (
-                jax.tree.map(jnp.copy, state) if tentative else state,
-                [],
-                min(step + stride, settings.steps),
-            )
+            trial, rows = jax.tree.map(jnp.copy, state) if tentative else state, list[Json]()
+            end = min(step + stride, settings.steps)
             for now, updates in _batches(run, order, run.warmup_split, range(step, end)):
                 trial, losses = advance(trial, updates)
                 rows.append({"step": now, "stage": "warmup", "reward": None, **losses, **({} if rows else scores)})

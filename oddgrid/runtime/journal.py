@@ -34,7 +34,7 @@ class Journal:
 
     def __init__(self, path: PathLike, rows: Iterable[Json] = ()) -> None:
         self._path = path
-        self.rows = list(rows)
+        self.rows, self._stored, self._rewritten = list(rows), 0, 0.0
         self._rewrite()
 
     def extend(self, rows: Iterable[Json]) -> None:
