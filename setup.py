@@ -6,5 +6,5 @@ setup(
     packages=[*find_packages(include=["oddgrid*", "map_agent*"]), "oddgrid.configs"],
     # configs/ sits beside train.py for those who clone, and inside the package for those who install.
     package_dir={"oddgrid.configs": "configs"},
-    package_data={"": ["py.typed", "*.jinja"]},
+    package_data={"": ["py.typed", "*.jinja", "*.js"]},
 )

@@ -22,7 +22,10 @@ from oddgrid.runtime.placement import has_accelerator
 ACCELERATOR_PRESET = "paper"
 
 
-def get_config(preset: str = "") -> ConfigDict:
+def get_config(
+    preset: str = "", *, distance: bool = True, curriculum: bool = True, objective: str = "grpo"
+) -> ConfigDict:
+    """The keywords are for the ablation's configs, which lie beside this file."""
     presets = {"paper": _paper, "smolvlm": _smolvlm, "cpu": _cpu}
     preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "cpu")
     if preset not in presets:
@@ -38,12 +41,13 @@ def get_config(preset: str = "") -> ConfigDict:
             "seed": 0,
             "train_images": 0,  # 0 takes the whole split.
             "validation_images": 0,
-            "reward": "distance",
+            "reward": "distance" if distance else "binary",
             "prompt": "short",
             "test_prompt": "long",
             "data_dir": "",
         }
     )
+    config.grpo.curriculum, config.objective.name = curriculum, objective
     presets[preset](config)
     return config.lock()
 

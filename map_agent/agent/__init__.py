@@ -1,8 +1,19 @@
-"""MAP-Agent: a crop-zoom procedure around a frozen model, as a pure step function."""
+"""Crop-zoom procedures around a frozen model, as pure step functions: MAP-Agent, and a best-first search."""
 
 from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.agent.map import map_step
+from map_agent.agent.search import SearchState, search_step
 from map_agent.agent.state import Observation, State
 from map_agent.agent.wording import read_contract
 
-__all__ = ["AnswerType", "Contract", "Observation", "Situation", "State", "map_step", "read_contract"]
+__all__ = [
+    "AnswerType",
+    "Contract",
+    "Observation",
+    "SearchState",
+    "Situation",
+    "State",
+    "map_step",
+    "read_contract",
+    "search_step",
+]

@@ -1,6 +1,7 @@
 """Restates a question for the frame of the view that goes with it."""
 
 import re
+from typing import NamedTuple
 
 from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.agent.wording import COORDINATES, coordinates, without_format_request
@@ -8,7 +9,7 @@ from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Size, bracketed, decimal
 from map_agent.imagery.views import View
 
-_THRESHOLD = re.compile(
+THRESHOLD = re.compile(
     r"\b(?:(?P<side>(?:to\s+the\s+)?(?:left|right)\s+of|above|below)\s+(?:the\s+line\s+)?(?:(?P<named>[xy])\s*=\s*)?"
     r"|(?P<axis>[xy])(?:[\s-]coordinate)?\s+(?:is\s+|of\s+)?(?P<than>(?:less|smaller|greater|larger|more)\s+than|[<>])\s*)"
     r"(?P<value>[0-9]+(?:\.[0-9]+)?)(?P<unit>\s*(?:pixels?|px)\b)?",
@@ -25,6 +26,22 @@ _LOCATOR = re.compile(
 )
 
 
+class Limit(NamedTuple):
+    axis: int  # 0 for x, 1 for y.
+    wants_less: bool
+    value: float
+
+
+def read_limit(match: re.Match[str]) -> Limit | None:
+    """For a match of `THRESHOLD`. None if nothing says that its number is a place in the image."""
+    if not (match["unit"] or match["named"] or match["axis"]):
+        return None
+    words = (match["side"] or match["than"]).lower()
+    axis = (match["named"] or match["axis"] or ("y" if words in ("above", "below") else "x")).lower()
+    wants_less = any(word in words for word in ("left", "above", "less", "smaller", "<"))
+    return Limit("xy".index(axis), wants_less, float(match["value"]))
+
+
 def for_overview(contract: Contract) -> str:
     """Coordinates and thresholds on the whole image's 0 to 1000."""
     return _in_frame(_stem(contract), views.overview(contract.size), contract.size)
@@ -32,9 +49,9 @@ def for_overview(contract: Contract) -> str:
 
 def for_view(contract: Contract, view: View) -> str:
     if contract.situation is Situation.REGION and view.kind == "exact":
-        question = _replace_locator(contract.question, "in this view")
+        question = replace_locator(contract.question, "in this view")
     elif contract.situation is Situation.TARGET and contract.answer in (AnswerType.CHOICE, AnswerType.TEXT):
-        question = _replace_locator(_stem(contract), _pictured(view, contract.given[0]))
+        question = replace_locator(_stem(contract), _pictured(view, contract.given[0]))
     elif view.kind == "tile" and contract.situation is not Situation.REGION:
         return for_overview(contract)
     else:
@@ -47,7 +64,7 @@ def _stem(contract: Contract) -> str:
     return contract.question if contract.answer is AnswerType.TEXT else without_format_request(contract.question)
 
 
-def _replace_locator(question: str, phrase: str) -> str:
+def replace_locator(question: str, phrase: str) -> str:
     return _LOCATOR.sub(phrase, question)
 
 
@@ -73,16 +90,14 @@ def _in_frame(question: str, view: View, size: Size) -> str:
         )
 
     def threshold(match: re.Match[str]) -> str:
-        if not (match["unit"] or match["named"] or match["axis"]):
+        if not (limit := read_limit(match)):
             return match[0]
-        words = (match["side"] or match["than"]).lower()
-        vertical = (match["named"] or match["axis"] or ("y" if words in ("above", "below") else "x")).lower() == "y"
-        wants_less = any(word in words for word in ("left", "above", "less", "smaller", "<"))
-        value, low, high = float(match["value"]), real[vertical], real[vertical + 2]
+        vertical, wants_less, value = limit
+        low, high = real[vertical], real[vertical + 2]
         if low < value < high:
             lead = match[0][: match.start("value") - match.start()]
             return f"{lead}{decimal(view.to_units((value, value))[vertical], 1)} (of 1000)"
         holds = "always" if wants_less == (value >= high) else "never"
         return f"{match['side'] or match['axis'] + ' ' + match['than']} a limit (this {holds} holds here)"
 
-    return _THRESHOLD.sub(threshold, COORDINATES.sub(geometry, question))
+    return THRESHOLD.sub(threshold, COORDINATES.sub(geometry, question))

@@ -71,7 +71,7 @@ def _ask(flags: argparse.Namespace) -> None:
     require(not files.visible_names(out), f"{out} is not empty. Choose another --out.")
     apply_pixel_limits(flags)
     with files.exclusive(out):
-        answer = ask(raster, flags.question, open_model(flags), flags.agent)
+        answer = ask(raster, flags.question, open_model(flags), flags.agent, flags.budget)
         answer.save(out)
     require(not answer.outcome.error, f"{answer.outcome.error}")
     if answer.caveat:

@@ -5,16 +5,19 @@ import argparse
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
 from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
 from map_agent.uhr_micro.builder import load_dataset
+from map_agent.uhr_micro.prompt import FIELDS
 from map_agent.uhr_micro.protocols import PROTOCOLS
 from map_agent.uhr_micro.sam import OFFICIAL_SAM
 from oddgrid.cli.command import names
 from oddgrid.evaluation import BenchmarkEntry
+from oddgrid.runtime.templates import read_template
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     add_agent_flags(parser)
     add = parser.add_argument_group("uhr_micro").add_argument
     add("--protocol", choices=PROTOCOLS, default="base1000", help="the replies' coordinates (default: base1000)")
+    add("--prompt", metavar="FILE", help="a template for --agent=direct, with {question}, {rules} and {coordinates}")
     add("--sam", default="auto", help=f"a SAM 2 checkpoint, or none (default: {OFFICIAL_SAM} if it can be loaded)")
     add("--group_by", type=names, default=[], metavar="FIELD,..", help="also break the scores down by these fields")
     add("--manifests", metavar="DIR", help="where <Split>.jsonl is, if not with the data")
@@ -27,6 +30,8 @@ def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
     return UhrMicroBenchmark(
         load_dataset(flags.data, flags.split, flags.manifests, flags.data_dir),
         agent="direct" if flags.predictions else flags.agent,
+        budget=flags.budget,
+        template=flags.prompt and read_template(flags.prompt, FIELDS),
         tasks=flags.tasks,
         limit=flags.limit,
         seed=flags.seed,

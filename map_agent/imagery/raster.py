@@ -33,17 +33,16 @@ class Raster:
         if self._damage:  # libvips reports a failed decode only the first time.
             raise self._damage
         try:
-            if view.frame != Rect.of(self.size):
-                return self._read(view)
             # Every view of the whole image comes from one pass over it.
-            whole = self._overview
+            picture = self._overview if view.frame == Rect.of(self.size) else self._read(view)
         except pyvips.Error as error:
             self._damage = damaged(self.path, error)
             raise self._damage from error
-        if whole.size == view.canvas and not view.marks:
-            return whole
-        canvas = whole.resize(view.canvas, Image.Resampling.BILINEAR)
-        outline(canvas, [remap(mark, view.frame, Rect.of(view.canvas)) for mark in view.marks], "white", numbered=True)
+        if picture.size == view.canvas and not view.marks:
+            return picture
+        canvas, numbered = picture.resize(view.canvas, Image.Resampling.BILINEAR), view.kind == "marked"
+        marks = [remap(mark, view.frame, Rect.of(view.canvas)) for mark in view.marks]
+        outline(canvas, marks, "white" if numbered else "red", numbered=numbered)
         return canvas
 
     @functools.cached_property

@@ -1,8 +1,9 @@
 """What a model is shown, as data. A model speaks 0 to 1000 on each axis of the whole canvas."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from map_agent.imagery.geometry import Point, Rect, Shape, Size, remap
 
@@ -11,6 +12,7 @@ WINDOW = 1024
 MAX_CANVAS_PIXELS = 4096 * 4096  # The most that the benchmark's reference run shows. Larger views shrink.
 
 _MARKED_SIDE = 2048
+_LEAST_CLOSE_UP = 512
 _LEAST_MAGNIFIED, _MAGNIFIED_CONTEXT = 128, 1.5
 
 
@@ -19,7 +21,17 @@ class View:
     kind: str
     frame: Rect  # The source pixels that the whole canvas spans. What lies outside the image is black.
     canvas: Size
-    marks: tuple[Rect, ...] = ()  # Outlined and numbered from 1.
+    marks: tuple[Rect, ...] = ()  # Outlined in red; in a marked overview, in white and numbered from 1.
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "View":
+        """From a trace."""
+        marks = tuple(Rect(*mark) for mark in stored["marks"])
+        return cls(stored["kind"], Rect(*stored["frame"]), tuple(stored["canvas"]), marks)
+
+    @property
+    def is_crop(self) -> bool:
+        return self.kind not in ("overview", "marked")
 
     def footprint(self, size: Size) -> Rect:
         """The part of the image that it shows."""
@@ -62,6 +74,16 @@ def magnified(target: Rect) -> View:
     """The target and a little around it, centred and stretched over a window."""
     sides = (max(_LEAST_MAGNIFIED, _MAGNIFIED_CONTEXT * extent) for extent in (target.width, target.height))
     return View("magnified", Rect.centred(target.centre, *sides).outward(), (WINDOW, WINDOW))
+
+
+def close_up(frame: Rect, marks: Sequence[Rect] = ()) -> View:
+    """The frame in its own aspect, enlarged if it is small and shrunk if it is larger than a window."""
+    frame = frame.outward()
+    longest = max(frame.width, frame.height)
+    scale = min(max(longest, _LEAST_CLOSE_UP), WINDOW) / longest
+    return View(
+        "close-up", frame, (max(round(frame.width * scale), 1), max(round(frame.height * scale), 1)), tuple(marks)
+    )
 
 
 def _scaled(frame: Rect, scale: float) -> Size:

@@ -1,22 +1,52 @@
 """The agents, by name. Each starts from a question's text and its image's size, and nothing else."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from map_agent.agent import State, map_step, read_contract
-from map_agent.uhr_micro.prompt import direct_call
+from map_agent.agent import SearchState, State, map_step, read_contract, search_step
+from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
+from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import Kind
 from oddgrid.evaluation import single_call
 from oddgrid.evaluation.episodes import Step
+from oddgrid.runtime.errors import require, unknown
+from oddgrid.runtime.files import Json
 
-AGENTS = ("map", "direct")
-
-# Qwen3-VL's least and largest image area in each agent's published run.
-PIXEL_LIMITS = {"map": (768 * 32**2, 12_800 * 32**2), "direct": (65_536, 16_777_216)}
+# Qwen3-VL's least and largest image area: as in the published runs, and for `search` as for `map`.
+PIXEL_LIMITS = {**dict.fromkeys(("map", "search"), (768 * 32**2, 12_800 * 32**2)), "direct": (65_536, 16_777_216)}
 
 
-def start(agent: str, question: str, kind: Kind | None, frame: Frame) -> tuple[Any, Step]:
-    """The first state and the step function. `kind` picks the direct prompt's output rule; MAP never sees it."""
-    if agent == "direct":
-        return direct_call(question, kind, frame), single_call
-    return State(read_contract(question, frame.size)), map_step
+@dataclass(frozen=True)
+class Agent:
+    name: str = "map"
+    budget: int | None = None  # The most calls that `search` may make for a question.
+    template: str | None = None  # Replaces the prompt of `direct`.
+
+    def __post_init__(self) -> None:
+        if self.name not in PIXEL_LIMITS:
+            raise unknown("agent", self.name, PIXEL_LIMITS)
+        require(self.budget is None or self.name == "search", "--budget is for --agent=search.")
+        require(self.budget is None or self.budget >= LEAST_BUDGET, f"--budget must be at least {LEAST_BUDGET}.")
+        require(self.template is None or self.name == "direct", "--prompt is for --agent=direct.")
+        require("{question}" in (self.template or TEMPLATE).lower(), "The --prompt template lacks {question}.")
+
+    @classmethod
+    def from_settings(cls, stored: Json) -> "Agent":
+        return cls(stored["agent"], stored.get("budget"), stored.get("template"))
+
+    @property
+    def settings(self) -> Json:
+        budget = self.budget or DEFAULT_BUDGET if self.name == "search" else None
+        return {"agent": self.name, "budget": budget, "template": self.template}
+
+    def start(self, question: str, kind: Kind | None, frame: Frame) -> tuple[Any, Step]:
+        """The first state and the step function. `kind` picks the direct prompt's output rule; no other sees it."""
+        if self.name == "direct":
+            return direct_call(question, kind, frame, self.template or TEMPLATE), single_call
+        contract = read_contract(question, frame.size)
+        return (
+            (State(contract), map_step)
+            if self.name == "map"
+            else (SearchState(contract, self.settings["budget"]), search_step)
+        )

@@ -8,8 +8,9 @@ from PIL import Image
 from map_agent.imagery import Raster, View
 from map_agent.imagery.geometry import Shape
 from map_agent.imagery.raster import Rasters
-from map_agent.uhr_micro import agents, official, summary
+from map_agent.uhr_micro import diagnosis, official, published, summary, traces
 from map_agent.uhr_micro import tasks as task_table
+from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.dataset import MARKED, PROVENANCE, Dataset, Question
 from map_agent.uhr_micro.masks import Mask
 from map_agent.uhr_micro.metrics import GATES
@@ -19,7 +20,7 @@ from map_agent.uhr_micro.protocols import PROTOCOLS, Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM, Sam, sam_is_installed
 from map_agent.uhr_micro.scoring import judge, judge_leniently
 from map_agent.uhr_micro.tasks import TASKS, Kind
-from oddgrid.evaluation import Episode, Outcome, Table
+from oddgrid.evaluation import Episode, Model, Outcome, Section, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.runtime import files, terminal
 from oddgrid.runtime.errors import UserError, require, unknown
@@ -35,6 +36,8 @@ class UhrMicroBenchmark:
         dataset: Dataset,
         *,
         agent: str = "map",
+        budget: int | None = None,
+        template: str | None = None,
         tasks: Sequence[str] = (),
         limit: int | None = None,
         seed: int = 0,
@@ -46,9 +49,9 @@ class UhrMicroBenchmark:
         registry_id: str | None = None,
     ) -> None:
         """`sam` is a checkpoint, None to take each box as its mask, or "auto" for the official one if it loads."""
-        for kind, name, known in (("agent", agent, agents.AGENTS), ("protocol", protocol, PROTOCOLS)):
-            if name not in known:
-                raise unknown(kind, name, known)
+        self._agent = Agent(agent, budget, template)
+        if protocol not in PROTOCOLS:
+            raise unknown("protocol", protocol, PROTOCOLS)
         require(
             agent == "direct" or protocol == "base1000", f"The {agent} agent speaks base1000 only. Add --agent=direct."
         )
@@ -58,7 +61,7 @@ class UhrMicroBenchmark:
         chosen = even_sample(wanted, lambda question: question.task, limit, seed)
         self.ids = [question.id for question in sorted(chosen, key=lambda question: question.image)]
         self._questions = {question.id: question for question in dataset.questions}
-        self._root, self._agent, self._protocol = dataset.root, agent, protocol
+        self._root, self._protocol, self._is_released = dataset.root, protocol, dataset.is_released_test
         self._group_by = [_field(name, dataset.questions) for name in group_by]
         self._run_id, self._registry_id = run_id, registry_id
         self._rasters, self._bands, self._declared = Rasters(), bands, dict[str, Frame]()
@@ -71,7 +74,7 @@ class UhrMicroBenchmark:
             "tasks": selected if tasks else [],
             "limit": limit,
             "seed": seed,
-            "agent": agent,
+            **self._agent.settings,
             "protocol": protocol,
             "bands": list(bands),
             "sam": self._sam and self._sam.name,
@@ -84,7 +87,7 @@ class UhrMicroBenchmark:
             yield [
                 Episode(
                     question.id,
-                    *agents.start(self._agent, question.text, TASKS[question.task], self._frame(question)),
+                    *self._agent.start(question.text, TASKS[question.task], self._frame(question)),
                     draw=functools.partial(self._draw, question.id),
                 )
                 for question in questions
@@ -143,11 +146,20 @@ class UhrMicroBenchmark:
 
     def summarise(self, rows: Sequence[Json]) -> Json:
         rows = [row | {"extras": self._questions[row["id"]].extras} for row in rows]
-        return summary.summarise(rows, official_masks=self.settings["sam"] == OFFICIAL_SAM, group_by=self._group_by)
+        scores = summary.summarise(rows, official_masks=self.settings["sam"] == OFFICIAL_SAM, group_by=self._group_by)
+        return scores | {"outcomes": diagnosis.outcomes(rows)}
 
     def tables(self, results: Json) -> list[Table]:
         source = f"masks are from {self._sam.name}" if self._sam else "each box was taken as its mask"
-        return summary.tables(self.title, results, f"{source}; the official ones are from {OFFICIAL_SAM}.")
+        tables = summary.tables(self.title, results, f"{source}; the official ones are from {OFFICIAL_SAM}.")
+        return [*tables, published.table(results)] if self._is_released else tables
+
+    def sections(self, rows: Sequence[Json], model: Model | None) -> list[Section]:
+        def draw(id: str, view: View) -> Image.Image:
+            self._rasters.keep([self._root / self._questions[id].image])
+            return self._draw(id, view)
+
+        return [*diagnosis.sections(rows, model), traces.gallery(rows, draw)]
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
         records = files.read_records(path)

@@ -43,6 +43,11 @@ class Dataset:
     questions: Sequence[Question]
     description: str  # Says what data this is, wherever a figure from it appears.
 
+    @property
+    def is_released_test(self) -> bool:
+        """A guess, since the release has no mark of its own: a large test split that was not built here."""
+        return self.split == "Test" and len(self.questions) >= 1000 and not (self.root / PROVENANCE).exists()
+
 
 def split_name(name: str) -> str:
     names = {split.lower(): split for split in SPLITS} | {"dev": "Development", "val": "Validation"}

@@ -1,68 +1,19 @@
 """A forgiving reader, tried where the official one fails. The gap between their scores is lost to format."""
 
-import re
-
-from map_agent.agent.wording import OPTION
-from map_agent.imagery.geometry import Shape
+from map_agent.agent.loose import after_marker, read_choice, read_count, read_shapes
 from map_agent.uhr_micro.parser import Parsed
 from map_agent.uhr_micro.tasks import Kind
-
-_NUMBER_WORDS = (
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
-    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
-)
-_COUNT = re.compile(
-    rf"(?<![\w.])([0-9]{{1,3}}(?:,[0-9]{{3}}){{1,2}}|[0-9]{{1,9}})(?:\.0+)?(?!\w|\.[0-9])|\b({'|'.join(_NUMBER_WORDS)}|no|none)\b",
-    re.IGNORECASE,
-)
-# A capital on its own, unless it is the article of "A ship".
-_LETTER = re.compile(r"(?<![\w'])(?:[B-D]|A(?! +(?!is\b)[a-z]))(?![\w'])")
-_MARKER = re.compile(r"answer(?:\s++is)?[\s*]*+[:=]|answer\s++is\b|<answer>|</think>", re.IGNORECASE)
-_GROUP = re.compile(r"[\[(]([^\[\]()]*+)[\])]")
-_NUMBER = re.compile(r"(?<![\w.])-?[0-9]{1,12}(?:\.[0-9]{1,20})?")
 
 
 def parse_leniently(reply: str, kind: Kind, question: str) -> Parsed | None:
     """Reads what follows the last mention of an answer, or failing that the whole reply."""
-    for text in (_MARKER.split(reply)[-1], reply):
+    for text in (after_marker(reply), reply):
         if kind is Kind.COUNT:
-            value: Parsed | None = _count(text)
+            value: Parsed | None = read_count(text)
         elif kind is Kind.CHOICE:
-            value = _choice(text, question)
+            value = read_choice(text, question)
         else:
-            value = _shapes(text)[: None if kind is Kind.BOXES else 1] or None
+            value = read_shapes(text)[: None if kind is Kind.BOXES else 1] or None
         if value is not None:
             return value
     return None
-
-
-def _count(text: str) -> int | None:
-    """The first number, in digits or words, that is not a coordinate."""
-    if not (match := _COUNT.search(_GROUP.sub(" ", text)) or _COUNT.search(text)):
-        return None
-    if match[1]:
-        return int(match[1].replace(",", ""))
-    return _NUMBER_WORDS.index(match[2].lower()) if match[2].lower() in _NUMBER_WORDS else 0
-
-
-def _choice(text: str, question: str) -> str | None:
-    """The only letter that is named, or else the only option whose words are."""
-    if len(letters := set(_LETTER.findall(text))) == 1:
-        return letters.pop()
-    plain = _plain(text)
-    named = {match[1]: _plain(match[2]) for match in OPTION.finditer(question) if _plain(match[2]) in plain}
-    longest = [letter for letter, words in named.items() if sum(words in other for other in named.values()) == 1]
-    return longest[0] if len(longest) == 1 else None
-
-
-def _plain(text: str) -> str:
-    return f" {' '.join(re.findall(r'[a-z0-9]+', text.lower()))} "
-
-
-def _shapes(text: str) -> tuple[Shape, ...]:
-    """Every bracketed group of four or eight numbers; or two or four points; or just that many numbers."""
-    groups = [tuple(map(float, _NUMBER.findall(group))) for group in _GROUP.findall(text)]
-    if shapes := tuple(group for group in groups if len(group) in (4, 8)):
-        return shapes
-    numbers = tuple(map(float, _NUMBER.findall(text)))
-    return (numbers,) if len(numbers) in (4, 8) else ()

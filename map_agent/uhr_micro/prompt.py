@@ -7,6 +7,10 @@ from map_agent.imagery.views import View
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
 from map_agent.uhr_micro.tasks import Kind
 from oddgrid.evaluation import Call
+from oddgrid.runtime.templates import fill
+
+FIELDS = ("question", "rules", "coordinates")
+TEMPLATE = "{question}\n\n{rules}\n\n{coordinates}\n\nGive the answer alone, with no reasoning."
 
 _MAX_TOKENS = 8192
 _INPUT_MULTIPLE = 32
@@ -28,17 +32,17 @@ def direct_frame(size: Size, protocol: str) -> Frame:
     return Frame(size, protocol, (width, height), (size[0] / width, size[1] / height, 0, 0))
 
 
-def direct_call(question: str, kind: Kind | None, frame: Frame) -> Call:
-    """A question of no known kind gets no rule for its form."""
-    paragraphs = [rewrite_question(question, frame)]
-    if kind:
-        paragraphs.append(f"Output rules:\nThe reply is read by a program. {_RULES[kind]}")
+def direct_call(question: str, kind: Kind | None, frame: Frame, template: str = TEMPLATE) -> Call:
+    """A question of no known kind gets no rule for its form. A field with nothing to say leaves no blank lines."""
+    rules = f"Output rules:\nThe reply is read by a program. {_RULES[kind]}" if kind else ""
+    coordinates = ""
     if frame.limits and (COORDINATES.search(question) or kind in (Kind.BOX, Kind.BOXES, Kind.MASK)):
-        paragraphs.append(
+        coordinates = (
             "In the question and in the answer, coordinates run from (0, 0) at the top left of the whole image to "
             f"{frame.limits} at its bottom right."
         )
-    paragraphs.append("Give the answer alone, with no reasoning.")
+    values = dict(zip(FIELDS, (rewrite_question(question, frame), rules, coordinates), strict=True))
+    paragraphs = filter(None, (fill(paragraph, **values) for paragraph in template.split("\n\n")))
     whole = views.overview(frame.size)
     shown = View(whole.kind, whole.frame, frame.input_size or whole.canvas)
     return Call("answer", "\n\n".join(paragraphs), (shown,), _MAX_TOKENS)

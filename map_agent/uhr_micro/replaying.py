@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from map_agent.uhr_micro import agents, single
+from map_agent.uhr_micro import single
+from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.prompt import direct_frame
 from map_agent.uhr_micro.tasks import TASKS
 from oddgrid.evaluation import replay, runner
@@ -29,6 +30,6 @@ def replay_folder(folder: PathLike) -> int:
     for row in complete:
         kind = TASKS[row["task"]] if "task" in row else single.kind_of(row["question"])
         frame = direct_frame(tuple(row["size"]), settings.get("protocol", "base1000"))
-        response = replay(*agents.start(settings["agent"], row["question"], kind, frame), row["trace"])
+        response = replay(*Agent.from_settings(settings).start(row["question"], kind, frame), row["trace"])
         require(response == row["response"], f"{row['id']}: the agent no longer makes these calls, or this answer.")
     return len(complete)

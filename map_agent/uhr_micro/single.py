@@ -11,13 +11,15 @@ from map_agent.agent.replies import payload
 from map_agent.imagery import Raster, Rect, views
 from map_agent.imagery.geometry import bracketed, corners, remap
 from map_agent.imagery.raster import outline
-from map_agent.uhr_micro import agents
+from map_agent.uhr_micro import traces
+from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.lenient import parse_leniently
 from map_agent.uhr_micro.parser import Parsed, parse
 from map_agent.uhr_micro.protocols import Frame, register, register_leniently
 from map_agent.uhr_micro.tasks import Kind
 from oddgrid.evaluation import Episode, Model, Outcome, run_episodes
 from oddgrid.evaluation.episodes import stored_trace
+from oddgrid.evaluation.page import write_page
 from oddgrid.runtime import files
 from oddgrid.runtime.errors import UserError
 from oddgrid.runtime.images import encode_png
@@ -38,7 +40,7 @@ _CAPTION_CHARACTERS = 140
 class Answer:
     raster: Raster
     question: str
-    agent: str
+    agent: Agent
     model: files.Json
     outcome: Outcome
     value: Parsed | None  # Boxes are in source pixels. None if the reply is free text, or could not be read.
@@ -67,7 +69,8 @@ class Answer:
 
     def picture(self) -> Image.Image:
         """The overview, with the views in white, what was found in red, and the question and answer below."""
-        looked = [view for turn in self.outcome.turns if turn.call.purpose == "observe" for view in turn.call.views]
+        shown = dict.fromkeys(view for turn in self.outcome.turns for view in turn.call.views)
+        looked = [view for view in shown if view.is_crop]
         overview = views.marked_overview(self.raster.size, [view.footprint(self.raster.size) for view in looked])
         image, canvas = self.raster.draw(overview), Rect.of(overview.canvas)
         page = Image.new("RGB", (max(image.width, 1000), image.height + 2 * _CAPTION_LINE + 12), "white")
@@ -88,7 +91,7 @@ class Answer:
             "id": str(self.raster.path),
             "size": self.raster.size,
             "question": self.question,
-            "agent": self.agent,
+            **self.agent.settings,
             "model": self.model,
             "response": self.outcome.response,
             "parsed": self.value,
@@ -98,17 +101,21 @@ class Answer:
         files.write_json(folder / "trace.json", stored)
         if not self.outcome.error:
             files.write_atomically(folder / "answer.png", encode_png(self.picture()))
+            gallery = traces.gallery([stored], lambda _, view: self.raster.draw(view))
+            write_page(
+                folder / "report.html", self.question, [gallery], settings=self.agent.settings | {"model": self.model}
+            )
 
 
 def kind_of(question: str) -> Kind | None:
     return _KINDS.get(read_contract(question, (1, 1)).answer)
 
 
-def ask(raster: Raster, question: str, model: Model, agent: str = "map") -> Answer:
+def ask(raster: Raster, question: str, model: Model, agent: str = "map", budget: int | None = None) -> Answer:
     """The reply is read by the official parser, and where that fails by the lenient one."""
-    frame, kind = Frame(raster.size), kind_of(question)
+    frame, kind, chosen = Frame(raster.size), kind_of(question), Agent(agent, budget)
     try:
-        episode = Episode(str(raster.path), *agents.start(agent, question, kind, frame), draw=raster.draw)
+        episode = Episode(str(raster.path), *chosen.start(question, kind, frame), draw=raster.draw)
     except ValueError as error:
         raise UserError(f"In the question, {error}.") from error
     (outcome,) = run_episodes([episode], model)
@@ -118,4 +125,4 @@ def ask(raster: Raster, question: str, model: Model, agent: str = "map") -> Answ
         value = parse_leniently(outcome.response, kind, question) if value is None else value
         if isinstance(value, tuple) and value:
             value = register_leniently(value, frame) or None
-    return Answer(raster, question, agent, model.settings, outcome, value)
+    return Answer(raster, question, chosen, model.settings, outcome, value)

@@ -3,16 +3,17 @@
 import collections
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from map_agent.uhr_micro.metrics import GATES
 from map_agent.uhr_micro.scoring import aggregate
 from map_agent.uhr_micro.tasks import TASKS, Kind, family
 from oddgrid.evaluation import Table
+from oddgrid.evaluation.statistics import Estimate, mean, mean_of_means
 from oddgrid.runtime.files import Json
 
 _SCORES = ("score", "score_s_gate", "lenient_score")
-_COLUMNS = ("questions", "score", "S gate", "lenient", "unparsed", "failed", "calls", "seconds")
+_COLUMNS = ("questions", "score", "95% interval", "S gate", "lenient", "unparsed", "failed", "calls", "seconds")
 
 
 def _grouped(rows: Sequence[Json], key: Callable[[Json], str]) -> dict[str, list[Json]]:
@@ -33,7 +34,11 @@ def _costs(rows: Sequence[Json]) -> Json:
 
 
 def _means(rows: Sequence[Json]) -> Json:
-    return {key: statistics.fmean(row[key] for row in rows) for key in _SCORES} | _costs(rows)
+    return (
+        {key: statistics.fmean(row[key] for row in rows) for key in _SCORES}
+        | _costs(rows)
+        | {"interval": list(mean([row["score"] for row in rows])[1:])}
+    )
 
 
 def _secondary(kind: Kind, rows: Sequence[Json]) -> Json:
@@ -66,12 +71,19 @@ def summarise(rows: Sequence[Json], *, official_masks: bool, group_by: Sequence[
     )
     approximate = [task for task in official["tasks"] if TASKS[task] is Kind.MASK and not official_masks]
 
+    def interval(tasks: Iterable[str]) -> list[float]:
+        return list(mean_of_means([row["score"] for row in by_task[task]] for task in tasks)[1:])
+
     def label(row: Json, name: str) -> str:
         value = ({"task": row["task"], "family": family(row["task"]), "image": row["image"]} | row["extras"]).get(name)
         return "(none)" if value is None else value if isinstance(value, str) else json.dumps(value)
 
     return {
         **{key: official[key] for key in ("overall", "mean_over_tasks", "families")},
+        "interval": interval(by_task),
+        "family_intervals": {
+            name: interval([t for t in by_task if family(t) == name]) for name in official["families"]
+        },
         "approximate": bool(approximate),
         "groups": {
             task: _means(by_task[task]) | _secondary(TASKS[task], by_task[task]) | {"approximate": task in approximate}
@@ -87,8 +99,13 @@ def summarise(rows: Sequence[Json], *, official_masks: bool, group_by: Sequence[
     }
 
 
+def _shares(scores: Sequence[float], interval: Sequence[float]) -> list[str]:
+    first, *others = (f"{100 * score:.2f}" for score in scores)
+    return [first, Estimate(scores[0], *interval).span(), *others]
+
+
 def _cells(figures: Json) -> list[str]:
-    shares = (f"{100 * figures[key]:.2f}" for key in _SCORES)
+    shares = _shares([figures[key] for key in _SCORES], figures["interval"])
     costs = (
         f"{100 * figures['unparsed']:.0f}%",
         str(figures["failed"]),
@@ -105,9 +122,8 @@ def tables(title: str, results: Json, mask_note: str) -> list[Table]:
         own = {task: figures for task, figures in groups.items() if family(task) == name}
         mark = "*" * any(figures["approximate"] for figures in own.values())
         count = sum(figures["count"] for figures in own.values())
-        rows.append(
-            [name + mark, str(count), *(f"{100 * each['families'][name]:.2f}" for each in aggregates), *[""] * 4]
-        )
+        shares = _shares([each["families"][name] for each in aggregates], results["family_intervals"][name])
+        rows.append([name + mark, str(count), *shares, *[""] * 4])
         rows += [
             [f"  {task.partition('/')[2]}{'*' * figures['approximate']}", *_cells(figures)]
             for task, figures in own.items()

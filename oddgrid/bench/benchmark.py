@@ -5,12 +5,14 @@ import json
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from oddgrid.bench import prompts, replies
+from oddgrid.bench import diagnosis, prompts, replies
 from oddgrid.bench.builder import Grids, load_split
+from oddgrid.bench.published import PUBLISHED
 from oddgrid.bench.records import GROUPS, Record
 from oddgrid.bench.sources import Released, Source, split_name
-from oddgrid.evaluation import Call, Episode, Outcome, Table, single_call
+from oddgrid.evaluation import Call, Episode, Model, Outcome, Section, Table, single_call
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
+from oddgrid.evaluation.statistics import Estimate, mean
 from oddgrid.runtime.errors import require, unknown
 from oddgrid.runtime.files import Json, read_records
 from oddgrid.runtime.paths import PathLike
@@ -86,22 +88,41 @@ class OddGridBenchmark:
 
     def summarise(self, rows: Sequence[Json]) -> Json:
         scores = {group: [row["score"] for row in rows if row["group"] == group] for group in GROUPS}
+        estimates = {group: mean(own) for group, own in scores.items() if own}
+        overall, *interval = mean([row["score"] for row in rows])
         return {
-            "overall": statistics.fmean(row["score"] for row in rows),
+            "overall": overall,
+            "interval": interval,
             "groups": {
-                group: {"count": len(own), "score": statistics.fmean(own)} for group, own in scores.items() if own
+                group: {"count": len(scores[group]), "score": score, "interval": [low, high]}
+                for group, (score, low, high) in estimates.items()
             },
             "unparsed": statistics.fmean(row["parsed"] is None and not row.get("error") for row in rows),
+            "thresholds": diagnosis.thresholds(self._answers(rows)),
         }
 
+    def _answers(self, rows: Sequence[Json]) -> list[diagnosis.Answered]:
+        return [diagnosis.Answered.of(row, self._record(row["id"])) for row in rows]
+
     def tables(self, results: Json) -> list[Table]:
-        columns = results["groups"] | {"total": {"count": results["count"], "score": results["overall"]}}
+        columns = results["groups"] | {"total": results | {"score": results["overall"]}}
         rows = [
             ["accuracy (%)", *(f"{100 * column['score']:.2f}" for column in columns.values())],
+            ["95% interval", *(Estimate(column["score"], *column["interval"]).span() for column in columns.values())],
             ["images", *(str(column["count"]) for column in columns.values())],
         ]
-        note = f"{results['unparsed']:.1%} of the replies did not box exactly one answer."
-        return [Table(self.title, ["", *columns], rows, [note])]
+        notes = [f"{results['unparsed']:.1%} of the replies did not box exactly one answer."]
+        if self._split == "test" and isinstance(self._source, Released) and self._source.is_released_test():
+            for name, scores in PUBLISHED.items():
+                known = dict(zip([*GROUPS, "total"], scores, strict=True))
+                rows.append([f"{name} (published)", *(f"{known[key]:.2f}" if known[key] else "" for key in columns)])
+            notes.append(
+                "Published rows are the paper's, for all 1,400 images and its own prompt. They were not measured here."
+            )
+        return [Table(self.title, ["", *columns], rows, notes)]
+
+    def sections(self, rows: Sequence[Json], model: Model | None) -> list[Section]:
+        return diagnosis.sections(self._answers(rows), lambda record: self._grids.image(self._places[record.id]))
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
         return collect_predictions(read_records(path), self._places, ["id"], ["response", "predict_answer"])

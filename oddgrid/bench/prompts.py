@@ -1,36 +1,42 @@
 """The question that goes with a grid, and the reply that answers it."""
 
+from pathlib import Path
+
 from oddgrid.bench.records import Record
 from oddgrid.runtime.errors import unknown
+from oddgrid.runtime.templates import fill, read_template
 
 # Training uses the short wording and evaluation the long one, as in the paper.
 WORDINGS = {
     "short": (
         "In this {rows} by {columns} grid one item differs in {attributes}. "
-        "Count from Row 1, Column 1 at the top left. Name it as \\boxed{{Row X, Column Y}}."
+        "Count from Row 1, Column 1 at the top left. Name it as \\boxed{Row X, Column Y}."
     ),
     "long": (
         "The image shows a grid with {rows} rows and {columns} columns. All its items are alike except one, "
         "which differs from the rest in {attributes}.\n"
         "Find that item. Rows are numbered from the top and columns from the left, so the top-left item is at "
         "Row 1, Column 1.\n"
-        "End your reply with its position in exactly this form: \\boxed{{Row X, Column Y}}\n"
-        "For example, for the third item of the second row, write \\boxed{{Row 2, Column 3}}"
+        "End your reply with its position in exactly this form: \\boxed{Row X, Column Y}\n"
+        "For example, for the third item of the second row, write \\boxed{Row 2, Column 3}"
     ),
 }
 
 
 def template(wording: str) -> str:
-    if wording not in WORDINGS:
-        raise unknown("prompt wording", wording, WORDINGS)
-    return WORDINGS[wording]
+    """One of `WORDINGS`, or the contents of a file."""
+    if wording in WORDINGS:
+        return WORDINGS[wording]
+    if wording.isalpha() and not Path(wording).exists():
+        raise unknown("prompt wording", wording, [*WORDINGS, "a template file"])
+    return read_template(wording, ("rows", "columns", "attributes"))
 
 
 def question(record: Record, template: str) -> str:
     """Uses the grid's size and the names of the attributes that differ, and nothing else of the record."""
     *others, last = record.attributes or ("appearance",)
     attributes = f"{', '.join(others)} and {last}" if others else last
-    return template.format(rows=record.grid[0], columns=record.grid[1], attributes=attributes)
+    return fill(template, rows=record.grid[0], columns=record.grid[1], attributes=attributes)
 
 
 def boxed(cell: tuple[int, int]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from oddgrid.runtime.images import decode_image, encode_png
 from oddgrid.runtime.paths import digest
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
+_TRANSFER_INDEX = "iol_test_data.json"
 
 GENERATED = {
     "paper": (PAPER, {"train": 30_000, "val": 400, "test": 1_400}),
@@ -115,7 +117,10 @@ class _Listing:
 
 
 class Released:
-    """`<split>_data.json` beside `<split>_data/image/`, in a folder or, for "hub", the authors' repository."""
+    """`<split>_data.json` beside `<split>_data/image/`, in a folder or, for "hub", the authors' repository.
+
+    The test split may also be one of the paper's transfer sets: `iol_test_data.json` beside `images/`.
+    """
 
     name = "released"
 
@@ -146,6 +151,11 @@ class Released:
     def count(self, split: str) -> int:
         return len(self._listing(split).records)
 
+    def is_released_test(self) -> bool:
+        """For a folder it is a guess: 1,400 grids that name their differences, and were not generated here."""
+        listing = self._listing("test")
+        return not listing.made_by and sum(bool(record.attributes) for record in listing.records) == 1400
+
     def records(self, split: str) -> list[Record]:
         return self._listing(split).records
 
@@ -161,7 +171,9 @@ class Released:
 
     def _list(self, split: str) -> _Listing:
         index = self._find_index(split)
-        images = _by_name(index.parent, index.stem)
+        is_transfer = index.name.lower() == _TRANSFER_INDEX
+        folder = index.parent / "images" if is_transfer else index.with_suffix("") / "image"
+        images = _by_name(index.parent.parent, index.parent.name) if is_transfer else _by_name(index.parent, index.stem)
         records, paths, seen = [], [], set()
         for place, stored in files.read_records(index):
             record = Record.from_released(stored, place)
@@ -169,7 +181,7 @@ class Released:
             name = record.image.replace("\\", "/").rpartition("/")[2]
             path = images.get(name) or images.get(name.lower())
             if path is None:
-                raise UserError(f"{place}: the image {record.image} is missing from {index.with_suffix('') / 'image'}.")
+                raise UserError(f"{place}: the image {record.image} is missing from {folder}.")
             seen.add(record.id)
             records.append(record)
             paths.append(path)
@@ -183,8 +195,9 @@ class Released:
         else:
             root = store.data_folder(self._location)
         require(root.is_dir(), f"{root}: no such folder. Give the folder that holds {split}_data.json, or 'hub'.")
-        for pattern in ("*", "*/*"):
-            found = sorted(path for path in root.glob(pattern) if path.name.lower() == f"{split}_data.json")
+        names = [f"{split}_data.json", *[_TRANSFER_INDEX] * (split == "test")]
+        for name, pattern in itertools.product(names, ("*", "*/*", "*/*/*.[jJ]*")):
+            found = sorted(path.absolute() for path in root.glob(pattern) if path.name.lower() == name)
             require(
                 len(found) < 2,
                 f"{root} holds several datasets ({', '.join(map(str, found))}). Name one's folder.",

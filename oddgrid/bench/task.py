@@ -54,7 +54,7 @@ class OddGridTask:
     def load(self) -> TaskData:
         train, validation = self._examples("train"), self._examples("val")
         description = f"{len(validation)} images of {self.source.describe('val')}"
-        return TaskData(train, validation, description, [self.source.identity(split) for split in self._limits])
+        return TaskData(train, validation, description, list(map(self.source.identity, self._limits)))
 
     def _examples(self, split: str) -> list[Example]:
         grids, ranges = load_split(self.source, split, self._data_dir), self.source.ranges

@@ -3,6 +3,7 @@
 import importlib.resources
 import inspect
 import runpy
+import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,8 @@ def load(path: Path, preset: str, *, for_accelerator: bool = False) -> Json:
 
     With `for_accelerator` the default is the file's `ACCELERATOR_PRESET`, whatever this machine is.
     """
+    if str(path.resolve().parent) not in sys.path:  # So that the file can name a task that lies beside it.
+        sys.path.append(str(path.resolve().parent))
     try:
         names = runpy.run_path(str(path))
         get_config, preset = names.get("get_config"), preset or names.get("ACCELERATOR_PRESET", "") * for_accelerator

@@ -3,7 +3,6 @@
 import argparse
 
 from oddgrid.bench import Generated, OddGridBenchmark, Released
-from oddgrid.bench.prompts import WORDINGS
 from oddgrid.bench.sources import GENERATED, Source
 from oddgrid.evaluation import BenchmarkEntry
 from oddgrid.grpo.workdir import Workdir
@@ -19,8 +18,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--prompt",
-        choices=WORDINGS,
-        help="the question's wording (default: a workdir's task.test_prompt, else long)",
+        metavar="short|long|FILE",
+        help="the question's wording, or a template (default: a workdir's task.test_prompt, else long)",
     )
     add("--agent", choices=["direct"], default="direct", help="one call per image")
 

@@ -1,10 +1,13 @@
-"""Tools for OddGridBench."""
+"""Generate grids, compare evaluations, and run the paper's ablation."""
 
 import argparse
 from collections.abc import Sequence
 
 from oddgrid.cli.command import as_command, literal, natural, positive
-from oddgrid.runtime import terminal
+from oddgrid.cli.config_file import read_overrides
+from oddgrid.cli.hosts import add_host_flags, join_hosts
+from oddgrid.runtime import files, tables, terminal
+from oddgrid.runtime.errors import require
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,9 +32,67 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     add("--workers", type=positive, help="default: one per core")
 
-    flags = parser.parse_args(arguments)
+    compare = commands.add_parser("compare", help="paired differences between evaluations", allow_abbrev=False)
+    compare.set_defaults(run=_compare)
+    add = compare.add_argument
+    add("runs", nargs="+", metavar="RUN", help="evaluation folders; the first is the baseline")
+    add("--score", default="score", help="the field of samples.jsonl to compare, such as lenient_score")
+    add("--format", type=_format, help="print csv, markdown or latex")
+    add("--out", metavar="DIR", help="also write comparison.csv, .md and .tex there")
+
+    keys = "--config.KEY=VALUE sets a key in every run."
+    ablate = commands.add_parser("ablate", help="train and test the five methods", epilog=keys, allow_abbrev=False)
+    ablate.set_defaults(run=_ablate)
+    add = ablate.add_argument
+    add("--preset", default="", help="of configs/grpo_curriculum.py (default: as for train.py)")
+    add(
+        "--seeds",
+        type=lambda text: list(dict.fromkeys(map(natural, text.split(",")))),
+        default=[0, 1, 2],
+        metavar="N,..",
+    )
+    add("--limit", type=positive, metavar="N", help="test images (default: all)")
+    add("--out", metavar="DIR", help="default: runs/ablation-PRESET")
+    add_host_flags(ablate)
+
+    flags, others = parser.parse_known_args(arguments)
+    if others and flags.run is not _ablate:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    flags.others = others
     with as_command():
         flags.run(flags)
+
+
+def _format(text: str) -> str:
+    suffix = {"markdown": "md", "latex": "tex"}.get(text.lower(), text.lower())
+    if suffix not in tables.FORMATS:
+        raise argparse.ArgumentTypeError(f"expected csv, markdown or latex, not {text!r}")
+    return suffix
+
+
+def _compare(flags: argparse.Namespace) -> None:
+    from oddgrid.evaluation import compare
+
+    table = compare(flags.runs, flags.score)
+    if flags.out:
+        texts = {files.resolve(flags.out) / f"comparison.{end}": write(table) for end, write in tables.FORMATS.items()}
+        for path, text in texts.items():
+            require(not path.exists() or files.read_text(path) == text, f"{path} holds another comparison.")
+        for path, text in texts.items():
+            files.write_atomically(path, text)
+    if flags.format:
+        print(tables.FORMATS[flags.format](table), end="")
+    else:
+        terminal.show(table)
+
+
+def _ablate(flags: argparse.Namespace) -> None:
+    overrides = read_overrides(flags.others)
+    join_hosts(flags)
+
+    from oddgrid.cli.ablate import ablate
+
+    ablate(flags, overrides)
 
 
 def _generate(flags: argparse.Namespace) -> None:

@@ -11,6 +11,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from oddgrid.evaluation.episodes import Episode, Outcome
+from oddgrid.evaluation.models import Model
+from oddgrid.evaluation.page import Section
 from oddgrid.runtime.errors import UserError, require
 from oddgrid.runtime.files import Json
 from oddgrid.runtime.paths import PathLike
@@ -44,6 +46,9 @@ class Benchmark(Protocol):
         """`overall`, and the scores of its groups."""
 
     def tables(self, results: Json) -> Sequence[Table]: ...
+
+    def sections(self, rows: Sequence[Json], model: Model | None) -> Sequence[Section]:
+        """What the report shows below the tables. There is no model if the replies were made elsewhere."""
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
         """Replies made elsewhere, by id."""

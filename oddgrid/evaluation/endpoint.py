@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from PIL import Image
 
-from oddgrid.evaluation.models import Reply, Request
+from oddgrid.evaluation.models import TOP_TOKENS, Reply, Request
 from oddgrid.runtime.errors import UserError, first_line, require
 from oddgrid.runtime.images import encode_png
 from oddgrid.runtime.threads import cores, map_ahead
@@ -71,6 +71,9 @@ class EndpointModel:
             "extra_body": self._extra_body,
         }
 
+    def input_pixels(self, size: tuple[int, int]) -> int:
+        return min(size[0] * size[1], self._max_pixels or size[0] * size[1])  # The server may shrink it further.
+
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
         # The questions of one scene show the same overview, which is large and is encoded once.
         images = {id(image): image for request in requests for image in request.images}
@@ -93,7 +96,8 @@ class EndpointModel:
 
         content = [{"type": "image_url", "image_url": {"url": urls[id(image)]}} for image in request.images]
         limit = min(request.max_tokens, self._max_tokens or request.max_tokens)
-        body = {"temperature": 0, "max_tokens": limit} | self._extra_body
+        odds = {"logprobs": True, "top_logprobs": TOP_TOKENS} if request.first_token else {}
+        body = {"temperature": 0, "max_tokens": limit, **odds} | self._extra_body
         messages: Any = [{"role": "user", "content": [*content, {"type": "text", "text": request.prompt}]}]
         try:
             completion = self._client.chat.completions.create(
@@ -122,7 +126,14 @@ class EndpointModel:
         if not isinstance(text, str):
             return Reply("", error="the response holds no reply")
         counts = (getattr(completion.usage, name, None) or 0 for name in ("prompt_tokens", "completion_tokens"))
-        return Reply(self._redact(text), next(counts), next(counts))
+        try:
+            likeliest = {
+                one.token: float(one.logprob) for one in completion.choices[0].logprobs.content[0].top_logprobs
+            }
+        except (AttributeError, IndexError, TypeError, ValueError):  # Not asked for, or not offered.
+            likeliest = {}
+        first_token = {token: logp for token, logp in likeliest.items() if isinstance(token, str) and logp <= 0}
+        return Reply(self._redact(text), next(counts), next(counts), first_token=first_token)
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from oddgrid.evaluation.models import Model, Reply, Request
 from oddgrid.runtime.errors import UserError
 from oddgrid.runtime.files import Json
 
+_LEAST_MASS = 0.01
+
 
 @dataclass(frozen=True)
 class Call:
@@ -22,10 +26,11 @@ class Call:
     prompt: str
     views: tuple[Any, ...]
     max_tokens: int
+    choices: tuple[str, ...] = ()  # If given, the agent is told each word's odds of opening the reply, and no text.
 
 
-# (state, the replies to its last calls) -> (state, the next calls or the final answer)
-Step = Callable[[Any, tuple[str, ...]], tuple[Any, tuple[Call, ...] | str]]
+# (state, the text or the odds of each of its last calls) -> (state, the next calls or the final answer)
+Step = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Call, ...] | str]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class Turn:
     call: Call
     reply: Reply
     seconds: float  # Its even share of its batch's time.
+
+    @property
+    def heard(self) -> str | tuple[float, ...]:
+        """What the agent is told."""
+        return _odds(self.reply, self.call.choices) if self.call.choices else self.reply.text
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
     """Steps all the episodes together, so that their calls share batches."""
     states = [episode.state for episode in episodes]
     outcomes = [Outcome(episode.id, None) for episode in episodes]
-    running: dict[int, tuple[str, ...]] = dict.fromkeys(range(len(episodes)), ())
+    running: dict[int, tuple[Any, ...]] = dict.fromkeys(range(len(episodes)), ())
     while running:
         calls: list[tuple[int, Call]] = []
         for index, replies in running.items():
@@ -76,7 +86,7 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
         for (index, _), turn in zip(calls, turns, strict=True):
             so_far = outcomes[index]
             outcomes[index] = Outcome(so_far.id, None, (*so_far.turns, turn), so_far.error or turn.reply.error)
-            running[index] = (*running.get(index, ()), turn.reply.text)
+            running[index] = (*running.get(index, ()), turn.heard)
         running = {index: replies for index, replies in running.items() if not outcomes[index].error}
     return outcomes
 
@@ -87,6 +97,7 @@ def stored_trace(outcome: Outcome) -> list[Json]:
         {
             **_stored_call(turn.call),
             "reply": turn.reply.text,
+            **({"odds": list(turn.heard)} if turn.call.choices else {}),
             "prompt_tokens": turn.reply.prompt_tokens,
             "reply_tokens": turn.reply.reply_tokens,
             "seconds": round(turn.seconds, 4),
@@ -97,7 +108,7 @@ def stored_trace(outcome: Outcome) -> list[Json]:
 
 def replay(state: Any, step: Step, trace: Sequence[Json]) -> str | None:
     """Feeds an agent a stored trace's replies. Returns its answer, or None if it makes other calls than those."""
-    replies: tuple[str, ...] = ()
+    replies: tuple[Any, ...] = ()
     while True:
         state, wanted = step(state, replies)
         if isinstance(wanted, str):
@@ -107,11 +118,26 @@ def replay(state: Any, step: Step, trace: Sequence[Json]) -> str | None:
             turn | _stored_call(call) != turn for turn, call in zip(turns, wanted, strict=True)
         ):
             return None
-        replies = tuple(turn["reply"] for turn in turns)
+        replies = tuple(tuple(turn["odds"]) if "odds" in turn else turn["reply"] for turn in turns)
 
 
 def _stored_call(call: Call) -> Json:
-    return json.loads(json.dumps(dataclasses.asdict(call)))
+    stored = json.loads(json.dumps(dataclasses.asdict(call)))
+    return {key: value for key, value in stored.items() if value or key != "choices"}
+
+
+def _odds(reply: Reply, choices: Sequence[str]) -> tuple[float, ...]:
+    """They add up to 1. Where the likeliest tokens name no choice, as from some endpoints, the text decides."""
+    words = [choice.lower() for choice in choices]
+    weights = [
+        sum(math.exp(logp) for token, logp in reply.first_token.items() if token.strip().lower() == word)
+        for word in words
+    ]
+    if sum(weights) < _LEAST_MASS:
+        said = next((word for word in re.findall(r"\w+", reply.text.lower()) if word in words), None)
+        weights = [weight + (word == said) for word, weight in zip(words, weights, strict=True)]
+    total = sum(weights)
+    return tuple(round(weight / total if total else 1 / len(words), 4) for weight in weights)
 
 
 def _make(calls: Sequence[tuple[Episode, Call]], model: Model) -> list[Turn]:
@@ -129,6 +155,6 @@ def _make(calls: Sequence[tuple[Episode, Call]], model: Model) -> list[Turn]:
 
 def _draw(episode: Episode, call: Call) -> Request | Reply:
     try:
-        return Request(call.prompt, tuple(map(episode.draw, call.views)), call.max_tokens)
+        return Request(call.prompt, tuple(map(episode.draw, call.views)), call.max_tokens, bool(call.choices))
     except UserError as error:
         return Reply("", error=str(error))

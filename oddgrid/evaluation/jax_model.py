@@ -3,15 +3,15 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oddgrid.evaluation.features import FeatureCache
-from oddgrid.evaluation.models import Reply, Request
+from oddgrid.evaluation.models import TOP_TOKENS, Reply, Request
 from oddgrid.runtime.files import Json
-from oddgrid.runtime.placement import Kind, Placement, choose_placement
+from oddgrid.runtime.placement import Kind, Placement, Program, choose_placement
 from oddgrid.vlm import (
     VLM,
     Bucket,
@@ -20,14 +20,15 @@ from oddgrid.vlm import (
     Processor,
     Prompt,
     PromptBatch,
-    Replies,
     collate,
     generate,
 )
 from oddgrid.vlm.prompts import Patches, round_up
+from oddgrid.vlm.scoring import likeliest_first_tokens
 
 # A batch holds `batch_size` prompts with this many patches (a megapixel), and fewer of larger ones.
 _USUAL_PATCHES = 4096
+_FIRST_TOKEN = 0  # In place of a limit on tokens.
 
 
 def placement_for(config: ModelConfig, dtype: str) -> Placement:
@@ -80,11 +81,16 @@ class JaxModel:
         if not same_tower:
             self._features.clear()
 
+    def input_pixels(self, size: tuple[int, int]) -> int:
+        tiles = self._processor.image_rules.layout(size)[1]
+        return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
+
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
         prompts = [self._processor.encode(request.prompt, request.images) for request in requests]
         groups = collections.defaultdict(list)
         for index in sorted(range(len(prompts)), key=lambda index: prompts[index].size):
             limit = min(requests[index].max_tokens, self._max_tokens or requests[index].max_tokens)
+            limit = _FIRST_TOKEN if requests[index].first_token else limit
             groups[self._bucket(prompts[index].size).image_tokens, limit].append(index)
         replies: dict[int, Reply] = {}
         for (image_tokens, limit), waiting in groups.items():
@@ -113,13 +119,23 @@ class JaxModel:
         if bucket.image_tokens and isinstance(batch.images, Patches):
             batch = dataclasses.replace(batch, images=self._features(self._weights, padded, batch.images))
         out = self.placement.join(self._program(max_tokens)(self._weights, self.placement.split(batch)))
+        if max_tokens == _FIRST_TOKEN:
+            return [self._first_token(*row) for row in zip(prompts, *out, strict=False)]
         return [
             Reply(self._processor.decode(tokens[:length]), prompt.size.tokens, int(length))
             for prompt, tokens, length in zip(prompts, out.tokens[:, 0], out.lengths[:, 0], strict=False)
         ]
 
-    def _compile(self, max_tokens: int) -> Callable[..., Replies]:
-        def greedy(weights: Mapping[str, Any], prompts: PromptBatch) -> Replies:
-            return generate(VLM.with_weights(self._config, weights), prompts, max_tokens=max_tokens)
+    def _first_token(self, prompt: Prompt, logp: np.ndarray, tokens: np.ndarray) -> Reply:
+        texts = [self._processor.decode(token) for token in tokens[:, None]]
+        likeliest = dict(zip(texts[::-1], logp[::-1].tolist(), strict=True))  # Of tokens that read alike, the best.
+        return Reply(texts[0], prompt.size.tokens, 1, first_token=likeliest)
+
+    def _compile(self, max_tokens: int) -> Program:
+        def greedy(weights: Mapping[str, Any], prompts: PromptBatch) -> Any:
+            model = VLM.with_weights(self._config, weights)
+            if max_tokens == _FIRST_TOKEN:
+                return likeliest_first_tokens(model, prompts, TOP_TOKENS)
+            return generate(model, prompts, max_tokens=max_tokens)
 
         return self.placement.program(greedy, (Kind.SHARED, Kind.BATCH), Kind.BATCH)

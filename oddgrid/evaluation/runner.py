@@ -33,7 +33,7 @@ def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
         for episodes in benchmark.episodes(filter(None, batches)):
             yield run_episodes(episodes, model)
 
-    return _run(benchmark, {"model": model.settings}, ask, out)
+    return _run(benchmark, {"model": model.settings}, ask, out, model)
 
 
 def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Json:
@@ -70,7 +70,11 @@ def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
 
 
 def _run(
-    benchmark: Benchmark, source: Json, outcomes: Callable[[set[str]], Iterable[list[Outcome]]], folder: PathLike
+    benchmark: Benchmark,
+    source: Json,
+    outcomes: Callable[[set[str]], Iterable[list[Outcome]]],
+    folder: PathLike,
+    model: Model | None = None,
 ) -> Json:
     """Each host answers its own stretch of the questions, into a journal of its own, and the lead merges those."""
     out, settings = files.resolve(folder), {"benchmark": benchmark.settings, **source}
@@ -97,7 +101,7 @@ def _run(
         hosts.together(lambda: benchmark.ids)
         done = set(hosts.on_lead(begin))
         hosts.together(lambda: answer(done))
-        return hosts.on_lead(lambda: _finish(benchmark, out, settings))
+        return hosts.on_lead(lambda: _finish(benchmark, out, settings, model))
 
 
 def _merge(out: epath.Path, ids: Sequence[str], *, keep_failed: bool) -> list[Json]:
@@ -111,13 +115,14 @@ def _merge(out: epath.Path, ids: Sequence[str], *, keep_failed: bool) -> list[Js
     return rows
 
 
-def _finish(benchmark: Benchmark, out: epath.Path, settings: Json) -> Json:
+def _finish(benchmark: Benchmark, out: epath.Path, settings: Json, model: Model | None) -> Json:
     rows = _merge(out, benchmark.ids, keep_failed=True)
     results = _results(benchmark, rows, settings)
     for name, content in benchmark.exports(rows, results).items():
         files.write_atomically(out / name, content)
-    write_page(out / "report.html", benchmark.title, result_tables(benchmark, results), settings=settings)
     files.write_json(out / "results.json", results)
+    sections = [*result_tables(benchmark, results), *benchmark.sections(rows, model)]
+    write_page(out / "report.html", benchmark.title, sections, settings=settings)
     return results
 
 

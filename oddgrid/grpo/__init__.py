@@ -2,6 +2,7 @@
 
 from oddgrid.grpo.advantages import group_advantages
 from oddgrid.grpo.curriculum import Curriculum
+from oddgrid.grpo.jsonl import read_examples
 from oddgrid.grpo.loop import train
 from oddgrid.grpo.losses import LossSums, Objective, loss_sums
 from oddgrid.grpo.run import prepare
@@ -19,5 +20,6 @@ __all__ = [
     "group_advantages",
     "loss_sums",
     "prepare",
+    "read_examples",
     "train",
 ]

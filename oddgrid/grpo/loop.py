@@ -89,7 +89,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
 
         if not hosts.on_lead(folder.holds_export):
             _export(run, state.trainable, folder)
-        hosts.on_lead(lambda: terminal.show(write_report(folder.root, settings, metrics.rows, run.description)))
+        hosts.on_lead(lambda: terminal.show(write_report(run, metrics.rows, folder.root)))
         return metrics.rows
 
 

@@ -158,4 +158,4 @@ def _check_targets(data: TaskData, base: Pretrained, limit: int) -> None:
 
 
 def _fingerprint(data: TaskData) -> str:
-    return digest([data.identity, [(e.id, e.target, e.image_sizes) for e in [*data.train, *data.validation]]])
+    return digest([data.identity, [(e.id, e.prompt, e.target, e.image_sizes) for e in [*data.train, *data.validation]]])

@@ -137,7 +137,9 @@ class GrpoStep:
             texts = [group for own in replies for group in self._texts(own)]
             rewards, scores = self._judge(examples, texts)
             advantages = jax.device_get(group_advantages(rewards))
-            rollouts = self._policy.placement.split(list(map(Rollout, replies, advantages.reshape(len(batches), -1, rewards.shape[1]))))
+            rollouts = self._policy.placement.split(
+                list(map(Rollout, replies, advantages.reshape(len(batches), -1, rewards.shape[1])))
+            )
 
         means = {
             "reward": rewards,

@@ -1,86 +1,122 @@
-"""What a finished run shows: a before-and-after table and its learning curve."""
+"""What a finished run shows: a before-and-after table, its curves, and how its replies changed."""
 
-import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
 
-from oddgrid.evaluation.page import Picture, write_page
-from oddgrid.grpo.settings import Settings
+from oddgrid.evaluation import Card, Figure, Gallery, Picture, Section, Table, charts
+from oddgrid.evaluation.page import thumbnail, write_page
+from oddgrid.evaluation.statistics import proportion
+from oddgrid.grpo.run import Run
+from oddgrid.grpo.task import Example
 from oddgrid.runtime import files
 from oddgrid.runtime.files import Json
-from oddgrid.runtime.terminal import Table
+
+_HEALTH = {
+    "kl": "KL to the reference",
+    "entropy": "entropy per token",
+    "flat_groups": "share of flat groups",
+    "reply_tokens": "tokens per reply",
+    "gradient_norm": "gradient norm",
+    "clipped": "share of clipped tokens",
+}
 
 
-def write_report(folder: epath.Path, settings: Settings, rows: Sequence[Json], description: str) -> Table:
+def write_report(run: Run, rows: Sequence[Json], folder: epath.Path) -> Table:
     """Writes `curve.png` and `report.html`, and returns the closing table."""
-    table, curve = before_and_after(rows, description), learning_curve(rows)
+    moments = _moments(rows)
+    table, curve = _before_and_after(moments, run.description), _learning_curve(rows)
     files.write_atomically(folder / "curve.png", curve)
-    sections = [table, Picture("Learning curve", curve)]
-    write_page(folder / "report.html", f"Training {settings.model.name}", sections, settings=settings.to_config())
+    sections: list[Section] = [
+        table,
+        Picture("Learning curve", curve, "The band is the 95% interval of validation accuracy."),
+        Picture("Other metrics", _health(_phases(rows)[1]), "Grey lines mark the curriculum's stages."),
+        _replies(moments, run.validate.samples),
+    ]
+    write_page(
+        folder / "report.html", f"Training {run.settings.model.name}", sections, settings=run.settings.to_config()
+    )
     return table
 
 
-def phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:
+def _phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:
     """The rows of the warm-up, and those of GRPO."""
     return [row for row in rows if row["stage"] == "warmup"], [row for row in rows if row["stage"] != "warmup"]
 
 
-def before_and_after(rows: Sequence[Json], description: str) -> Table:
-    warmup, grpo = phases(rows)
-    moments = {"before training": rows[0]}
-    if warmup:
-        moments[f"after warm-up ({warmup[-1]['step']} steps)"] = grpo[0]
-    moments[f"after GRPO ({grpo[-1]['step']} steps)"] = grpo[-1]
-    groups = list(rows[0]["val_groups"])
-    return Table(
-        f"Greedy validation accuracy (%): {description}",
-        ["", *groups, "total", "reward"],
+def _moments(rows: Sequence[Json]) -> dict[str, Json]:
+    warmup, grpo = _phases(rows)
+    between = {f"after warm-up ({warmup[-1]['step']} steps)": grpo[0]} if warmup else {}
+    return {"before training": rows[0], **between, f"after GRPO ({grpo[-1]['step']} steps)": grpo[-1]}
+
+
+def _before_and_after(moments: dict[str, Json], description: str) -> Table:
+    rows = [
         [
-            [
-                name,
-                *(f"{100 * share:.1f}" for share in [*row["val_groups"].values(), row["val_accuracy"]]),
-                f"{row['val_reward']:.3f}",
-            ]
-            for name, row in moments.items()
-        ],
-    )
-
-
-def learning_curve(rows: Sequence[Json]) -> bytes:
-    """A PNG. The warm-up lies left of step 0."""
-    from matplotlib.figure import Figure  # Slow to import, and needed only at the end.
-
-    warmup, grpo = phases(rows)
-    offset = warmup[-1]["step"] if warmup else 0
-    figure = Figure(figsize=(8, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    steps, rewards = [row["step"] for row in grpo], [row["reward"] for row in grpo]
-    window = np.ones(len(grpo) // 50 + 1)
-    smooth = np.convolve(rewards, window, "same") / np.convolve(np.ones(len(grpo)), window, "same")
-    axes.plot(steps, rewards, color="tab:orange", alpha=0.2, linewidth=0.8)
-    axes.plot(steps, smooth, color="tab:orange", label="reward of sampled replies")
-    validated = [
-        (row["step"] - offset * (row["stage"] == "warmup"), row["val_accuracy"])
-        for row in rows
-        if "val_accuracy" in row
-    ]
-    axes.plot(*zip(*validated, strict=True), ".-", color="tab:blue", label="validation accuracy")
-    starts = {f"stage {row['stage']}": row["step"] for row in reversed(grpo)} | ({"warm-up": -offset} if offset else {})
-    for name, step in starts.items():
-        axes.axvline(step, color="0.75", linewidth=0.8, zorder=0)
-        axes.annotate(
             name,
-            (step, 1),
-            xycoords=axes.get_xaxis_transform(),
-            xytext=(0, 4),
-            textcoords="offset points",
-            color="0.35",
-        )
+            *(f"{100 * share:.1f}" for share in [*row["val_groups"].values(), row["val_accuracy"]]),
+            proportion(row["val_accuracy"], row["val_count"]).span(),
+            f"{row['val_reward']:.3f}",
+        ]
+        for name, row in moments.items()
+    ]
+    columns = ["", *moments["before training"]["val_groups"], "total", "95% interval", "reward"]
+    return Table(f"Greedy validation accuracy (%): {description}", columns, rows)
+
+
+def _learning_curve(rows: Sequence[Json]) -> bytes:
+    """The warm-up lies left of step 0."""
+    warmup, grpo = _phases(rows)
+    offset = warmup[-1]["step"] if warmup else 0
+    figure, (axes,) = charts.panels(1, width=8, height=4)
+    _smoothed(axes, grpo, "reward", color="tab:orange", label="reward of sampled replies")
+    validated = [row for row in rows if "val_accuracy" in row]
+    steps = [row["step"] - offset * (row["stage"] == "warmup") for row in validated]
+    value, low, high = zip(*(proportion(row["val_accuracy"], row["val_count"]) for row in validated), strict=True)
+    axes.plot(steps, value, ".-", color="tab:blue", label="validation accuracy")
+    axes.fill_between(steps, low, high, color="tab:blue", alpha=0.15, linewidth=0)
+    for name, step in (_stages(axes, grpo) | ({"warm-up": -offset} if offset else {})).items():
+        above = {"xycoords": axes.get_xaxis_transform(), "xytext": (0, 4), "textcoords": "offset points"}
+        axes.annotate(name, (step, 1), color="0.35", fontsize=9, **above)
+    rewards = [row["reward"] for row in grpo]
     axes.set(xlabel="GRPO step", ylim=(min(0, *rewards), max(1, *rewards)))
-    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="best")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    return picture.getvalue()
+    return charts.png(figure)
+
+
+def _health(grpo: Sequence[Json]) -> bytes:
+    figure, panels = charts.panels(3, 2, width=3.3, height=2.2, sharex=True)
+    for axes, (key, label) in zip(panels, _HEALTH.items(), strict=True):
+        _smoothed(axes, grpo, key, color="tab:blue")
+        _stages(axes, grpo)
+        axes.set_title(label, fontsize=10)
+    figure.supxlabel("GRPO step", fontsize=10)
+    return charts.png(figure)
+
+
+def _smoothed(axes: Any, rows: Sequence[Json], key: str, *, color: str, label: str = "") -> None:
+    if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+        steps, values = zip(*points, strict=True)
+        window = np.ones(len(points) // 50 + 1)
+        smooth = np.convolve(values, window, "same") / np.convolve(np.ones(len(points)), window, "same")
+        axes.plot(steps, values, color=color, alpha=0.2, linewidth=0.8)
+        axes.plot(steps, smooth, color=color, label=label)
+
+
+def _stages(axes: Any, grpo: Sequence[Json]) -> dict[str, int]:
+    """Marks where each stage starts, and returns those steps."""
+    starts = {f"stage {row['stage']}": row["step"] for row in reversed(grpo)}
+    for step in starts.values():
+        axes.axvline(step, color="0.75", linewidth=0.8, zorder=0)
+    return starts
+
+
+def _replies(moments: dict[str, Json], examples: Sequence[Example]) -> Gallery:
+    cards = []
+    for index, example in enumerate(examples):
+        replies = {name.partition(" (")[0]: row["val_samples"][index]["reply"] for name, row in moments.items()}
+        figures = [Figure(thumbnail(load(), 300)) for load in example.images]
+        cards.append(Card(example.id, {}, {"prompt": example.prompt, "target": example.target, **replies}, figures))
+    return Gallery("Replies before and after", cards, "Greedy replies to a few validation examples.", wide=True)

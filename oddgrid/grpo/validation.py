@@ -16,6 +16,7 @@ from oddgrid.vlm import Bucket
 from oddgrid.vlm.model import Weights
 
 _BUCKETS = 2
+_SAMPLES = 4
 
 
 class Validator:
@@ -35,6 +36,8 @@ class Validator:
         sharded = policy.placement.strategy == "fsdp" and policy.sampler_kind is Kind.SHARED
         self._placement = (FullySharded if sharded else DataParallel)(policy.placement.own_devices)
         self._tower_is_frozen = not settings.model.train_vision
+        self._sampled = range(0, len(examples), -(-len(examples) // _SAMPLES))
+        self.samples = [self._examples[index] for index in self._sampled]  # Those whose replies the metrics quote.
         self._episodes = [
             Episode(
                 example.id,
@@ -75,8 +78,9 @@ class Validator:
             "val_accuracy": float(scores.mean(dtype=float)),
             "val_reward": float(rewards.mean()),
             "val_groups": by_group,
+            "val_count": len(replies),
             "val_samples": [
-                {"id": example.id, "target": example.target, "reply": reply}
-                for example, reply in zip(self._examples[:3], replies, strict=False)
+                {"id": example.id, "target": example.target, "reply": replies[index]}
+                for index, example in zip(self._sampled, self.samples, strict=True)
             ],
         }

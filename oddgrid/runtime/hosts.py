@@ -29,7 +29,7 @@ def join(coordinator: str | None, hosts: int | None, index: int | None, timeout:
     A host that is silent for `timeout` seconds is taken for dead, which ends the others.
     """
     options: dict[str, Any]
-    if hosts == 1:
+    if hosts == 1 or jax.distributed.is_initialized():
         return
     if coordinator or hosts or index is not None:
         require(coordinator and hosts and index is not None, "--coordinator, --num_hosts and --host_index go together.")

@@ -59,3 +59,12 @@ def score(
     by_token = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), inputs)
     logp, entropy = jax.lax.map(jax.checkpoint(block), by_token, batch_size=_LOGIT_BLOCK)
     return jnp.moveaxis(logp, 0, 2), jnp.moveaxis(entropy, 0, 2)
+
+
+def likeliest_first_tokens(
+    model: VLM, prompts: PromptBatch, count: int
+) -> tuple[Float[Array, "prompts count"], Int[Array, "prompts count"]]:
+    """Their log-probabilities and ids, best first. One pass, with no cache."""
+    hidden = reply_states(model, prompts, jnp.zeros((len(prompts.tokens), 1, 1), jnp.int32))
+    logp, tokens = jax.lax.top_k(model.log_probabilities(hidden[:, 0, 0], 1.0), count)
+    return logp, tokens

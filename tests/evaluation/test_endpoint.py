@@ -129,3 +129,13 @@ def test_the_command_retries_failures_next_time_and_never_writes_the_key(server,
     assert KEY not in printed + "".join(path.read_text() for path in (tmp_path / "out").iterdir())
     evaluate.main(command)
     assert len(server.bodies) == 5 and not any("error" in row for row in read_rows(tmp_path / "out/samples.jsonl"))
+
+
+def test_the_first_tokens_log_probabilities_are_asked_for_and_read(server):
+    status, body = reply("Yes")
+    top = [{"token": "Yes", "logprob": -0.1}, {"token": " no", "logprob": -2.5}]
+    body["choices"][0]["logprobs"] = {"content": [{"token": "Yes", "logprob": -0.1, "top_logprobs": top}]}
+    server.script.append((status, body))
+    model, request = EndpointModel("m", server.url), Request("Is it?", (), 4, first_token=True)
+    assert model.answer([request])[0].first_token == {"Yes": -0.1, " no": -2.5}
+    assert server.bodies[0]["top_logprobs"] == 20 and model.answer([request])[0].first_token == {}

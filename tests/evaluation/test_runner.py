@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -112,3 +113,10 @@ def test_a_model_too_large_for_a_device_is_sharded_and_replies_the_same(tiny, mo
     monkeypatch.setattr("oddgrid.runtime.chips.memory", lambda device: 500_000)
     model = JaxModel.load(tiny, "tiny")
     assert model.placement.strategy == "fsdp" and model.answer(requests) == whole
+
+
+def test_the_first_tokens_odds_agree_with_greedy_decoding(tiny):
+    model, image = JaxModel.load(tiny, "tiny", batch_size=1), (noise_image(16, 24),)
+    odds, greedy = model.answer([Request("Which?", image, 9, first_token=True), Request("Which?", image, 1)])
+    assert max(odds.first_token, key=odds.first_token.get) == odds.text == greedy.text
+    assert len(odds.first_token) > 1 and sum(map(math.exp, odds.first_token.values())) < 1

@@ -20,7 +20,7 @@ def bucket():
 
 
 def test_two_hosts_train_and_resume_in_a_bucket(bucket, plain_run, tmp_path):
-    command = [*TRAIN, "--workdir=gs://bucket/run"]
+    command = [*TRAIN, "--workdir=gs://bucket/run", "--config.parallel.buckets=1"]
     options = {"hosts": 2, "devices": 2, "ODDGRID_CACHE": f"{tmp_path}/{{host}}", **bucket.environment}
     pair = start(command, **options)
     wait_for(lambda: "run/checkpoints/13/commit_success.txt" in bucket.objects, pair)

@@ -40,6 +40,9 @@ class Sighted:
     def __init__(self, dies_after=None):
         self.settings, self.calls, self.dies_after = {"name": "sighted"}, 0, dies_after
 
+    def input_pixels(self, size):
+        return round(size[0] * size[1] * min(RETINA / max(size), 1) ** 2)
+
     def answer(self, requests):
         self.calls += len(requests)
         if self.dies_after is not None and self.calls > self.dies_after:

@@ -1,0 +1,155 @@
+"""The search's moves. Each is a coroutine that yields calls, is sent their replies, and returns what it found."""
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from map_agent.agent import loose
+from map_agent.agent.search import cells
+from map_agent.imagery import views
+from map_agent.imagery.geometry import Rect, Shape, Size, is_proper
+from map_agent.imagery.views import View
+from oddgrid.evaluation import Call
+
+Result = TypeVar("Result")
+Asking = Generator[tuple[Call, ...], tuple[Any, ...], Result]
+
+_PARTS = 4  # The most that a cell splits into.
+_FIRST_CELLS = 16
+_LIKELY = 0.5
+_CROWDED = 8  # More objects than this in one view are counted again in its parts...
+_LEAST_CROWD_SIDE = 256  # ...down to this side.
+_SAME_OBJECT = 0.5
+_BOX_FORM = "Coordinates run from 0 to 1000 across and down the picture."
+
+
+class Lead(NamedTuple):
+    cell: Rect
+    odds: float  # That it holds what is sought.
+
+
+class Eyes:
+    """`left` is what remains of the budget. A move is given a `share` of it, and never makes more calls than that."""
+
+    def __init__(self, size: Size, budget: int) -> None:
+        self.size, self.image, self.left = size, Rect.of(size), budget
+
+    def ask(self, calls: Sequence[Call]) -> Asking[tuple[Any, ...]]:
+        self.left -= len(calls)
+        return (yield tuple(calls)) if calls else ()
+
+    def view_of(self, cell: Rect) -> View:
+        return views.close_up(cells.with_margin(cell, self.image))
+
+    def rank(self, what: str, places: Sequence[Rect]) -> Asking[list[Lead]]:
+        prompt = f"Is there {what} in this picture? Answer yes or no."
+        odds = yield from self.ask([Call("rank", prompt, (self.view_of(cell),), 4, ("yes", "no")) for cell in places])
+        return [Lead(cell, yes) for cell, (yes, _) in zip(places, odds, strict=True)]
+
+    def choose(self, question: str, options: Mapping[str, str], view: View) -> Asking[str]:
+        """Asks with the options in each rotation, and adds up the odds, which cancels a liking for some letter."""
+        letters, totals = tuple(options), dict.fromkeys(options, 0.0)
+        orders = [letters[turn:] + letters[:turn] for turn in range(min(len(letters), self.left))]
+        lists = ["\n".join(f"{a}. {options[b]}" for a, b in zip(letters, order, strict=True)) for order in orders]
+        prompts = [f"{question}\n{listed}\nAnswer with the letter of one option." for listed in lists]
+        replies = yield from self.ask([Call("choose", prompt, (view,), 16, letters) for prompt in prompts])
+        for order, odds in zip(orders, replies, strict=True):
+            for letter, share in zip(order, odds, strict=True):
+                totals[letter] += share
+        return max(totals, key=totals.__getitem__)
+
+    def locate(
+        self, what: str, area: Rect, side: float, share: int, cost: Callable[[Rect], float] | None = None
+    ) -> Asking[Rect]:
+        """Best-first, down to a cell of that side. Of the cells likely to hold one, it opens the one of least `cost`.
+
+        It backs out of a cell whose parts disappoint, for as long as the share would still pay for a way down.
+        """
+
+        def way_down(cell: Rect) -> int:
+            return _PARTS * max(math.ceil(math.log2(cells.side(cell) / side)), 0)
+
+        def best_of(leads: Sequence[Lead]) -> Lead:
+            likely = [lead for lead in leads if lead.odds >= _LIKELY]
+            if cost and likely:
+                return min(likely, key=lambda lead: (cost(lead.cell), lead.cell.area, -lead.odds))
+            return max(leads, key=lambda lead: (lead in newest and lead.odds >= _LIKELY, lead.odds))
+
+        end = self.left - share
+        first = cells.cover(area, self.size, min(_FIRST_CELLS, max(share // 2, share - _PARTS)))
+        frontier = newest = (yield from self.rank(what, first)) if len(first) > 1 else [Lead(first[0], 1)]
+        while True:
+            best = best_of(frontier)
+            if way_down(best.cell) > self.left - end:
+                best = best_of(newest)
+            if not way_down(best.cell) or self.left - end < _PARTS:
+                return best.cell
+            newest = yield from self.rank(what, cells.parts(best.cell))
+            frontier = [lead for lead in frontier if lead is not best] + newest
+
+    def count(self, things: str, area: Rect, share: int) -> Asking[int]:
+        """The sum over cells. Where a view shows more than its cell, the cell is outlined, and only it is counted."""
+
+        def call(cell: Rect) -> Call:
+            frame = cells.with_margin(cell, area)
+            where = "are in this picture" if frame == cell else "have their centre inside the red rectangle"
+            view = views.close_up(frame, [cell] * (frame != cell))
+            return Call("count", f"How many {things} {where}? Answer with a number.", (view,), 24)
+
+        def read(cell: Rect, reply: str) -> tuple[int, int]:
+            return (count := loose.read_count(loose.after_marker(reply)) or 0), count
+
+        return sum((yield from self._survey(area, share, call, read)))
+
+    def boxes(self, things: str, area: Rect, share: int, *, oriented: bool = False) -> Asking[list[Shape]]:
+        """Each cell reports the objects whose centre it holds, so one that two views show is kept once."""
+        form = "[x1, y1, x2, y2, x3, y3, x4, y4]" if oriented else "[x1, y1, x2, y2]"
+        prompt = f"Find all {things} in this picture. {_BOX_FORM} Reply with a JSON list of boxes, each {form}, or []."
+
+        def read(cell: Rect, reply: str) -> tuple[list[Shape], int]:
+            own = [shape for shape in _shapes(reply, self.view_of(cell)) if cells.owns(cell, Rect.around(shape).centre)]
+            return own, len(own)
+
+        found = yield from self._survey(
+            area, share, lambda cell: Call("boxes", prompt, (self.view_of(cell),), 1024), read
+        )
+        kept: list[Shape] = []
+        for shape in (
+            shape for own in found for shape in own
+        ):  # Two views may put one centre on either side of a border.
+            if all(Rect.around(shape).iou(Rect.around(other)) < _SAME_OBJECT for other in kept):
+                kept.append(shape)
+        return kept
+
+    def box_in(self, thing: str, frame: Rect) -> Asking[list[Shape]]:
+        """The boxes that the model gives for one close look; none if it gives none that can be read."""
+        view = views.close_up(frame.clip(self.image))
+        prompt = f"Locate the {thing} in this picture. {_BOX_FORM} Reply with its box, [x1, y1, x2, y2]."
+        return _shapes((yield from self.ask([Call("box", prompt, (view,), 96)]))[0], view)
+
+    def _survey(
+        self, area: Rect, share: int, call: Callable[[Rect], Call], read: Callable[[Rect, str], tuple[Result, int]]
+    ) -> Asking[list[Result]]:
+        """Asks of every cell, and then of the parts of the most crowded, whose findings replace their cell's."""
+        end, waiting = self.left - share, cells.cover(area, self.size, max(share // 2, 1))
+        found: dict[Rect, tuple[Result, int]] = {}
+        while waiting:
+            replies = yield from self.ask([call(cell) for cell in waiting])
+            found |= {cell: read(cell, reply) for cell, reply in zip(waiting, replies, strict=True)}
+            crowded = [cell for cell in found if found[cell][1] > _CROWDED and cells.side(cell) > _LEAST_CROWD_SIDE]
+            opened = sorted(crowded, key=lambda cell: -found[cell][1])[: (self.left - end) // _PARTS]
+            found = {cell: finding for cell, finding in found.items() if cell not in opened}
+            waiting = [part for cell in opened for part in cells.parts(cell)]
+        return [result for result, _ in found.values()]
+
+
+def _shapes(reply: str, view: View) -> list[Shape]:
+    """In source pixels. Fractions are taken as shares of the picture, and a box's corners may come in any order."""
+    shapes = []
+    for shape in loose.read_shapes(loose.after_marker(reply)):
+        scaled = tuple(min(max(value * (1000 if max(shape) <= 1 else 1), 0), 1000) for value in shape)
+        scaled = scaled if len(scaled) == 8 and is_proper(scaled) else tuple(Rect.around(scaled))
+        # A box around the whole picture is how a model says that it found nothing.
+        if 0 < Rect.around(scaled).area < 0.8 * views.UNITS.area:
+            shapes.append(view.to_source(scaled))
+    return shapes

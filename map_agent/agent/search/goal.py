@@ -1,0 +1,118 @@
+"""Reads what to look for from a question: the parts that code can check are taken out of the model's hands."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from map_agent.agent import rewriting
+from map_agent.agent.contract import Contract, Situation
+from map_agent.agent.search import cells
+from map_agent.agent.wording import COORDINATES, OPTION, coordinates, without_format_request
+from map_agent.imagery.geometry import Point, Rect
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text.replace(" ", r"\s+"), re.IGNORECASE)
+
+
+_LEAD = _pattern(
+    r"\b(?:how many(?: more| fewer)?|(?:number|count) of|(?:holds?|has|contains?) the (?:most|fewest)|where (?:is|are)"
+    r"|count(?! of| difference)|find|detect|locate|segment|box|outline|list|retrieve) "
+    r"(?:(?:all|every|each|of|the|only|an?) )*([^.?]+)"
+)
+_FILLER = _pattern(
+    r"\b(?:(?:in|within|across|of) (?:the|this) (?:whole |entire |full )?(?:image|scene|picture)|in total|altogether"
+    r"|(?:are|is)(?: there)?|can be seen|(?:whose|with (?:a|its|their)) cent(?:re|er)s?(?: lies?)?|(?:in )?region "
+    r"[AB]\b)"
+)
+_EXTREME = _pattern(r"\b(left|right|top|bottom|upper|lower|west|east|north|south)(?:ern)?-?most\b")
+_NEAREST = _pattern(rf"\b(?:that is )?(?:nearest|closest) to [^\[.?]*({COORDINATES.pattern})")
+_SIDES = {
+    (-1, 0): r"left|west",
+    (1, 0): r"right|east",
+    (0, -1): r"above|upper|top|north|\bup\b",
+    (0, 1): r"below|lower|bottom|south|\bdown\b",
+}
+_PAIRS = (
+    _pattern(r"(?:from|relative to) (?P<origin>[^,?]+), (?:in )?(?:which|what) direction (?:is|lies) (?P<other>[^?]+)"),
+    _pattern(
+        r"(?:direction|position|where) (?:of|is) (?P<other>[^?]+?) (?:relative to|with respect to|from) "
+        r"(?P<origin>[^?]+)"
+    ),
+)
+_RANKING = _pattern(r"\b(?P<word>nearest|closest|farthest|furthest) (?:to|from) (?P<origin>[^?]+)")
+_MARK = _pattern(
+    r"\b(?:(?:ringed|circled) in (?P<ring>\w+)|(?:in|inside|by|with) (?:the|a) (?P<mark>\w+ (?:circle|box)))"
+)
+
+
+@dataclass(frozen=True)
+class Goal:
+    things: str  # As the question words them; empty if it names none.
+    area: Rect  # Where their centres may be.
+    anchor: Point | None = None  # The nearest to this is wanted.
+    heading: tuple[int, int] = (0, 0)  # The outermost in this direction is wanted.
+
+    @property
+    def cost(self) -> Callable[[Rect], float] | None:
+        """The best that anything in a cell could do at being the one wanted; lower is better."""
+        if anchor := self.anchor:
+            return lambda cell: cells.gap(cell, anchor)
+        dx, dy = self.heading
+        return (lambda c: -max(dx * c.left, dx * c.right) - max(dy * c.top, dy * c.bottom)) if dx or dy else None
+
+
+def stem(contract: Contract) -> str:
+    return " ".join(OPTION.sub("", without_format_request(contract.question)).split())
+
+
+def options(contract: Contract) -> dict[str, str]:
+    return {match[1]: match[2].strip() for match in OPTION.finditer(contract.question)}
+
+
+def read_goal(contract: Contract) -> Goal:
+    text, anchor = stem(contract), None
+    area = list(contract.given[0] if contract.situation is Situation.REGION else Rect.of(contract.size))
+    if nearest := _NEAREST.search(text):
+        anchor, text = Rect.around(coordinates(nearest[1]) * 2).centre, text.replace(nearest[0], "")
+    if not re.search(r"\b(?:or|not)\b", text):  # Otherwise the limits do not describe one rectangle.
+        for match in list(rewriting.THRESHOLD.finditer(text)):
+            if limit := rewriting.read_limit(match):
+                edge = limit.axis + 2 * limit.wants_less
+                area[edge], text = (
+                    (min if limit.wants_less else max)(area[edge], limit.value),
+                    text.replace(match[0], ""),
+                )
+    extreme = _EXTREME.search(text)
+    lead = _LEAD.search(rewriting.replace_locator(_EXTREME.sub("", text), ""))
+    words = _FILLER.sub("", lead[1]).replace(",", " ").split() if lead else []
+    while words and words[-1].lower() in ("and", "in", "that", "which", "located", "lying", "lie", "lies", "between"):
+        words.pop()
+    return Goal(" ".join(words), Rect(*area), anchor, heading(extreme[1]) if extreme else (0, 0))
+
+
+def heading(words: str) -> tuple[int, int]:
+    """Steps right and down for words such as "upper left" or "north-east". Zeros if they name no direction."""
+    named = [step for step, pattern in _SIDES.items() if re.search(pattern, words, re.IGNORECASE)]
+    return sum(step[0] for step in named), sum(step[1] for step in named)
+
+
+def direction_pair(contract: Contract) -> tuple[str, str] | None:
+    """The words for where a direction is seen from, and for what it points to."""
+    match = next(filter(None, (pattern.search(stem(contract)) for pattern in _PAIRS)), None)
+    return (match["origin"], match["other"]) if match else None
+
+
+def ranking(contract: Contract) -> tuple[str, bool] | None:
+    """The words for the thing that distances are from, and whether the farthest is wanted."""
+    match = _RANKING.search(stem(contract))
+    return (match["origin"], match["word"].lower().startswith("f")) if match else None
+
+
+def landmark(words: str) -> Point | str:
+    """Its place if the words give that. Otherwise what to look for: a mark is easier to see than what it marks."""
+    if listed := COORDINATES.search(words):
+        return Rect.around(coordinates(listed[0]) * 2).centre
+    if mark := _MARK.search(words):
+        return mark["mark"] or f"{mark['ring']} circle"
+    return re.sub(r"^(?:the|an?)\s+", "", words.strip(" ."), flags=re.IGNORECASE)

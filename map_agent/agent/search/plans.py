@@ -1,0 +1,154 @@
+"""A plan for each kind of question. A plan that cannot read its question gives None, and the next is tried."""
+
+import math
+from collections.abc import Sequence
+
+from map_agent.agent import answers, loose, rewriting
+from map_agent.agent.contract import AnswerType, Contract, Situation
+from map_agent.agent.replies import FINAL, Value
+from map_agent.agent.search import cells, goal
+from map_agent.agent.search.eyes import Asking, Eyes
+from map_agent.agent.wording import OPTION
+from map_agent.imagery import views
+from map_agent.imagery.geometry import Point, Rect, Shape
+from oddgrid.evaluation import Call
+
+_OBJECT_SIDE = 64  # The search for one object ends at a cell of this side.
+_LANDMARK_SHARE = 1 / 6  # Of the image's side, the cell that is close enough to take directions and distances from.
+_NEAR = 256  # The side of the square around a given point that is searched first.
+_LEAST_CONTEXT, _CONTEXT = 96, 2.5
+
+
+def solve(contract: Contract, budget: int) -> Asking[str]:
+    eyes = Eyes(contract.size, budget)
+    plans = {
+        AnswerType.CHOICE: (_direction, _distance, _distribution, _choice),
+        AnswerType.COUNT: (_count,),
+        AnswerType.BOX: (_box,),
+        AnswerType.BOXES: (_boxes,),
+        AnswerType.TEXT: (),
+    }
+    for plan in plans[contract.answer]:
+        if (value := (yield from plan(eyes, contract))) is not None:
+            return answers.final(value, contract)
+    return (yield from _as_asked(eyes, contract))
+
+
+def _subject(contract: Contract) -> tuple[views.View, str]:
+    """The view to put the question to, and the question for it. A given target is marked and magnified."""
+    if contract.situation is not Situation.TARGET:
+        return views.overview(contract.size), OPTION.sub("", rewriting.for_overview(contract)).strip()
+    target = contract.given[0]
+    side = max(_LEAST_CONTEXT, _CONTEXT * cells.side(target))
+    view = views.close_up(Rect.centred(target.centre, side, side), [target.grown(side / 24)])
+    return view, "This is an aerial photo. " + rewriting.replace_locator(goal.stem(contract), "in the red box")
+
+
+def _as_asked(eyes: Eyes, contract: Contract) -> Asking[str]:
+    """One call, for free text or wording that no plan can read."""
+    view, question = _subject(contract)
+    form = {AnswerType.TEXT: "", AnswerType.COUNT: "Answer with a number."}.get(
+        contract.answer, "Reply with [x1, y1, x2, y2] for each, from 0 to 1000 across and down the picture."
+    )
+    (reply,) = yield from eyes.ask([Call("answer", f"{question} {form}".strip(), (view,), 512)])
+    text = loose.after_marker(reply).strip()
+    if contract.answer is AnswerType.COUNT and (count := loose.read_count(text)) is not None:
+        return answers.final(count, contract)
+    if contract.answer in (AnswerType.BOX, AnswerType.BOXES) and (shapes := loose.read_shapes(text)):
+        return answers.final(tuple(map(view.to_source, shapes)), contract)
+    return f"{FINAL} {text}"
+
+
+def _choice(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    view, question = _subject(contract)
+    return (yield from eyes.choose(question, goal.options(contract), view))
+
+
+def _places(eyes: Eyes, described: Sequence[str]) -> Asking[list[Point] | None]:
+    """Where each thing is. None if the budget would not pay for finding them."""
+    landmarks, places = [goal.landmark(words) for words in described], []
+    share = eyes.left // max(sum(isinstance(landmark, str) for landmark in landmarks), 1)
+    if share < 4:
+        return None
+    for landmark in landmarks:
+        if isinstance(landmark, str):
+            landmark = (
+                yield from eyes.locate(_one(landmark), eyes.image, _LANDMARK_SHARE * max(eyes.size), share)
+            ).centre
+        places.append(landmark)
+    return places
+
+
+def _direction(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    headings = {letter: goal.heading(words) for letter, words in goal.options(contract).items()}
+    pair = goal.direction_pair(contract)
+    if not pair or (0, 0) in headings.values() or not (places := (yield from _places(eyes, pair))):
+        return None
+    dx, dy = (other - origin for origin, other in zip(*places, strict=True))
+    return max(headings, key=lambda key: (headings[key][0] * dx + headings[key][1] * dy) / math.hypot(*headings[key]))
+
+
+def _distance(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    options, asked = goal.options(contract), goal.ranking(contract)
+    if not asked or not (places := (yield from _places(eyes, [asked[0], *options.values()]))):
+        return None
+    distances = {letter: math.dist(places[0], place) for letter, place in zip(options, places[1:], strict=True)}
+    return (max if asked[1] else min)(distances, key=distances.__getitem__)
+
+
+def _distribution(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    """Counts in the half or quarter of the image that each option names."""
+    headings = {letter: goal.heading(words) for letter, words in goal.options(contract).items()}
+    things, share = goal.read_goal(contract).things, eyes.left // len(headings)
+    if contract.situation is not Situation.LAYOUT or not things or (0, 0) in headings.values():
+        return None
+    counts, (width, height) = {}, contract.size
+    for letter, (dx, dy) in headings.items():
+        area = Rect(width / 2 * (dx > 0), height / 2 * (dy > 0), width / (1 + (dx < 0)), height / (1 + (dy < 0)))
+        counts[letter] = yield from eyes.count(things, area, share)
+    return (min if "fewest" in contract.question else max)(counts, key=counts.__getitem__)
+
+
+def _count(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    wanted = goal.read_goal(contract)
+    if not wanted.things or (contract.paired and len(contract.given) != 2):
+        return None
+    if contract.paired:
+        first = yield from eyes.count(wanted.things, contract.given[0], eyes.left // 2)
+        return abs(first - (yield from eyes.count(wanted.things, contract.given[1], eyes.left)))
+    area = contract.given[0] if contract.situation is Situation.TARGET else wanted.area
+    return (yield from eyes.count(wanted.things, area, eyes.left)) if area.area else 0
+
+
+def _boxes(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    wanted = goal.read_goal(contract)
+    if not wanted.things:
+        return None
+    if not wanted.area.area:
+        return ()
+    return tuple((yield from eyes.boxes(wanted.things, wanted.area, eyes.left, oriented=contract.oriented)))
+
+
+def _box(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
+    """Narrows down to a cell, asks for a box there, and then looks again at that box, magnified."""
+    wanted = goal.read_goal(contract)
+    area = contract.given[0] if contract.situation is Situation.TARGET else wanted.area
+    if not wanted.things or not area.area:
+        return None
+    what, cost = _one(wanted.things), wanted.cost
+    if wanted.anchor and (near := Rect.centred(wanted.anchor, _NEAR, _NEAR).clip(area)).area:
+        (lead,) = yield from eyes.rank(what, [near])
+        area = near if lead.odds >= 0.5 else area
+    cell = yield from eyes.locate(what, area, _OBJECT_SIDE, eyes.left - 2, cost)
+
+    def pick(shapes: Sequence[Shape], close_to: Rect) -> Rect | None:
+        return min(map(Rect.around, shapes), key=lambda box: math.dist(box.centre, close_to.centre), default=None)
+
+    if not (box := pick((yield from eyes.box_in(wanted.things, cell.grown(cells.side(cell) / 2))), cell)):
+        # A model that cannot give coordinates has still found the place.
+        return (Rect.centred(cell.centre, cell.width * 0.6, cell.height * 0.6),)
+    return (pick((yield from eyes.box_in(wanted.things, box.grown(cells.side(box) / 2))), box) or box,)
+
+
+def _one(thing: str) -> str:
+    return f"{'an' if thing[:1].lower() in 'aeiou' else 'a'} {thing}"

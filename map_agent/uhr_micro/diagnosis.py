@@ -1,0 +1,96 @@
+"""Why questions were missed: how small their targets were, and whether the agent ever looked at them."""
+
+import collections
+import contextlib
+import json
+import math
+import statistics
+from collections.abc import Sequence
+
+from map_agent.agent import Situation, read_contract
+from map_agent.imagery import Rect, View
+from map_agent.uhr_micro.parser import parse_truth_boxes
+from map_agent.uhr_micro.tasks import TASKS, Kind
+from oddgrid.evaluation import Model, Section, Table, charts
+from oddgrid.runtime.files import Json
+
+OUTCOMES = ("right", "unparsed", "never looked there", "looked and misread", "place unknown", "failed call")
+
+_RIGHT = 0.5  # The least score that is not a failure.
+
+
+def targets(row: Json) -> list[Rect]:
+    """Where the things asked about are: from the builder's notes, the answer or the question. Empty if none says."""
+    kind = TASKS.get(row.get("task", ""))
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        return [Rect.around(list(map(float, box))) for box in json.loads(row["extras"]["Targets"])]
+    if kind in (Kind.BOX, Kind.BOXES):
+        return [Rect.around(shape) for shape in parse_truth_boxes(row["answer"]) or ()]
+    if row.get("task") == "Understanding/ReferSegmentation":
+        return [Rect.around(json.loads(row["answer"]))]
+    contract = read_contract(row["question"], tuple(row["size"]))
+    return list(contract.given) if kind is Kind.MASK or contract.situation is Situation.TARGET else []
+
+
+def shown(row: Json) -> list[View]:
+    return [View.from_stored(view) for turn in row.get("trace", ()) for view in turn["views"]]
+
+
+def outcome(row: Json) -> str:
+    """One of `OUTCOMES`. To have looked is to have had half of the targets, or more, in some crop."""
+    if row.get("error"):
+        return "failed call"
+    if row["parsed"] is None:
+        return "unparsed"
+    if row["score"] >= _RIGHT:
+        return "right"
+    crops, places = {view.frame for view in shown(row) if view.is_crop}, targets(row)
+    if not row.get("trace") or (crops and not places):
+        return "place unknown"
+    seen = sum(any(crop.contains(place.centre) for crop in crops) for place in places)
+    return "looked and misread" if crops and 2 * seen >= len(places) else "never looked there"
+
+
+def outcomes(rows: Sequence[Json]) -> Json:
+    """For each task, how many questions had each outcome."""
+    counts = collections.Counter((row["task"], outcome(row)) for row in rows)
+    present = {task for task, _ in counts}
+    return {task: {name: counts[task, name] for name in OUTCOMES} for task in TASKS if task in present}
+
+
+def _side_in_input(row: Json, places: Sequence[Rect], model: Model) -> float | None:
+    """The median target's side, in the pixels that the model got, in the view that showed it largest."""
+    scales = {view.frame: math.sqrt(model.input_pixels(view.canvas) / view.frame.area) for view in shown(row)}
+    sides = [
+        math.sqrt(place.area)
+        * max((scale for frame, scale in scales.items() if frame.contains(place.centre)), default=0)
+        for place in places
+    ]
+    return statistics.median(sides) or None
+
+
+def sections(rows: Sequence[Json], model: Model | None) -> list[Section]:
+    counts = outcomes(rows)
+    counts["all"] = {name: sum(own[name] for own in counts.values()) for name in OUTCOMES}
+    table = Table(
+        "What became of each question",
+        ["task", *OUTCOMES],
+        [[task.rpartition("/")[2], *map(str, own.values())] for task, own in counts.items()],
+        [
+            f"Right is a score of {_RIGHT} or more. Looked: at least half of the targets were in some crop; the whole "
+            "image is no crop. Place unknown: the data does not say where the targets are, or there is no trace."
+        ],
+    )
+    known = [(row, places) for row in rows if (places := [place for place in targets(row) if place.area])]
+    shares = [
+        (100 * statistics.median(p.area for p in own) / math.prod(row["size"]), row["score"]) for row, own in known
+    ]
+    sides = [(side, row["score"]) for row, own in known if model and (side := _side_in_input(row, own, model))]
+    curves = {"target's share of the image (%)": shares, "target's side in the model's input (px)": sides}
+    panels = [charts.Trend(label, points, log=True) for label, points in curves.items() if points]
+    note = (
+        f"{len(known)} of {len(rows)} questions say where their targets are. An image of many pixels does not make a "
+        "target large for the model: the right side counts what was left after resizing, in the best view. Tasks "
+        "are pooled."
+    )
+    return [table, *([charts.trends("Score against the target's size", "score (%)", panels, note)] if panels else [])]

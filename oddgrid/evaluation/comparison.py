@@ -1,0 +1,92 @@
+"""Paired differences between evaluations of the same samples."""
+
+import collections
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oddgrid.evaluation.runner import FORMAT_VERSION
+from oddgrid.evaluation.statistics import Estimate, mean, mean_of_means
+from oddgrid.runtime import files
+from oddgrid.runtime.errors import require, unknown
+from oddgrid.runtime.files import Json
+from oddgrid.runtime.journal import read_journal
+from oddgrid.runtime.paths import PathLike
+from oddgrid.runtime.terminal import Table
+
+_COLUMNS = ("group", "run", "samples", "score", "low", "high", "difference", "its low", "its high", "calls")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    results: Json
+    rows: dict[str, Json]
+
+    @classmethod
+    def read(cls, folder: PathLike) -> "Evaluation":
+        root = files.resolve(folder)
+        require(
+            (root / "results.json").exists(),
+            f"{folder} is not a finished evaluation: it has {files.describe_contents(root)}. Give eval.py's --out "
+            "folder.",
+        )
+        results = files.read_object(root / "results.json")
+        files.check_version(results, FORMAT_VERSION, root / "results.json")
+        return cls(root.name, results, {row["id"]: row for row in read_journal(root / "samples.jsonl")})
+
+    @property
+    def data(self) -> Json:
+        return {key: self.results["settings"]["benchmark"].get(key) for key in ("name", "split", "data")}
+
+
+def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
+    """Each run against the first, on the samples that all have. `score` names a field of `samples.jsonl`."""
+    require(len(folders) >= 2, "Give two evaluation folders or more.")
+    first, *others = runs = [Evaluation.read(folder) for folder in folders]
+    for folder, run in zip(folders[1:], others, strict=True):
+        require(
+            run.data == first.data, f"{folder} is of other data than {folders[0]}, so their samples cannot be paired."
+        )
+    ids = [id for id in first.rows if all(id in run.rows for run in others)]
+    require(ids, "These runs have no sample in common.")
+    if score not in (fields := [key for key in first.rows[ids[0]] if "score" in key]):
+        raise unknown("score", score, fields)
+
+    groups = collections.defaultdict(list)
+    for id in ids:
+        groups[first.rows[id].get("task") or first.rows[id].get("group")].append(id)
+    by_task = "mean_over_tasks" in first.results
+    strata = {"mean over tasks": list(groups.values())} if by_task else {"total": [ids]}
+    strata |= {name: [groups[name]] for name in first.results.get("groups", ()) if name in groups}
+    names = [run.name for run in runs] if len({run.name for run in runs}) == len(runs) else list(map(str, folders))
+    rows = [
+        [group, name, *_cells(run, first, own, score)]
+        for group, own in strata.items()
+        for name, run in zip(names, runs, strict=True)
+    ]
+    notes = [
+        f"In percent, with 95% intervals. Differences are from {names[0]}, paired by sample. Calls are per sample."
+    ]
+    for name, run in zip(names, runs, strict=True):
+        notes += [f"{name} has {len(run.rows) - len(ids)} further samples, which are left out."] * (
+            len(run.rows) > len(ids)
+        )
+        failed = sum(bool(run.rows[id].get("error")) for id in ids)
+        notes += [f"{failed} samples failed in {name}, and score 0."] * bool(failed)
+    return Table(f"{first.results['title']} ({score})", _COLUMNS, rows, notes)
+
+
+def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]], score: str) -> list[str]:
+    def percent(estimate: Estimate, sign: str = "") -> list[str]:
+        return [f"{100 * value:{sign}.1f}" for value in estimate]
+
+    scores = [[run.rows[id][score] for id in ids] for ids in strata]
+    gains = [[run.rows[id][score] - baseline.rows[id][score] for id in ids] for ids in strata]
+    calls = statistics.fmean(len(run.rows[id].get("trace", ())) for ids in strata for id in ids)
+    return [
+        str(sum(map(len, strata))),
+        *percent(mean(scores[0]) if len(scores) == 1 else mean_of_means(scores)),
+        *([""] * 3 if run is baseline else percent(mean_of_means(gains), "+")),
+        f"{calls:.1f}",
+    ]

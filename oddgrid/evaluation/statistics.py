@@ -1,0 +1,57 @@
+"""95% intervals. They treat samples as independent, so questions that share a scene make them somewhat narrow."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+import scipy.stats
+
+_RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def span(self, sign: str = "") -> str:
+        """The interval, in percent."""
+        return f"{100 * self.low:{sign}.1f} to {100 * self.high:{sign}.1f}"
+
+
+def proportion(share: float, count: int) -> Estimate:
+    """Wilson's interval."""
+    return Estimate(
+        share, *map(float, scipy.stats.binomtest(round(share * count), count).proportion_ci(method="wilson"))
+    )
+
+
+def mean(scores: Sequence[float]) -> Estimate:
+    return proportion(float(np.mean(scores)), len(scores)) if set(scores) <= {0, 1} else mean_of_means([scores])
+
+
+def mean_of_means(strata: Iterable[Sequence[float]]) -> Estimate:
+    """A seeded bootstrap that resamples within each stratum. For a paired interval, give it the differences."""
+    random, arrays = np.random.default_rng(0), [np.asarray(stratum, float) for stratum in strata]
+    resampled = np.mean([random.choice(own, (_RESAMPLES, len(own))).mean(axis=1) for own in arrays], axis=0)
+    return Estimate(float(np.mean([own.mean() for own in arrays])), *np.percentile(resampled, [2.5, 97.5]).tolist())
+
+
+def mean_of_few(values: Sequence[float]) -> Estimate:
+    """Student's interval, for the means of two or more runs."""
+    margin = float(scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values))
+    return Estimate(centre := float(np.mean(values)), centre - margin, centre + margin)
+
+
+def logistic_fit(x: Sequence[float], correct: Sequence[float]) -> tuple[float, float]:
+    """The intercept and slope of the log-odds. A slight penalty keeps them finite if the data separate."""
+    centre, spread = float(np.mean(x)), float(np.std(x)) or 1.0
+    z, signs = (np.asarray(x) - centre) / spread, 2 * np.asarray(correct) - 1
+
+    def loss(line: np.ndarray) -> float:
+        return 0.01 * line @ line - scipy.special.log_expit(signs * (line[0] + line[1] * z)).sum()
+
+    intercept, slope = scipy.optimize.minimize(loss, np.zeros(2)).x.tolist()
+    return intercept - slope * centre / spread, slope / spread

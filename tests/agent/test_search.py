@@ -1,0 +1,168 @@
+"""The search, with a model that answers truthfully from pixels, is blind below a size and can count only to nine."""
+
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import scipy.ndimage
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from map_agent.agent import SearchState, read_contract, search_step
+from map_agent.agent.search import LEAST_BUDGET, cells, goal
+from map_agent.imagery import Raster, Rect
+from map_agent.uhr_micro.single import ask
+from oddgrid.evaluation import Reply, replay
+from oddgrid.evaluation.episodes import stored_trace
+from tests.uhr_micro.sighted import blobs, paint
+
+SIZE = (3000, 2000)
+# A crowd that lies across the borders of cells and of their parts.
+CROWD = [Rect(x, y, x + 20, y + 20) for x in range(815, 1200, 60) for y in range(870, 1150, 60)]
+GREEN, BLUES = Rect(2500, 300, 2524, 324), [Rect(300, 1700, 324, 1724), Rect(2000, 1500, 2024, 1524)]
+
+
+class Plain:
+    """It speaks in sentences, as small models do. Without `coordinates` it cannot give a box."""
+
+    batch_size, settings = 8, None
+
+    def __init__(self, coordinates=True):
+        self.coordinates = coordinates
+
+    def answer(self, requests):
+        return [self._reply(request.prompt, request.images[0]) for request in requests]
+
+    def _reply(self, prompt, image):
+        pixels, inside = np.array(image), Rect(0, 0, 1000, 1000)
+        if (outline := (pixels == (255, 0, 0)).all(axis=2)).any():
+            rows, columns = np.nonzero(outline)
+            inside = Rect(*np.array([columns.min(), rows.min(), columns.max(), rows.max()]) * 1000 / (image.size * 2))
+            # The outline covers the edges of what it crosses, so each of its pixels takes its neighbour's colour.
+            nearest = scipy.ndimage.distance_transform_edt(outline, return_distances=False, return_indices=True)
+            image = Image.fromarray(pixels[tuple(nearest)])
+        seen = [(color, Rect(*box)) for color, box in blobs(image) if color]
+        seen = [(color, box) for color, box in seen if cells.owns(inside, box.centre)]
+        if options := dict(re.findall(r"^([A-D])\. (\w+)", prompt, re.MULTILINE)):
+            right = next(letter for letter, name in options.items() if name == seen[0][0])
+            # It favours A over the truth, unless the odds are pooled over rotations.
+            return Reply("A", first_token={" A": math.log(0.6), f"{right}": math.log(0.4)})
+        boxes = [box for color, box in seen if color in prompt]
+        if prompt.startswith("Is there"):
+            return Reply("Yes." if boxes else "No, there is not.")  # No log-probabilities, like some endpoints.
+        if prompt.startswith("How many"):
+            return Reply(f"I can see **{min(len(boxes), 9)}** of them." if boxes else "There are none.")
+        listed = json.dumps([{"bbox_2d": box} for box in boxes[:9]], indent=1)
+        return Reply(f"Sure!\n```json\n{listed}\n```" if self.coordinates else "It is in the middle.")
+
+
+@pytest.fixture(scope="module")
+def raster(tmp_path_factory):
+    path = tmp_path_factory.mktemp("scene") / "scene.tif"
+    paint(SIZE, [*(("yellow", box) for box in CROWD), ("green", GREEN), *(("blue", box) for box in BLUES)]).save(path)
+    return Raster(path)
+
+
+def search(raster, question, budget=None, **options):
+    return ask(raster, question, Plain(**options), "search", budget)
+
+
+def test_a_crowd_is_split_and_nothing_is_counted_twice(raster):
+    assert search(raster, "How many yellow squares are in the image?").value == len(CROWD) == 35
+    assert search(raster, "How many yellow squares are inside the region [780, 840, 1220, 1160]?").value == 35
+    assert search(raster, "Count the yellow squares whose centre lies to the left of x = 910 pixels.").value == 10
+    regions = "in region A [780, 840, 910, 1160] and in region B [1000, 0, 2000, 800]"
+    assert search(raster, f"What is the difference between the number of yellow squares {regions}?").value == 10
+    found = search(raster, "Find all yellow squares in the image.").value
+    assert len(found) == 35 and all(any(box.iou(Rect(*shape)) > 0.8 for shape in found) for box in CROWD)
+
+
+@pytest.mark.parametrize(
+    ("question", "box"),
+    [
+        ("Locate the only green square.", GREEN),
+        ("Locate the leftmost blue square.", BLUES[0]),
+        ("Locate the rightmost blue square.", BLUES[1]),
+        ("Locate the blue square nearest to the point [1500, 1500].", BLUES[1]),
+    ],
+)
+def test_one_object_is_found_with_or_without_coordinates(raster, question, box):
+    answer = search(raster, question)
+    assert answer.value[0] == pytest.approx(box, abs=1.5)
+    assert [turn.call.purpose for turn in answer.outcome.turns[-2:]] == ["box", "box"], "it looks again"
+    (rough,) = search(raster, question, coordinates=False).value
+    assert math.dist(Rect(*rough).centre, box.centre) < 64
+    state = SearchState(read_contract(question, SIZE))
+    assert replay(state, search_step, json.loads(json.dumps(stored_trace(answer.outcome)))) == answer.outcome.response
+
+
+@pytest.mark.parametrize(
+    ("question", "options", "letter"),
+    [
+        ("What is the object at [2500, 300, 2524, 324]?", "blue|yellow|green", "C"),
+        ("In which direction is the green square relative to [100, 1900]?", "lower left|north-east|upper left", "B"),
+        ("Which is nearest to the point [2900, 100]?", "the yellow square|the green square", "B"),
+        ("Which is farthest from the green square?", "[2400, 400]|the yellow square|[2500, 900]", "B"),
+        ("Which part of the image holds the most yellow squares?", "right half|left half", "B"),
+    ],
+)
+def test_choices_are_decided_in_code(raster, question, options, letter):
+    listed = "\n".join(f"{key}. {option}" for key, option in zip("ABC", options.split("|"), strict=False))
+    assert search(raster, f"{question}\n{listed}").value == letter
+
+
+_QUESTIONS = [
+    "How many ships are there?",
+    "Find all ships to the right of x = 9000 pixels.",
+    "Find all ships above the line y = 700 pixels.",
+    "Locate the topmost ship.",
+    "Locate the ship nearest to the point [5, 5].",
+    "Segment the bow inside the region [10, 10, 50, 40].",
+    "What is the difference between the number of ships in [0, 0, 900, 900] and in [0, 0, 20, 9]?",
+    "Which is nearest to the pier?\nA. a ship\nB. a car\nC. a tank\nD. a plane",
+    "Which part holds the most cars?\nA. top left\nB. top right\nC. bottom left\nD. bottom right",
+    "What is going on here?",
+    "Count.",
+]
+
+
+@given(
+    st.sampled_from(_QUESTIONS),
+    st.tuples(st.integers(60, 30_000), st.integers(60, 30_000)),
+    st.integers(LEAST_BUDGET, 90),
+    st.lists(
+        st.sampled_from(["", "99", "[1, 2, 300, 400]", "[5, 5, 5, 5]", "[0.1, 0.2, 0.9, 0.3]"]) | st.text(), min_size=1
+    ),
+    st.randoms(use_true_random=True),
+)
+def test_no_reply_breaks_the_search_or_its_budget(question, size, budget, texts, random):
+    state, replies, made = SearchState(read_contract(question, size), budget), (), 0
+    while True:
+        state, calls = search_step(state, replies)
+        if isinstance(calls, str):
+            break
+        assert calls and all(view.footprint(size).area for call in calls for view in call.views)
+        replies = tuple(tuple(random.random() for _ in c.choices) if c.choices else random.choice(texts) for c in calls)
+        made += len(calls)
+    assert made <= budget and calls.startswith("Final answer:")
+
+
+@given(
+    st.tuples(st.integers(50, 9000), st.integers(50, 9000)),
+    st.integers(1, 30),
+    st.floats(0, 0.999),
+    st.floats(0, 0.999),
+)
+def test_every_point_has_exactly_one_cell(size, most, x, y):
+    covering = cells.cover(Rect.of(size), size, most)
+    parts = [part for cell in covering for part in cells.parts(cell)]
+    assert len(covering) <= most and len(parts) <= 4 * len(covering)
+    assert sum(cells.owns(part, (x * size[0], y * size[1])) for part in parts) == 1
+
+
+def test_what_code_cannot_check_stays_in_the_models_question():
+    wanted = goal.read_goal(read_contract("How many ships are docked at the pier, below y = 40 pixels?", SIZE))
+    assert (wanted.things, wanted.area) == ("ships docked at the pier", Rect(0, 40, *SIZE))

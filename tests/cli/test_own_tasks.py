@@ -1,0 +1,97 @@
+"""Transfer sets, templates, a user's own task, and the ablation."""
+
+import json
+import shutil
+
+import pytest
+
+from oddgrid import UserError
+from oddgrid.bench import OddGridBenchmark, Released
+from oddgrid.cli import evaluate, tools, train
+from oddgrid.grpo import read_examples
+from tests.helpers import ROOT, noise_image, read_rows, write_icons
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def transfer_set(root, count, **fields):
+    (root / "images").mkdir(parents=True)
+    noise_image(24, 24).save(root / "images/grid.png")
+    record = {"image": "grid.png", "answer": "Row 2, Column 1", "grid_size": [3, 3], "odd_type": [], **fields}
+    (root / "iol_test_data.json").write_text(json.dumps([{"id": n, **record} for n in range(count)]))
+
+
+def test_a_transfer_set_with_a_template_from_a_file(tmp_path, tiny_folder, capsys):
+    transfer_set(tmp_path / "MNIST/iol_test_data", 2)
+    (tmp_path / "mine.txt").write_bytes("\ufeff{rows} by {Columns}, in {attributes}:\r\n\\boxed{answer}\r\n".encode())
+    command = ["--bench=oddgrid", "--data=MNIST", f"--model={tiny_folder}", "--max_tokens=2", "--prompt=mine.txt"]
+    evaluate.main([*command, "--out=out"])
+    prompts = [row["trace"][0]["prompt"] for row in read_rows(tmp_path / "out/samples.jsonl")]
+    assert prompts == ["3 by 3, in appearance:\n\\boxed{answer}"] * 2 and "published" not in capsys.readouterr().out
+    (tmp_path / "mine.txt").write_text("Look.\n{row} rows")
+    with pytest.raises(SystemExit):
+        evaluate.main(command)
+    assert "mine.txt, line 2: Unknown field 'row'. Did you mean 'rows'?" in capsys.readouterr().err
+
+
+def test_published_rows_stand_beside_ours_on_data_of_the_released_size(tmp_path):
+    transfer_set(tmp_path / "iol_test_data", 1400, odd_type=["color"])
+    own = {"count": 1, "score": 1, "interval": [0, 1]}
+    results = own | {"overall": 1, "unparsed": 0, "groups": {"color": own}}
+    (table,) = OddGridBenchmark(Released(str(tmp_path))).tables(results)
+    assert ["humans (published)", "91.33", "87.47"] in table.rows and "not measured here" in table.notes[-1]
+
+
+def test_the_example_trains_on_a_users_file_with_their_reward(tmp_path, capsys):
+    for n in range(4):
+        noise_image(32, 32, n).save(tmp_path / f"{n}.png")
+    lines = [json.dumps({"image": f"{n}.png", "Prompt": "Name it.", "answer": "noise"}) for n in range(4)]
+    (tmp_path / "train.jsonl").write_text("\r\n\r\n".join(lines))
+    shutil.copy(tmp_path / "train.jsonl", tmp_path / "val.jsonl")
+    (tmp_path / "mine").mkdir()
+    copy = (ROOT / "examples/own_task.py").read_text().replace("    return difflib", "    return 10 + difflib")
+    (tmp_path / "mine/my_task.py").write_text(copy)
+    keys = {"model.name": "tiny", "model.tiny.width": 16, "grpo.steps": 2}
+    train.main(
+        ["--config=mine/my_task.py", "--workdir=run", *(f"--config.{key}={value}" for key, value in keys.items())]
+    )
+    rows = read_rows(tmp_path / "run/metrics.jsonl")
+    assert len(rows) == 3 and all(10 < row["reward"] < 11 for row in rows) and rows[0]["gradient_norm"] > 0
+    assert "Replies before and after" in (tmp_path / "run/report.html").read_text()
+
+    (tmp_path / "3.png").unlink()
+    with pytest.raises(UserError, match=r"train.jsonl, line 7: .*3.png: cannot be read"):
+        read_examples("train.jsonl")
+
+
+@pytest.mark.slow
+def test_the_ablation_trains_five_methods_from_one_base(tmp_path):
+    keys = {"task.icons": write_icons(tmp_path / "icons"), "task.train_images": 14, "task.validation_images": 7}
+    keys |= {"warmup.steps": 2, "warmup.prompts": 4, "grpo.steps": 1, "grpo.prompts": 4, "task.ranges.grid": "3,3"}
+    keys |= {"model.tiny.width": 16, "model.tiny.layers": 1, "model.tiny.vision_layers": 1}
+    tools.main(
+        [
+            "ablate",
+            "--preset=cpu",
+            "--seeds=3",
+            "--limit=7",
+            "--out=out",
+            *(f"--config.{k}={v}" for k, v in keys.items()),
+        ]
+    )
+    paths = sorted(tmp_path.glob("out/seed3/g*/config.json"))
+    configs = {path.parent.name: json.loads(path.read_text()) for path in paths}
+    assert {
+        name: (c["objective"]["name"], c["task"]["reward"], c["grpo"]["curriculum"]) for name, c in configs.items()
+    } == {
+        "grpo_plain": ("grpo", "binary", False),
+        "gspo": ("gspo", "binary", False),
+        "grpo_no_distance": ("grpo", "binary", True),
+        "grpo_no_curriculum": ("grpo", "distance", False),
+        "grpo_curriculum": ("grpo", "distance", True),
+    }
+    assert len({(c["inputs"]["model"], c["grpo"]["steps"], c["warmup"]["steps"]) for c in configs.values()}) == 1
+    assert len((tmp_path / "out/seeds-3.csv").read_text().splitlines()) == 7
