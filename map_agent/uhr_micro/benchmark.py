@@ -89,6 +89,7 @@ class UhrMicroBenchmark:
                     question.id,
                     *self._agent.start(question.text, TASKS[question.task], self._frame(question)),
                     draw=functools.partial(self._draw, question.id),
+                    scene=question.image,
                 )
                 for question in questions
             ]

@@ -41,13 +41,14 @@ class Episode:
     state: Any
     step: Step
     draw: Callable[[Any], Image.Image]  # A view's pixels. `UserError` fails this episode alone.
+    scene: str = ""  # Episodes that name the same scene draw a view alike, so a call that they share is made once.
 
 
 @dataclass(frozen=True)
 class Turn:
     call: Call
     reply: Reply
-    seconds: float  # Its even share of its batch's time.
+    seconds: float  # Its even share of its batch's time; none if it had been made already.
 
     @property
     def heard(self) -> str | tuple[float, ...]:
@@ -73,6 +74,7 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
     states = [episode.state for episode in episodes]
     outcomes = [Outcome(episode.id, None) for episode in episodes]
     running: dict[int, tuple[Any, ...]] = dict.fromkeys(range(len(episodes)), ())
+    made: dict[object, Turn] = {}
     while running:
         calls: list[tuple[int, Call]] = []
         for index, replies in running.items():
@@ -82,8 +84,11 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
             else:
                 calls += [(index, call) for call in wanted]
         running = {}
-        turns = _make([(episodes[index], call) for index, call in calls], model)
-        for (index, _), turn in zip(calls, turns, strict=True):
+        keys = [(episodes[index].scene, call) if episodes[index].scene else object() for index, call in calls]
+        new = {key: (episodes[index], call) for key, (index, call) in zip(keys, calls, strict=True) if key not in made}
+        made |= zip(new, _make(list(new.values()), model), strict=True)
+        for (index, _), key in zip(calls, keys, strict=True):
+            turn, made[key] = made[key], dataclasses.replace(made[key], seconds=0.0)
             so_far = outcomes[index]
             outcomes[index] = Outcome(so_far.id, None, (*so_far.turns, turn), so_far.error or turn.reply.error)
             running[index] = (*running.get(index, ()), turn.heard)

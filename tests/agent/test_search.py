@@ -6,7 +6,6 @@ import re
 
 import numpy as np
 import pytest
-import scipy.ndimage
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -21,7 +20,7 @@ from tests.uhr_micro.sighted import blobs, paint
 
 SIZE = (3000, 2000)
 # A crowd that lies across the borders of cells and of their parts.
-CROWD = [Rect(x, y, x + 20, y + 20) for x in range(815, 1200, 60) for y in range(870, 1150, 60)]
+CROWD = [Rect(x, y, x + 20, y + 20) for x in range(725, 1300, 90) for y in range(780, 1150, 90)]
 GREEN, BLUES = Rect(2500, 300, 2524, 324), [Rect(300, 1700, 324, 1724), Rect(2000, 1500, 2024, 1524)]
 
 
@@ -37,15 +36,12 @@ class Plain:
         return [self._reply(request.prompt, request.images[0]) for request in requests]
 
     def _reply(self, prompt, image):
-        pixels, inside = np.array(image), Rect(0, 0, 1000, 1000)
-        if (outline := (pixels == (255, 0, 0)).all(axis=2)).any():
-            rows, columns = np.nonzero(outline)
-            inside = Rect(*np.array([columns.min(), rows.min(), columns.max(), rows.max()]) * 1000 / (image.size * 2))
-            # The outline covers the edges of what it crosses, so each of its pixels takes its neighbour's colour.
-            nearest = scipy.ndimage.distance_transform_edt(outline, return_distances=False, return_indices=True)
-            image = Image.fromarray(pixels[tuple(nearest)])
-        seen = [(color, Rect(*box)) for color, box in blobs(image) if color]
-        seen = [(color, box) for color, box in seen if cells.owns(inside, box.centre)]
+        if (outline := (np.array(image) == (255, 0, 0)).all(axis=2)).any():  # Only what is in the red box counts.
+            image = image.crop(Rect(*Image.fromarray(outline).getbbox()).grown(-5))
+        seen = [(color, Rect(*box)) for color, box in blobs(image) if color not in (None, "red")]
+        if "mostly cut off" in prompt:  # All are square when whole.
+            aspects = [(box.width * image.width) / (box.height * image.height) for _, box in seen]
+            seen = [one for one, aspect in zip(seen, aspects, strict=True) if 0.5 < aspect < 2]
         if options := dict(re.findall(r"^([A-D])\. (\w+)", prompt, re.MULTILINE)):
             right = next(letter for letter, name in options.items() if name == seen[0][0])
             # It favours A over the truth, unless the odds are pooled over rotations.
@@ -72,9 +68,9 @@ def search(raster, question, budget=None, **options):
 
 def test_a_crowd_is_split_and_nothing_is_counted_twice(raster):
     assert search(raster, "How many yellow squares are in the image?").value == len(CROWD) == 35
-    assert search(raster, "How many yellow squares are inside the region [780, 840, 1220, 1160]?").value == 35
-    assert search(raster, "Count the yellow squares whose centre lies to the left of x = 910 pixels.").value == 10
-    regions = "in region A [780, 840, 910, 1160] and in region B [1000, 0, 2000, 800]"
+    assert search(raster, "How many yellow squares are inside the region [690, 750, 1310, 1180]?").value == 35
+    assert search(raster, "Count the yellow squares whose centre lies to the left of x = 860 pixels.").value == 10
+    regions = "in region A [690, 750, 860, 1180] and in region B [1000, 0, 2000, 700]"
     assert search(raster, f"What is the difference between the number of yellow squares {regions}?").value == 10
     found = search(raster, "Find all yellow squares in the image.").value
     assert len(found) == 35 and all(any(box.iou(Rect(*shape)) > 0.8 for shape in found) for box in CROWD)
@@ -103,6 +99,7 @@ def test_one_object_is_found_with_or_without_coordinates(raster, question, box):
     ("question", "options", "letter"),
     [
         ("What is the object at [2500, 300, 2524, 324]?", "blue|yellow|green", "C"),
+        ("What colour is the thing at [2500, 300, 2524, 324]?", "blue|yellow|green", "C"),
         ("In which direction is the green square relative to [100, 1900]?", "lower left|north-east|upper left", "B"),
         ("Which is nearest to the point [2900, 100]?", "the yellow square|the green square", "B"),
         ("Which is farthest from the green square?", "[2400, 400]|the yellow square|[2500, 900]", "B"),
@@ -124,6 +121,7 @@ _QUESTIONS = [
     "What is the difference between the number of ships in [0, 0, 900, 900] and in [0, 0, 20, 9]?",
     "Which is nearest to the pier?\nA. a ship\nB. a car\nC. a tank\nD. a plane",
     "Which part holds the most cars?\nA. top left\nB. top right\nC. bottom left\nD. bottom right",
+    "Seen from the one ringed in red, in which direction is the one ringed in cyan?\nA. left\nB. right",
     "What is going on here?",
     "Count.",
 ]
@@ -132,7 +130,7 @@ _QUESTIONS = [
 @given(
     st.sampled_from(_QUESTIONS),
     st.tuples(st.integers(60, 30_000), st.integers(60, 30_000)),
-    st.integers(LEAST_BUDGET, 90),
+    st.integers(LEAST_BUDGET, 200),
     st.lists(
         st.sampled_from(["", "99", "[1, 2, 300, 400]", "[5, 5, 5, 5]", "[0.1, 0.2, 0.9, 0.3]"]) | st.text(), min_size=1
     ),

@@ -90,7 +90,7 @@ def test_the_aerial_report_attributes_failures_and_shows_each_call(tmp_path, vis
     dataset = read_dataset(tmp_path / "data")
     outcomes = evaluate(UhrMicroBenchmark(dataset), Flawed(), tmp_path / "out")["outcomes"]
     assert {task.partition("/")[2]: {name for name, n in own.items() if n} for task, own in outcomes.items()} == {
-        "GlobalCount": {"unparsed", "looked and misread"},
+        "GlobalCount": {"unparsed", "never looked there"},
         "RegionCount": {"right", "looked and misread"},
     }
     direct = evaluate(UhrMicroBenchmark(dataset, agent="direct"), Flawed(), tmp_path / "direct")["outcomes"]

@@ -6,7 +6,17 @@ import pytest
 from oddgrid import UserError
 from oddgrid.bench import Generated, OddGridBenchmark, Released, write_released
 from oddgrid.bench.prompts import boxed
-from oddgrid.evaluation import JaxModel, Reply, Request, evaluate, score_predictions
+from oddgrid.evaluation import (
+    Call,
+    Episode,
+    JaxModel,
+    Reply,
+    Request,
+    evaluate,
+    run_episodes,
+    score_predictions,
+    single_call,
+)
 from tests.bench.oracle import odd_cell
 from tests.helpers import noise_image, read_rows, write_icons
 
@@ -120,3 +130,18 @@ def test_the_first_tokens_odds_agree_with_greedy_decoding(tiny):
     odds, greedy = model.answer([Request("Which?", image, 9, first_token=True), Request("Which?", image, 1)])
     assert max(odds.first_token, key=odds.first_token.get) == odds.text == greedy.text
     assert len(odds.first_token) > 1 and sum(map(math.exp, odds.first_token.values())) < 1
+
+
+def test_a_call_that_questions_about_one_scene_share_is_made_once():
+    class Counting:
+        batch_size, calls = 2, 0
+
+        def answer(self, requests):
+            self.calls += len(requests)
+            return [Reply(str(request.images[0].width)) for request in requests]
+
+    call, scenes = Call("ask", "How wide?", ("all",), 4), [("a", 5), ("b", 6), ("a", 5), ("", 7), ("", 8)]
+    episodes = [Episode(name, call, single_call, lambda _, w=width: noise_image(w, 4), name) for name, width in scenes]
+    outcomes = run_episodes(episodes, model := Counting())
+    assert [outcome.response for outcome in outcomes] == [*"56578"]
+    assert model.calls == 4

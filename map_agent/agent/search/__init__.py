@@ -11,7 +11,7 @@ from map_agent.agent.contract import Contract
 from map_agent.agent.search.plans import solve
 from oddgrid.evaluation import Call
 
-DEFAULT_BUDGET = 64
+DEFAULT_BUDGET = 160
 LEAST_BUDGET = 8
 
 

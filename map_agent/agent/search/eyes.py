@@ -1,6 +1,7 @@
 """The search's moves. Each is a coroutine that yields calls, is sent their replies, and returns what it found."""
 
 import math
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,13 +15,28 @@ from oddgrid.evaluation import Call
 Result = TypeVar("Result")
 Asking = Generator[tuple[Call, ...], tuple[Any, ...], Result]
 
+LIKELY = 0.5
+
 _PARTS = 4  # The most that a cell splits into.
-_FIRST_CELLS = 16
-_LIKELY = 0.5
-_CROWDED = 8  # More objects than this in one view are counted again in its parts...
+_CROWDED = 5  # More objects than this in one view are counted again in its parts...
 _LEAST_CROWD_SIDE = 256  # ...down to this side.
 _SAME_OBJECT = 0.5
 _BOX_FORM = "Coordinates run from 0 to 1000 across and down the picture."
+
+
+# Small models name few colours, so a colour's near names count for it.
+_HUES = (
+    ("red",),
+    ("yellow",),
+    ("green",),
+    ("orange",),
+    ("white",),
+    ("black",),
+    ("blue", "cyan"),
+    ("magenta", "pink", "purple"),
+)
+_COLORS = tuple(color for hue in _HUES for color in hue)
+_COLORED_MARK = re.compile(rf"an? (?P<color>{'|'.join(_COLORS)}) (?P<shape>circle|box)", re.IGNORECASE)
 
 
 class Lead(NamedTuple):
@@ -33,18 +49,37 @@ class Eyes:
 
     def __init__(self, size: Size, budget: int) -> None:
         self.size, self.image, self.left = size, Rect.of(size), budget
+        self.breadth = max(budget // 12, _PARTS)  # The most cells that an area is cut into at first.
+        self._known: dict[Call, Any] = {}
 
-    def ask(self, calls: Sequence[Call]) -> Asking[tuple[Any, ...]]:
-        self.left -= len(calls)
-        return (yield tuple(calls)) if calls else ()
+    def ask(self, calls: Sequence[Call]) -> Asking[list[Any]]:
+        if new := tuple(dict.fromkeys(call for call in calls if call not in self._known)):
+            self.left -= len(new)
+            self._known |= zip(new, (yield new), strict=True)
+        return [self._known[call] for call in calls]
 
     def view_of(self, cell: Rect) -> View:
         return views.close_up(cells.with_margin(cell, self.image))
 
+    def chances(self, questions: Sequence[tuple[str, View]]) -> Asking[list[float]]:
+        """The odds of "yes" to each."""
+        calls = [
+            Call("rank", f"{question} Answer yes or no.", (view,), 4, ("yes", "no")) for question, view in questions
+        ]
+        return [yes for yes, _ in (yield from self.ask(calls))]
+
     def rank(self, what: str, places: Sequence[Rect]) -> Asking[list[Lead]]:
-        prompt = f"Is there {what} in this picture? Answer yes or no."
-        odds = yield from self.ask([Call("rank", prompt, (self.view_of(cell),), 4, ("yes", "no")) for cell in places])
-        return [Lead(cell, yes) for cell, (yes, _) in zip(places, odds, strict=True)]
+        shown = [self.view_of(cell) for cell in places]
+        odds = yield from self.chances([(f"Is there {what} in this picture?", view) for view in shown])
+        if mark := _COLORED_MARK.fullmatch(what):  # Models say yes to a mark of any colour, but name its colour well.
+            prompt = f"What color is the {mark['shape']}? Answer with one word."
+            named = yield from self.ask([Call("color", prompt, (view,), 4, _COLORS) for view in shown])
+            hue = [_COLORS.index(color) for own in _HUES if mark["color"].lower() in own for color in own]
+            # Never to zero: another mark in the same cell may have taken the model's eye.
+            odds = [
+                yes * (0.05 + 0.95 * sum(own[index] for index in hue)) for yes, own in zip(odds, named, strict=True)
+            ]
+        return list(map(Lead, places, odds))
 
     def choose(self, question: str, options: Mapping[str, str], view: View) -> Asking[str]:
         """Asks with the options in each rotation, and adds up the odds, which cancels a liking for some letter."""
@@ -66,35 +101,40 @@ class Eyes:
         It backs out of a cell whose parts disappoint, for as long as the share would still pay for a way down.
         """
 
+        price = 2 if _COLORED_MARK.fullmatch(what) else 1  # Of ranking one cell.
+
         def way_down(cell: Rect) -> int:
-            return _PARTS * max(math.ceil(math.log2(cells.side(cell) / side)), 0)
+            return price * _PARTS * max(math.ceil(math.log2(cells.side(cell) / side)), 0)
 
         def best_of(leads: Sequence[Lead]) -> Lead:
-            likely = [lead for lead in leads if lead.odds >= _LIKELY]
+            likely = [lead for lead in leads if lead.odds >= LIKELY]
             if cost and likely:
                 return min(likely, key=lambda lead: (cost(lead.cell), lead.cell.area, -lead.odds))
-            return max(leads, key=lambda lead: (lead in newest and lead.odds >= _LIKELY, lead.odds))
+            return max(leads, key=lambda lead: (lead in newest and lead.odds >= LIKELY, lead.odds))
 
         end = self.left - share
-        first = cells.cover(area, self.size, min(_FIRST_CELLS, max(share // 2, share - _PARTS)))
+        first = cells.cover(area, self.size, min(self.breadth, share // price))
         frontier = newest = (yield from self.rank(what, first)) if len(first) > 1 else [Lead(first[0], 1)]
         while True:
             best = best_of(frontier)
             if way_down(best.cell) > self.left - end:
                 best = best_of(newest)
-            if not way_down(best.cell) or self.left - end < _PARTS:
+            if not way_down(best.cell) or self.left - end < price * _PARTS:
                 return best.cell
             newest = yield from self.rank(what, cells.parts(best.cell))
             frontier = [lead for lead in frontier if lead is not best] + newest
 
     def count(self, things: str, area: Rect, share: int) -> Asking[int]:
-        """The sum over cells. Where a view shows more than its cell, the cell is outlined, and only it is counted."""
+        """The sum over cells. An object that a border cuts counts for the cell that has most of it."""
 
         def call(cell: Rect) -> Call:
-            frame = cells.with_margin(cell, area)
-            where = "are in this picture" if frame == cell else "have their centre inside the red rectangle"
-            view = views.close_up(frame, [cell] * (frame != cell))
-            return Call("count", f"How many {things} {where}? Answer with a number.", (view,), 24)
+            rule = " Skip any that is mostly cut off." * (cell != area)
+            return Call(
+                "count",
+                f"How many {things} are in this picture?{rule} Answer with a number.",
+                (views.close_up(cell),),
+                16,
+            )
 
         def read(cell: Rect, reply: str) -> tuple[int, int]:
             return (count := loose.read_count(loose.after_marker(reply)) or 0), count
@@ -131,7 +171,7 @@ class Eyes:
         self, area: Rect, share: int, call: Callable[[Rect], Call], read: Callable[[Rect, str], tuple[Result, int]]
     ) -> Asking[list[Result]]:
         """Asks of every cell, and then of the parts of the most crowded, whose findings replace their cell's."""
-        end, waiting = self.left - share, cells.cover(area, self.size, max(share // 2, 1))
+        end, waiting = self.left - min(share, 3 * self.breadth), cells.cover(area, self.size, min(self.breadth, share))
         found: dict[Rect, tuple[Result, int]] = {}
         while waiting:
             replies = yield from self.ask([call(cell) for cell in waiting])

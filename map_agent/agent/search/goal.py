@@ -22,8 +22,7 @@ _LEAD = _pattern(
 )
 _FILLER = _pattern(
     r"\b(?:(?:in|within|across|of) (?:the|this) (?:whole |entire |full )?(?:image|scene|picture)|in total|altogether"
-    r"|(?:are|is)(?: there)?|can be seen|(?:whose|with (?:a|its|their)) cent(?:re|er)s?(?: lies?)?|(?:in )?region "
-    r"[AB]\b)"
+    r"|(?:are|is)(?: there)?|can be seen|(?:whose|with (?:a|its|their)) cent(?:re|er)s?(?: lies?)?)"
 )
 _EXTREME = _pattern(r"\b(left|right|top|bottom|upper|lower|west|east|north|south)(?:ern)?-?most\b")
 _NEAREST = _pattern(rf"\b(?:that is )?(?:nearest|closest) to [^\[.?]*({COORDINATES.pattern})")
@@ -84,7 +83,8 @@ def read_goal(contract: Contract) -> Goal:
                     text.replace(match[0], ""),
                 )
     extreme = _EXTREME.search(text)
-    lead = _LEAD.search(rewriting.replace_locator(_EXTREME.sub("", text), ""))
+    text = re.sub(r"\bregion [AB]\b", "region", _EXTREME.sub("", text), flags=re.IGNORECASE)
+    lead = _LEAD.search(rewriting.replace_locator(text, ""))
     words = _FILLER.sub("", lead[1]).replace(",", " ").split() if lead else []
     while words and words[-1].lower() in ("and", "in", "that", "which", "located", "lying", "lie", "lies", "between"):
         words.pop()

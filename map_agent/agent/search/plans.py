@@ -1,22 +1,24 @@
 """A plan for each kind of question. A plan that cannot read its question gives None, and the next is tried."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from map_agent.agent import answers, loose, rewriting
 from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.agent.replies import FINAL, Value
 from map_agent.agent.search import cells, goal
-from map_agent.agent.search.eyes import Asking, Eyes
+from map_agent.agent.search.eyes import LIKELY, Asking, Eyes
 from map_agent.agent.wording import OPTION
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Point, Rect, Shape
 from oddgrid.evaluation import Call
 
 _OBJECT_SIDE = 64  # The search for one object ends at a cell of this side.
-_LANDMARK_SHARE = 1 / 6  # Of the image's side, the cell that is close enough to take directions and distances from.
+_LANDMARK_SHARE = 0.26  # Of the image's side, the cell that is close enough to take directions and distances from.
 _NEAR = 256  # The side of the square around a given point that is searched first.
 _LEAST_CONTEXT, _CONTEXT = 96, 2.5
+_NAMING = re.compile(r"\bwhat is th\w+ (?:object|target)\b|\b(?:sub-?)?(?:type|class|category|kind)\b", re.IGNORECASE)
 
 
 def solve(contract: Contract, budget: int) -> Asking[str]:
@@ -61,14 +63,19 @@ def _as_asked(eyes: Eyes, contract: Contract) -> Asking[str]:
 
 def _choice(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
     view, question = _subject(contract)
-    return (yield from eyes.choose(question, goal.options(contract), view))
+    options = goal.options(contract)
+    if not (view.marks and _NAMING.search(question)):
+        return (yield from eyes.choose(question, options, view))
+    # To name an object, small models do far better at yes and no than at picking from a list.
+    odds = yield from eyes.chances([(f"Is there {_one(name)} in the red box?", view) for name in options.values()])
+    return max(zip(odds, options, strict=True))[1]
 
 
 def _places(eyes: Eyes, described: Sequence[str]) -> Asking[list[Point] | None]:
     """Where each thing is. None if the budget would not pay for finding them."""
     landmarks, places = [goal.landmark(words) for words in described], []
     share = eyes.left // max(sum(isinstance(landmark, str) for landmark in landmarks), 1)
-    if share < 4:
+    if share < 8:
         return None
     for landmark in landmarks:
         if isinstance(landmark, str):
@@ -137,9 +144,9 @@ def _box(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
         return None
     what, cost = _one(wanted.things), wanted.cost
     if wanted.anchor and (near := Rect.centred(wanted.anchor, _NEAR, _NEAR).clip(area)).area:
-        (lead,) = yield from eyes.rank(what, [near])
-        area = near if lead.odds >= 0.5 else area
-    cell = yield from eyes.locate(what, area, _OBJECT_SIDE, eyes.left - 2, cost)
+        lead, *others = yield from eyes.rank(what, [near, *cells.cover(area, eyes.size, eyes.breadth)])
+        area = area if lead.odds < LIKELY <= max(other.odds for other in others) else near
+    cell = yield from eyes.locate(what, area, _OBJECT_SIDE, min(eyes.left - 2, 3 * eyes.breadth), cost)
 
     def pick(shapes: Sequence[Shape], close_to: Rect) -> Rect | None:
         return min(map(Rect.around, shapes), key=lambda box: math.dist(box.centre, close_to.centre), default=None)
