@@ -50,11 +50,17 @@ def union(state: State) -> tuple[Shape, ...]:
         return Rect.around(shape).top, Rect.around(shape).left
 
     earlier = _shapes([state.glance, *(one for one in state.observations if one not in state.tiles)])
+    kept = distinct(sorted(_shapes([*state.tiles]), key=reading_order) + sorted(earlier, key=reading_order))
+    return tuple(sorted(kept, key=reading_order))
+
+
+def distinct(shapes: list[Shape]) -> list[Shape]:
+    """Leaves out each that is much the same as an earlier one."""
     kept: list[Shape] = []
-    for shape in sorted(_shapes([*state.tiles]), key=reading_order) + sorted(earlier, key=reading_order):
+    for shape in shapes:
         if all(Rect.around(shape).iou(Rect.around(other)) < _SAME_OBJECT for other in kept):
             kept.append(shape)
-    return tuple(sorted(kept, key=reading_order))
+    return kept
 
 
 def composed(reply: str, state: State) -> str:

@@ -17,6 +17,7 @@ from oddgrid.runtime.files import Json
 OUTCOMES = ("right", "unparsed", "never looked there", "looked and misread", "place unknown", "failed call")
 
 _RIGHT = 0.5  # The least score that is not a failure.
+_CLOSE = 0.75  # A crop that was shrunk to less than this is no close look.
 
 
 def targets(row: Json) -> list[Rect]:
@@ -37,14 +38,17 @@ def shown(row: Json) -> list[View]:
 
 
 def outcome(row: Json) -> str:
-    """One of `OUTCOMES`. To have looked is to have had half of the targets, or more, in some crop."""
+    """One of `OUTCOMES`. To have looked is to have had half of the targets, or more, in a close crop."""
     if row.get("error"):
         return "failed call"
     if row["parsed"] is None:
         return "unparsed"
     if row["score"] >= _RIGHT:
         return "right"
-    crops, places = {view.frame for view in shown(row) if view.is_crop}, targets(row)
+    crops, places = (
+        {view.frame for view in shown(row) if view.is_crop and view.canvas[0] >= _CLOSE * view.frame.width},
+        targets(row),
+    )
     if not row.get("trace") or (crops and not places):
         return "place unknown"
     seen = sum(any(crop.contains(place.centre) for crop in crops) for place in places)
@@ -77,7 +81,8 @@ def sections(rows: Sequence[Json], model: Model | None) -> list[Section]:
         ["task", *OUTCOMES],
         [[task.rpartition("/")[2], *map(str, own.values())] for task, own in counts.items()],
         [
-            f"Right is a score of {_RIGHT} or more. Looked: at least half of the targets were in some crop; the whole "
+            f"Right is a score of {_RIGHT} or more. Looked: at least half of the targets were in a crop at nearly "
+            "full size; the whole "
             "image is no crop. Place unknown: the data does not say where the targets are, or there is no trace."
         ],
     )

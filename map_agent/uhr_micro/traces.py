@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import statistics
 from collections.abc import Callable, Sequence
 
 from PIL import Image
@@ -15,7 +17,7 @@ from oddgrid.runtime.errors import UserError
 from oddgrid.runtime.files import Json
 
 # Decoding a scene takes seconds and a trace has many pictures, so only so many are drawn.
-_MOST_SCENES, _MOST_TRACES = 24, 160
+_MOST_SCENES, _MOST_TRACES, _MOST_CALLS = 24, 160, 1500
 _OVERVIEW_SIDE, _CROP_SIDE = 720, 192
 _UNIT = Rect(0, 0, 1, 1)
 
@@ -26,7 +28,9 @@ def gallery(rows: Sequence[Json], draw: Draw) -> Gallery:
     scenes = set(even_sample(list(dict.fromkeys(row.get("image") for row in rows)), lambda _: "", _MOST_SCENES, 0))
     eligible = [row for row in rows if row.get("image") in scenes]
     figures, drawn = {}, dict[tuple[str | None, View], bytes]()
-    for row in even_sample(eligible, lambda row: row.get("task", ""), _MOST_TRACES, 0):
+    calls = statistics.fmean(len(row.get("trace", ())) for row in eligible)
+    count = min(_MOST_TRACES, math.ceil(_MOST_CALLS / max(calls, 1)))
+    for row in even_sample(eligible, lambda row: row.get("task", ""), count, 0):
 
         def picture(view: View, side: int, row: Json = row) -> bytes:
             if (key := (row.get("image"), view)) not in drawn:

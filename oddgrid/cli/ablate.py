@@ -1,6 +1,7 @@
 """`oddgrid ablate`: the paper's five methods over several seeds, through the train and eval commands."""
 
 import argparse
+import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -47,6 +48,11 @@ def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
             found[method].append(run(name, base.parent / name, keys))
 
     table = _table(found, flags.seeds, settings.grpo.steps)
+    if settings.grpo.updates == 1:
+        note = (
+            "With grpo.updates=1 every ratio is 1, so GSPO differs from plain GRPO only in how it weighs reply lengths."
+        )
+        table = dataclasses.replace(table, notes=[*table.notes, note])
     terminal.show(table)
     if hosts.is_lead():
         for suffix, write in tables.FORMATS.items():

@@ -72,6 +72,11 @@ def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
         notes += [f"{name} has {len(run.rows) - len(ids)} further samples, which are left out."] * (
             len(run.rows) > len(ids)
         )
+        if run.results.get("approximate"):
+            masks = run.results["settings"]["benchmark"]["sam"] or "its boxes"
+            notes.append(
+                f"The segmentation scores of {name}, and so its mean, are approximate: its masks are from {masks}."
+            )
         failed = sum(bool(run.rows[id].get("error")) for id in ids)
         notes += [f"{failed} samples failed in {name}, and score 0."] * bool(failed)
     return Table(f"{first.results['title']} ({score})", _COLUMNS, rows, notes)

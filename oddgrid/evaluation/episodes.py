@@ -139,7 +139,9 @@ def _odds(reply: Reply, choices: Sequence[str]) -> tuple[float, ...]:
         for word in words
     ]
     if sum(weights) < _LEAST_MASS:
-        said = next((word for word in re.findall(r"\w+", reply.text.lower()) if word in words), None)
+        # The article "a" is not option A.
+        spoken = (word.lower() for word in re.findall(r"\w+", reply.text) if word != "a")
+        said = next((word for word in spoken if word in words), None)
         weights = [weight + (word == said) for word, weight in zip(words, weights, strict=True)]
     total = sum(weights)
     return tuple(round(weight / total if total else 1 / len(words), 4) for weight in weights)

@@ -29,14 +29,22 @@ def proportion(share: float, count: int) -> Estimate:
 
 
 def mean(scores: Sequence[float]) -> Estimate:
-    return proportion(float(np.mean(scores)), len(scores)) if set(scores) <= {0, 1} else mean_of_means([scores])
+    is_share = set(scores) <= {0, 1} or len(scores) == 1
+    return proportion(float(np.mean(scores)), len(scores)) if is_share else mean_of_means([scores])
 
 
 def mean_of_means(strata: Iterable[Sequence[float]]) -> Estimate:
     """A seeded bootstrap that resamples within each stratum. For a paired interval, give it the differences."""
     random, arrays = np.random.default_rng(0), [np.asarray(stratum, float) for stratum in strata]
-    resampled = np.mean([random.choice(own, (_RESAMPLES, len(own))).mean(axis=1) for own in arrays], axis=0)
-    return Estimate(float(np.mean([own.mean() for own in arrays])), *np.percentile(resampled, [2.5, 97.5]).tolist())
+    pooled = np.concatenate(arrays)
+
+    def resample(own: np.ndarray) -> np.ndarray:
+        if len(own) == 1:  # It has no spread of its own, and borrows that of all.
+            return own + random.choice(pooled - pooled.mean(), _RESAMPLES)
+        return random.choice(own, (_RESAMPLES, len(own) - 1)).mean(axis=1)  # One fewer, or the variance is too low.
+
+    bounds = np.percentile(np.mean([resample(own) for own in arrays], axis=0), [2.5, 97.5])
+    return Estimate(float(np.mean([own.mean() for own in arrays])), *bounds.clip(pooled.min(), pooled.max()).tolist())
 
 
 def mean_of_few(values: Sequence[float]) -> Estimate:

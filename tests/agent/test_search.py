@@ -123,13 +123,14 @@ _QUESTIONS = [
     "Which part holds the most cars?\nA. top left\nB. top right\nC. bottom left\nD. bottom right",
     "Seen from the one ringed in red, in which direction is the one ringed in cyan?\nA. left\nB. right",
     "What is going on here?",
+    "Locate the red circle nearest to the point [5, 5]. Give four corners.",
     "Count.",
 ]
 
 
 @given(
     st.sampled_from(_QUESTIONS),
-    st.tuples(st.integers(60, 30_000), st.integers(60, 30_000)),
+    st.tuples(st.integers(1, 30_000), st.integers(1, 30_000)),
     st.integers(LEAST_BUDGET, 200),
     st.lists(
         st.sampled_from(["", "99", "[1, 2, 300, 400]", "[5, 5, 5, 5]", "[0.1, 0.2, 0.9, 0.3]"]) | st.text(), min_size=1
@@ -155,7 +156,8 @@ def test_no_reply_breaks_the_search_or_its_budget(question, size, budget, texts,
     st.floats(0, 0.999),
 )
 def test_every_point_has_exactly_one_cell(size, most, x, y):
-    covering = cells.cover(Rect.of(size), size, most)
+    area = Rect(size[0] * x * 0.9, size[1] * y * 0.9, *size)
+    covering = cells.cover(area, size, most)
     parts = [part for cell in covering for part in cells.parts(cell)]
     assert len(covering) <= most and len(parts) <= 4 * len(covering)
     assert sum(cells.owns(part, (x * size[0], y * size[1])) for part in parts) == 1
@@ -164,3 +166,8 @@ def test_every_point_has_exactly_one_cell(size, most, x, y):
 def test_what_code_cannot_check_stays_in_the_models_question():
     wanted = goal.read_goal(read_contract("How many ships are docked at the pier, below y = 40 pixels?", SIZE))
     assert (wanted.things, wanted.area) == ("ships docked at the pier", Rect(0, 40, *SIZE))
+    wanted = goal.read_goal(read_contract("In the upper left quarter, how many cars are there?", SIZE))
+    assert (wanted.things, wanted.area) == ("cars", Rect(0, 0, 1500, 1000))
+    wanted = goal.read_goal(read_contract("Locate the car next to the leftmost building.", SIZE))
+    assert (wanted.things, wanted.heading) == ("car next to the leftmost building", (0, 0))
+    assert not goal.read_goal(read_contract("Locate the ship farthest from the point [9, 9].", SIZE)).things

@@ -7,7 +7,7 @@ from map_agent.imagery.geometry import Point, Rect, Size
 from map_agent.imagery.views import WINDOW
 
 _MARGIN = 0.08
-_NARROWEST = 24  # A sliver of a cell that is left by clipping holds nothing that can be made out.
+_NARROWEST = 24  # A thinner strip at the edge of an area joins its neighbour.
 
 
 def side(cell: Rect) -> float:
@@ -16,7 +16,10 @@ def side(cell: Rect) -> float:
 
 def grid(area: Rect, longest: float) -> list[Rect]:
     """The fewest equal cells with no side over `longest`, in reading order."""
-    xs, ys = (_cuts(area[axis], area[axis + 2], longest) for axis in (0, 1))
+    return _between(*(_cuts(area[axis], area[axis + 2], longest) for axis in (0, 1)))
+
+
+def _between(xs: list[float], ys: list[float]) -> list[Rect]:
     spans = itertools.product(itertools.pairwise(ys), itertools.pairwise(xs))
     return [Rect(left, top, right, bottom) for (top, bottom), (left, right) in spans]
 
@@ -38,9 +41,11 @@ def cover(area: Rect, size: Size, most: int) -> list[Rect]:
     """
     longest = WINDOW
     while longest < side(area):
-        clipped = [cell.clip(area) for cell in grid(Rect.of(size), longest)]
-        cells = [cell for cell in clipped if min(cell.width, cell.height) >= _NARROWEST]
-        if 0 < len(cells) <= most:
+        xs, ys = (
+            [start, *(cut for cut in _cuts(0, length, longest) if start + _NARROWEST <= cut <= end - _NARROWEST), end]
+            for length, start, end in zip(size, area[:2], area[2:], strict=True)
+        )
+        if len(cells := _between(xs, ys)) <= most:
             return cells
         longest += longest // 8
     return [area]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from map_agent.agent import loose
+from map_agent.agent.answers import distinct
 from map_agent.agent.search import cells
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Shape, Size, is_proper
@@ -20,7 +21,8 @@ LIKELY = 0.5
 _PARTS = 4  # The most that a cell splits into.
 _CROWDED = 5  # More objects than this in one view are counted again in its parts...
 _LEAST_CROWD_SIDE = 256  # ...down to this side.
-_SAME_OBJECT = 0.5
+_FORMS = {False: "[x1, y1, x2, y2]", True: "[x1, y1, x2, y2, x3, y3, x4, y4]"}  # By whether boxes are oriented.
+_CORNER_PAIR = re.compile(r"\(([0-9., ]+)\) ?, ?\(([0-9., ]+)\)")  # As in (x1,y1),(x2,y2).
 _BOX_FORM = "Coordinates run from 0 to 1000 across and down the picture."
 
 
@@ -104,16 +106,16 @@ class Eyes:
         price = 2 if _COLORED_MARK.fullmatch(what) else 1  # Of ranking one cell.
 
         def way_down(cell: Rect) -> int:
-            return price * _PARTS * max(math.ceil(math.log2(cells.side(cell) / side)), 0)
+            return price * _PARTS * max(math.ceil(math.log2(cells.side(cell) / max(side, 2))), 0)
 
         def best_of(leads: Sequence[Lead]) -> Lead:
-            likely = [lead for lead in leads if lead.odds >= LIKELY]
+            likely = [lead for lead in leads if lead.odds > LIKELY]
             if cost and likely:
                 return min(likely, key=lambda lead: (cost(lead.cell), lead.cell.area, -lead.odds))
-            return max(leads, key=lambda lead: (lead in newest and lead.odds >= LIKELY, lead.odds))
+            return max(leads, key=lambda lead: (lead in newest and lead.odds > LIKELY, lead.odds))
 
         end = self.left - share
-        first = cells.cover(area, self.size, min(self.breadth, share // price))
+        first = cells.cover(area, self.size, max(min(self.breadth, share // price), 1))
         frontier = newest = (yield from self.rank(what, first)) if len(first) > 1 else [Lead(first[0], 1)]
         while True:
             best = best_of(frontier)
@@ -143,7 +145,7 @@ class Eyes:
 
     def boxes(self, things: str, area: Rect, share: int, *, oriented: bool = False) -> Asking[list[Shape]]:
         """Each cell reports the objects whose centre it holds, so one that two views show is kept once."""
-        form = "[x1, y1, x2, y2, x3, y3, x4, y4]" if oriented else "[x1, y1, x2, y2]"
+        form = _FORMS[oriented]
         prompt = f"Find all {things} in this picture. {_BOX_FORM} Reply with a JSON list of boxes, each {form}, or []."
 
         def read(cell: Rect, reply: str) -> tuple[list[Shape], int]:
@@ -153,18 +155,13 @@ class Eyes:
         found = yield from self._survey(
             area, share, lambda cell: Call("boxes", prompt, (self.view_of(cell),), 1024), read
         )
-        kept: list[Shape] = []
-        for shape in (
-            shape for own in found for shape in own
-        ):  # Two views may put one centre on either side of a border.
-            if all(Rect.around(shape).iou(Rect.around(other)) < _SAME_OBJECT for other in kept):
-                kept.append(shape)
-        return kept
+        # Two views may put one centre on either side of a border.
+        return distinct([shape for own in found for shape in own])
 
-    def box_in(self, thing: str, frame: Rect) -> Asking[list[Shape]]:
+    def box_in(self, thing: str, frame: Rect, *, oriented: bool) -> Asking[list[Shape]]:
         """The boxes that the model gives for one close look; none if it gives none that can be read."""
         view = views.close_up(frame.clip(self.image))
-        prompt = f"Locate the {thing} in this picture. {_BOX_FORM} Reply with its box, [x1, y1, x2, y2]."
+        prompt = f"Locate the {thing} in this picture. {_BOX_FORM} Reply with its box, {_FORMS[oriented]}."
         return _shapes((yield from self.ask([Call("box", prompt, (view,), 96)]))[0], view)
 
     def _survey(
@@ -185,8 +182,8 @@ class Eyes:
 
 def _shapes(reply: str, view: View) -> list[Shape]:
     """In source pixels. Fractions are taken as shares of the picture, and a box's corners may come in any order."""
-    shapes = []
-    for shape in loose.read_shapes(loose.after_marker(reply)):
+    shapes, text = [], loose.after_marker(reply).replace("{", "[").replace("}", "]")
+    for shape in loose.read_shapes(_CORNER_PAIR.sub(r"[\1, \2]", text)):
         scaled = tuple(min(max(value * (1000 if max(shape) <= 1 else 1), 0), 1000) for value in shape)
         scaled = scaled if len(scaled) == 8 and is_proper(scaled) else tuple(Rect.around(scaled))
         # A box around the whole picture is how a model says that it found nothing.

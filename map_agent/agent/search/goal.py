@@ -8,7 +8,7 @@ from map_agent.agent import rewriting
 from map_agent.agent.contract import Contract, Situation
 from map_agent.agent.search import cells
 from map_agent.agent.wording import COORDINATES, OPTION, coordinates, without_format_request
-from map_agent.imagery.geometry import Point, Rect
+from map_agent.imagery.geometry import Point, Rect, Size
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -25,6 +25,10 @@ _FILLER = _pattern(
     r"|(?:are|is)(?: there)?|can be seen|(?:whose|with (?:a|its|their)) cent(?:re|er)s?(?: lies?)?)"
 )
 _EXTREME = _pattern(r"\b(left|right|top|bottom|upper|lower|west|east|north|south)(?:ern)?-?most\b")
+_PART = _pattern(
+    r"\b(?:in|on|within) the ((?:(?:top|upper|bottom|lower|left|right|north|south|east|west)(?:ern)?[\s-]*){1,2})"
+    r"(?:half|quarter|quadrant|corner|side|part)(?: of the (?:image|scene|picture)|(?! of))"
+)
 _NEAREST = _pattern(rf"\b(?:that is )?(?:nearest|closest) to [^\[.?]*({COORDINATES.pattern})")
 _SIDES = {
     (-1, 0): r"left|west",
@@ -82,10 +86,19 @@ def read_goal(contract: Contract) -> Goal:
                     (min if limit.wants_less else max)(area[edge], limit.value),
                     text.replace(match[0], ""),
                 )
-    extreme = _EXTREME.search(text)
-    text = re.sub(r"\bregion [AB]\b", "region", _EXTREME.sub("", text), flags=re.IGNORECASE)
+    if part := _PART.search(text):
+        area, text = list(Rect(*area).clip(part_of(contract.size, heading(part[1])))), text.replace(part[0], "")
+    if COORDINATES.search(text) and contract.situation not in (
+        Situation.REGION,
+        Situation.TARGET,
+        Situation.DIFFERENCE,
+    ):
+        return Goal("", Rect(*area))  # They mean something that the cells would not be told.
+    text = re.sub(r"\bregion [AB]\b", "region", text, flags=re.IGNORECASE)
     lead = _LEAD.search(rewriting.replace_locator(text, ""))
-    words = _FILLER.sub("", lead[1]).replace(",", " ").split() if lead else []
+    phrase = lead[1] if lead else ""
+    extreme = _EXTREME.match(phrase)
+    words = _FILLER.sub("", phrase[extreme.end() if extreme else 0 :]).replace(",", " ").split()
     while words and words[-1].lower() in ("and", "in", "that", "which", "located", "lying", "lie", "lies", "between"):
         words.pop()
     return Goal(" ".join(words), Rect(*area), anchor, heading(extreme[1]) if extreme else (0, 0))
@@ -95,6 +108,12 @@ def heading(words: str) -> tuple[int, int]:
     """Steps right and down for words such as "upper left" or "north-east". Zeros if they name no direction."""
     named = [step for step, pattern in _SIDES.items() if re.search(pattern, words, re.IGNORECASE)]
     return sum(step[0] for step in named), sum(step[1] for step in named)
+
+
+def part_of(size: Size, toward: tuple[int, int]) -> Rect:
+    """The half or quarter of the image that lies that way."""
+    (width, height), (dx, dy) = size, toward
+    return Rect(width / 2 * (dx > 0), height / 2 * (dy > 0), width / (1 + (dx < 0)), height / (1 + (dy < 0)))
 
 
 def direction_pair(contract: Contract) -> tuple[str, str] | None:

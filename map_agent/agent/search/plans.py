@@ -109,11 +109,11 @@ def _distribution(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
     things, share = goal.read_goal(contract).things, eyes.left // len(headings)
     if contract.situation is not Situation.LAYOUT or not things or (0, 0) in headings.values():
         return None
-    counts, (width, height) = {}, contract.size
-    for letter, (dx, dy) in headings.items():
-        area = Rect(width / 2 * (dx > 0), height / 2 * (dy > 0), width / (1 + (dx < 0)), height / (1 + (dy < 0)))
-        counts[letter] = yield from eyes.count(things, area, share)
-    return (min if "fewest" in contract.question else max)(counts, key=counts.__getitem__)
+    counts = {}
+    for letter, toward in headings.items():
+        counts[letter] = yield from eyes.count(things, goal.part_of(contract.size, toward), share)
+    fewest = re.search(r"\b(?:fewest|least|sparse\w*)\b", goal.stem(contract), re.IGNORECASE)
+    return (min if fewest else max)(counts, key=counts.__getitem__)
 
 
 def _count(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
@@ -144,17 +144,18 @@ def _box(eyes: Eyes, contract: Contract) -> Asking[Value | None]:
         return None
     what, cost = _one(wanted.things), wanted.cost
     if wanted.anchor and (near := Rect.centred(wanted.anchor, _NEAR, _NEAR).clip(area)).area:
-        lead, *others = yield from eyes.rank(what, [near, *cells.cover(area, eyes.size, eyes.breadth)])
-        area = area if lead.odds < LIKELY <= max(other.odds for other in others) else near
+        wider = cells.cover(area, eyes.size, min(eyes.breadth, (eyes.left - 2) // 2 - 1))
+        lead, *others = yield from eyes.rank(what, [near, *wider])
+        area = area if lead.odds <= LIKELY < max(other.odds for other in others) else near
     cell = yield from eyes.locate(what, area, _OBJECT_SIDE, min(eyes.left - 2, 3 * eyes.breadth), cost)
 
-    def pick(shapes: Sequence[Shape], close_to: Rect) -> Rect | None:
-        return min(map(Rect.around, shapes), key=lambda box: math.dist(box.centre, close_to.centre), default=None)
+    def look(around: Rect) -> Asking[Shape | None]:
+        shapes = yield from eyes.box_in(wanted.things, around.grown(cells.side(around) / 2), oriented=contract.oriented)
+        return min(shapes, key=lambda shape: math.dist(Rect.around(shape).centre, around.centre), default=None)
 
-    if not (box := pick((yield from eyes.box_in(wanted.things, cell.grown(cells.side(cell) / 2))), cell)):
-        # A model that cannot give coordinates has still found the place.
+    if not (shape := (yield from look(cell))):  # A model that cannot give coordinates has still found the place.
         return (Rect.centred(cell.centre, cell.width * 0.6, cell.height * 0.6),)
-    return (pick((yield from eyes.box_in(wanted.things, box.grown(cells.side(box) / 2))), box) or box,)
+    return ((yield from look(Rect.around(shape))) or shape,)
 
 
 def _one(thing: str) -> str:
