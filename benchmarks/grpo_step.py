@@ -12,6 +12,7 @@ import argparse
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ Json = dict[str, Any]
 
 _LARGE = "Qwen/Qwen3-VL-2B-Instruct"
 _KL_WEIGHT, _LEARNING_RATE = 0.01, 1e-6
+_OUT_OF_MEMORY = 12  # An exit status.
 
 
 class _ByLength:
@@ -172,7 +174,10 @@ def _trl(flags: argparse.Namespace) -> Json:
             processing_class=processor,
             callbacks=[Clock()],
         )
-        trainer.train()
+        try:
+            trainer.train()
+        except torch.OutOfMemoryError:
+            sys.exit(_OUT_OF_MEMORY)
     return {
         "seconds": min(times),
         "reply_tokens": trainer.state.log_history[0]["completions/mean_length"],
@@ -193,14 +198,14 @@ def _in_own_process(*arguments: str) -> Json | None:
                 child.wait()
                 return None
             time.sleep(0.1)
-        if ended[1]:
-            return None
+        if status := os.waitstatus_to_exitcode(ended[1]):
+            return None if status in (-signal.SIGKILL, _OUT_OF_MEMORY) else sys.exit(f"{arguments[0]} failed.")
         figures = json.loads(out.read_text())
     return figures | {"peak_gb": figures.pop("device_peak_gb") or ended[2].ru_maxrss * 1024 / 1e9}
 
 
 def _compare(flags: argparse.Namespace) -> Json:
-    ours = _in_own_process("--side=ours") or sys.exit("Our side failed, or does not fit in memory.")
+    ours = _in_own_process("--side=ours") or sys.exit("Our side does not fit in memory.")
     figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens")}
     figures |= {"model": f"{_LARGE}'s shapes, random weights" if flags.alone else SMOLVLM, "layers": flags.layers}
     figures |= {"share_of_peak_rate": ours["flops"] / ours["seconds"] / ours["peak_rate"], "oddgrid": ours}
@@ -208,7 +213,7 @@ def _compare(flags: argparse.Namespace) -> Json:
         return figures
     total = flags.prompts * flags.replies
     tries = (_in_own_process("--side=trl", f"--at_a_time={size}") for size in range(total, 0, -1) if total % size == 0)
-    trl = next(filter(None, tries), None) or sys.exit("TRL failed, or does not fit in memory.")
+    trl = next(filter(None, tries), None) or sys.exit("TRL does not fit in memory.")
     return {
         "speedup": trl["seconds"] / ours["seconds"],
         "memory_ratio": ours["peak_gb"] / trl["peak_gb"],

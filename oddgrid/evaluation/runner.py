@@ -86,11 +86,13 @@ def _run(
             journal = Journal(out / f".{hosts.index()}.{_SAMPLES}")
         own = hosts.share(benchmark.ids)
         count = len(done.intersection(own))
-        with terminal.progress("evaluating", len(own), count) as advance:
-            for batch in outcomes(done):
-                journal.extend([_row(benchmark, outcome) for outcome in batch])
-                advance(min(count := count + len(batch), len(own)))
-        journal.flush()
+        try:
+            with terminal.progress("evaluating", len(own), count) as advance:
+                for batch in outcomes(done):
+                    journal.extend([_row(benchmark, outcome) for outcome in batch])
+                    advance(min(count := count + len(batch), len(own)))
+        finally:
+            journal.flush()
 
     def begin() -> list[str]:
         _claim(out, settings)
@@ -117,6 +119,8 @@ def _merge(out: epath.Path, ids: Sequence[str], *, keep_failed: bool) -> list[Js
 
 def _finish(benchmark: Benchmark, out: epath.Path, settings: Json, model: Model | None) -> Json:
     rows = _merge(out, benchmark.ids, keep_failed=True)
+    missing = len(benchmark.ids) - len(rows)
+    require(not missing, f"{missing} answers of other hosts are not visible in {out}. Run the same command again.")
     results = _results(benchmark, rows, settings)
     for name, content in benchmark.exports(rows, results).items():
         files.write_atomically(out / name, content)

@@ -66,9 +66,9 @@ class Plan:
         notes = [
             *self.notes,
             f"A chip has {self.limit / 1e9:.2f} GB, so this config {'fits' if self.fits else 'does not fit'}.",
-            f"The largest parallel.micro_batch that fits is {self.micro_batch}, by a line through two compiled sizes."
+            f"The largest parallel.micro_batch that fits is {self.micro_batch}, judged by the gradient's memory."
             if self.micro_batch
-            else "No parallel.micro_batch fits.",
+            else "No parallel.micro_batch was found to fit. Try a lower one, or a lower parallel.sample_batch.",
             "A step takes {:.3g} to {:.3g} FLOPs, from the smallest prompts and replies to the largest.".format(
                 *self.flops
             ),
@@ -118,7 +118,7 @@ def plan(settings: Settings, topology: str) -> Plan:
         needs,
         (least, most),
         grpo.steps * least / (len(devices) * chips.peak_rate(devices[0], config.compute.dtype)),
-        _largest(sizes, gradients, limit),
+        _largest(sizes, gradients, limit) * all(needs[name].fits(limit) for name in needs if name != _GRADIENT),
         notes,
     )
 

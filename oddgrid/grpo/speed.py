@@ -16,12 +16,17 @@ PHASES = ("sample", "reference", "update")
 TIMED = ("seconds", *(f"{phase}_seconds" for phase in PHASES), "tokens_per_second", "mfu")  # Differ between runs.
 
 
-def step_flops(config: ModelConfig, settings: Settings, size: Bucket, reply_lengths: Sequence[int]) -> float:
-    """For one prompt and its replies, over all of a step's passes. Rematerialisation does not count."""
+def step_flops(
+    config: ModelConfig, settings: Settings, size: Bucket, reply_lengths: Sequence[int], *, kept: bool = False
+) -> float:
+    """For one prompt and its replies, over all of a step's passes. Rematerialisation does not count.
+
+    With `kept`, one pass of the tower serves both sampling and the gradient.
+    """
     tower, decoder = forward_flops(config, size.image_tokens, size.tokens, np.array(reply_lengths))
     # Sampling, the reference and the forward pass; then gradients of the activations, and of the weights.
     passes = 2 + bool(settings.objective.kl_weight) + (1 if settings.model.lora_rank else 2)
-    return decoder * passes + tower * (passes if settings.model.train_vision else 1)
+    return decoder * passes + tower * (passes - kept if settings.model.train_vision else 1)
 
 
 @dataclass

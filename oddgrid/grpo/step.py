@@ -153,7 +153,7 @@ class GrpoStep:
         ]
         own_means = [float(np.mean(values, dtype=float)) for values in means.values()]
         all_means, all_work, all_samples = zip(
-            *hosts.gather([own_means, self._work(batches, replies), samples]), strict=True
+            *hosts.gather([own_means, self._work(batches, replies, kept=bool(pullback)), samples]), strict=True
         )
         meter.tokens, meter.flops, meter.padded_flops = np.sum(all_work, axis=0).tolist()
         metrics = dict(zip(means, np.mean(all_means, axis=0).tolist(), strict=True))  # Hosts have equal shares.
@@ -218,9 +218,9 @@ class GrpoStep:
             for group in zip(replies.tokens, replies.lengths, strict=True)
         ]
 
-    def _work(self, batches: Sequence[MicroBatch], replies: Sequence[Replies]) -> list[float]:
+    def _work(self, batches: Sequence[MicroBatch], replies: Sequence[Replies], *, kept: bool) -> list[float]:
         """This host's tokens, FLOPs, and FLOPs with padding."""
-        flops, work = functools.partial(step_flops, self._policy.config, self._settings), np.zeros(3)
+        flops, work = functools.partial(step_flops, self._policy.config, self._settings, kept=kept), np.zeros(3)
         for batch, own in zip(batches, replies, strict=True):
             padded = flops(batch.bucket, [own.tokens.shape[2]] * own.tokens.shape[1])
             for size, lengths in zip(batch.sizes, own.lengths.tolist(), strict=True):

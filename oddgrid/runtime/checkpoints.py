@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import re
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -20,6 +22,11 @@ from oddgrid.runtime.paths import digest, is_remote
 FORMAT_VERSION = 1
 
 _COMMITTED = "commit_success.txt"  # Orbax's last file where it cannot finish by renaming the folder.
+# Failures of the network, of credentials or of memory, which must not cost a good checkpoint.
+_NOT_THE_FILES = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED|UNAUTHENTICATED|PERMISSION_DENIED|Forbidden"
+    "|(Memory|Timeout|Permission|Http|Refresh|Transport|Connect\\w*)Error|Input/output error"
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Checkpoints:
         self._saving = number
         with self._reporting_failure():
             items = ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), notes=ocp.args.JsonSave(stored))
-            self._writer.save(self._folder / str(number), args=items)
+            self._writer.save(self._folder / str(number), args=items, force=True)  # Some buckets keep emptied folders.
 
     def wait(self) -> None:
         """For the last save. Then removes the checkpoints that it makes spare."""
@@ -114,14 +121,14 @@ class Checkpoints:
 
     def _restore(self, number: int, like: Callable[[Json], PyTree]) -> Saved:
         folder = self._folder / str(number)
-        with _unless_damaged():
+        with _unless_damaged(folder):
             stored = json.loads((folder / "notes" / "metadata").read_bytes())
             require(stored["digest"] == digest(stored["notes"]), "its notes have changed")
         files.check_version(stored, FORMAT_VERSION, folder)
         notes, state = stored["notes"], like(stored["notes"])
         wanted = _by_path(state)
         how = ocp.checkpoint_utils.construct_restore_args(wanted)
-        with _unless_damaged():
+        with _unless_damaged(folder):
             # The bare handler, since a checkpointer would wait at a barrier for a host whose read has failed.
             arguments = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
             arrays = ocp.PyTreeCheckpointHandler().restore(folder / "state", args=arguments)
@@ -148,17 +155,25 @@ class _DamagedError(Exception):
 
 
 @contextlib.contextmanager
-def _unless_damaged() -> Iterator[None]:
-    """Raises `_DamagedError` on every host if the block fails on any."""
-    cause = None
+def _unless_damaged(folder: epath.Path) -> Iterator[None]:
+    """Raises `_DamagedError` on every host if the block fails on any, unless the files may be innocent."""
+    failure = None
     try:
         yield
     except Exception as error:
-        if "RESOURCE_EXHAUSTED" in str(error):  # Of device memory, which says nothing about the files.
-            raise
-        cause = first_line(error)[:120]
-    if causes := list(filter(None, hosts.gather(cause))):
-        raise _DamagedError(causes[0])
+        whole_story = "".join(traceback.format_exception_only(cause)[-1] for cause in _causes(error))
+        failure = first_line(error)[:120], bool(_NOT_THE_FILES.search(whole_story))
+    failures = list(filter(None, hosts.gather(failure)))
+    for cause, passing in failures:
+        require(not passing, f"{folder} could not be read ({cause}). Nothing was removed; try again.")
+    if failures:
+        raise _DamagedError(failures[0][0])
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
 
 def _by_path(tree: PyTree) -> dict[str, jax.Array]:

@@ -1,6 +1,7 @@
 """Flash attention: splash on TPU and cuDNN on GPU. Neither ever holds a sequence's scores."""
 
 import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,5 +100,7 @@ def _cudnn(q: Array, k: Array, v: Array, pattern: Pattern, segments: Array | Non
         # Its backward pass has limits of its own, which would otherwise show only once it is too late to fall back.
         jax.eval_shape(jax.grad(lambda *qkv: attend(*qkv).sum(), argnums=(0, 1, 2)), q, k, v)
         return attend(q, k, v)
-    except (NotImplementedError, RuntimeError, ValueError):
+    except (NotImplementedError, RuntimeError, ValueError) as error:
+        if jax.default_backend() == "gpu":
+            warnings.warn(f"cuDNN refuses this attention, so the plain one runs: {error}", stacklevel=1)
         return None

@@ -1,8 +1,10 @@
 """Kills, stops, damage and full disks."""
 
 import errno
+import random
 import shutil
 import signal
+import time
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -30,12 +32,14 @@ def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(plain_run, t
     command = [*TRAIN, f"--workdir={tmp_path}"]
     moments = [
         (signal.SIGTERM, lambda: row_count(tmp_path) >= 5),  # Between two of the warm-up's validations.
+        (signal.SIGKILL, lambda: row_count(tmp_path) >= 11),  # Between the warm-up and GRPO.
         (signal.SIGKILL, lambda: row_count(tmp_path) >= 14),  # The first step of stage 2.
         (signal.SIGKILL, lambda: row_count(tmp_path) >= 16 and any(tmp_path.glob("checkpoints/*tmp*/state*"))),
     ]
     for number, moment in moments:
         (process,) = start(command)
         wait_for(moment, [process])
+        time.sleep(random.uniform(0, 0.02))
         process.send_signal(number)
         finish([process], 143 if number == signal.SIGTERM else -number)
     assert "Resuming at step" in run(command)
@@ -89,3 +93,14 @@ def test_a_full_disk_loses_nothing_older_and_says_so(saved, monkeypatch):
     with pytest.raises(UserError, match=r"2 was not written \(the disk is full\). Checkpoint 1 is intact"):
         checkpoints.close()
     assert checkpoints.restore_newest(like).number == 1
+
+
+def test_a_passing_failure_to_read_is_not_taken_for_damage(saved, monkeypatch, tmp_path):
+    checkpoints, _, like = saved
+
+    def busy(*_, **__):
+        raise ValueError("UNAVAILABLE: 503 from the bucket")
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", busy)
+    with pytest.raises(UserError, match="Nothing was removed; try again"):
+        checkpoints.restore_newest(like)

@@ -24,6 +24,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("error:cuDNN refuses")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("kernel", "dtype", "tolerance"), KERNELS)
 def test_values_and_gradients_match_plain_attention(case, kernel, dtype, tolerance):
