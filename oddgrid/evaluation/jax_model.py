@@ -28,6 +28,8 @@ from oddgrid.vlm.scoring import likeliest_first_tokens
 
 # A batch holds `batch_size` prompts with this many patches (a megapixel), and fewer of larger ones.
 _USUAL_PATCHES = 4096
+# A CPU gains nothing from a batch of more tokens than this, and pays in full for the padding of a larger one.
+_CPU_TOKENS = 5120
 _FIRST_TOKEN = 0  # In place of a limit on tokens.
 
 
@@ -93,9 +95,9 @@ class JaxModel:
             limit = _FIRST_TOKEN if requests[index].first_token else limit
             groups[self._bucket(prompts[index].size).image_tokens, limit].append(index)
         replies: dict[int, Reply] = {}
-        for (image_tokens, limit), waiting in groups.items():
+        for (_, limit), waiting in groups.items():
             while waiting:
-                rows = self._rows(len(waiting), image_tokens)
+                rows = self._rows([self._bucket(prompts[index].size) for index in waiting])
                 taken, waiting = waiting[:rows], waiting[rows:]
                 replies |= dict(zip(taken, self._generate([prompts[i] for i in taken], rows, limit), strict=True))
         return [replies[index] for index in range(len(requests))]
@@ -105,12 +107,19 @@ class JaxModel:
         usual = Bucket(image_tokens, image_tokens + round_up(size.tokens - size.image_tokens, least=64))
         return next((bucket for bucket in self._buckets if bucket.holds(size)), usual)
 
-    def _rows(self, waiting: int, image_tokens: int) -> int:
-        """The next batch's size. It is a power of two per device, to keep the compiled shapes few."""
+    def _rows(self, waiting: Sequence[Bucket]) -> int:
+        """The next batch's size, given the sizes in rising order. Powers of two keep the compiled shapes few."""
         devices = len(self.placement.devices)
-        patches = max(image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
+        patches = max(waiting[0].image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
         most = max(self.batch_size // devices * _USUAL_PATCHES // patches, 1)
-        return devices * min(most, 1 << (-(-waiting // devices) - 1).bit_length())
+        each = min(most, 1 << (-(-len(waiting) // devices) - 1).bit_length())
+        while self.placement.devices[0].platform == "cpu" and each > 1:
+            taken = waiting[: each * devices]
+            padded, real = each * taken[-1].tokens, sum(size.tokens for size in taken) / devices
+            if padded <= _CPU_TOKENS and padded - real <= _CPU_TOKENS / 8:
+                break
+            each //= 2
+        return devices * each
 
     def _generate(self, prompts: list[Prompt], rows: int, max_tokens: int) -> list[Reply]:
         bucket = Bucket.around(self._bucket(prompt.size) for prompt in prompts)
