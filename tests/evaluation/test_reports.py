@@ -100,6 +100,8 @@ def test_the_aerial_report_attributes_failures_and_shows_each_call(tmp_path, vis
     assert page.locator("img[alt='Score against the target\\'s size']").count() == 1
     page.select_option("select[name=outcome]", "unparsed")
     assert MARKUP in page.inner_text("article dl") and page.locator(".mark.looked").count() >= 4
+    frame, picture = (page.locator(part).first.bounding_box() for part in (".frame", ".frame img"))
+    assert frame == pytest.approx(picture, abs=1), "marks are placed within the frame"
     captions = page.locator(".steps figcaption").all_inner_texts()
     assert captions[0].startswith("1. propose") and "compose" in captions[-1]
 
