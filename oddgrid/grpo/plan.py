@@ -193,9 +193,14 @@ class _AbstractStep:
         (trainable, reference, optimizer), programs = self._state, self._learning
         prompts, rollout = self._experience(micro_batch)
         cast = cast_program(self._placement, self._config.compute.dtype, self._kind)
+        copying = _job(cast, self._always, trainable)
+        if self._kind is Kind.WHOLE:  # An array at a time. At worst the largest comes when all others are there.
+            name, largest = max((self._frozen | trainable).items(), key=lambda item: item[1].size)
+            others = self._bytes({key: x for key, x in self._cast.items() if key != name}, Kind.WHOLE)
+            copying = _job(cast, self._always + others, {name: largest})
         scoring = reference, self._frozen, prompts, rollout.replies
         return {
-            "sample: copy weights": _job(cast, self._always, trainable),
+            "sample: copy weights": copying,
             **({"reference": _job(programs.score, self._always, *scoring)} if reference else {}),
             _GRADIENT: self.gradient(micro_batch),
             "update: optimiser": _job(programs.apply, self._held_in_update, trainable, optimizer, self._so_far),

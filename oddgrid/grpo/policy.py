@@ -31,7 +31,10 @@ class Policy:
     def sampler_weights(self, trainable: Weights) -> Weights:
         """All the weights, in the compute dtype. Only those that must change are copied."""
         weights, dtype = self.frozen | trainable, self.config.compute.dtype
-        unfit = {name: x for name, x in weights.items() if x.dtype != dtype or self.sampler_kind is Kind.WHOLE}
+        if self.sampler_kind is Kind.WHOLE:
+            # One at a time: in a single program XLA holds every gathered array twice.
+            return {name: self._cast({name: x})[name] for name, x in weights.items()}
+        unfit = {name: x for name, x in weights.items() if x.dtype != dtype}
         return weights | (self._cast(unfit) if unfit else {})
 
     @functools.cached_property
