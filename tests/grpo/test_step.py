@@ -36,7 +36,9 @@ class Trainer:
     def step(self, step):
         experience = self.explore(step)
         self.state, metrics = self.grpo.learn(self.state, experience)
-        return {key: value for key, value in (experience.metrics | metrics).items() if key not in speed.TIMED}
+        return {
+            key: value for key, value in (experience.metrics | metrics).items() if key not in {*speed.TIMED, "padding"}
+        }
 
     def moved(self):
         return {name for name, weight in self.initial.items() if (weight != self.state.trainable[name]).any()}

@@ -17,7 +17,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 
     files.write_atomically(tmp_path / "f", "old")
     monkeypatch.setattr(files.os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match="No space left"):
         files.write_atomically(tmp_path / "f", "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
