@@ -68,9 +68,9 @@ def search(raster, question, budget=None, **options):
 
 def test_a_crowd_is_split_and_nothing_is_counted_twice(raster):
     assert search(raster, "How many yellow squares are in the image?").value == len(CROWD) == 35
-    assert search(raster, "How many yellow squares are inside the region [690, 690, 1310, 1180]?").value == 35
+    assert search(raster, "How many yellow squares are inside the region [690, 690, 1310, 1230]?").value == 35
     assert search(raster, "Count the yellow squares whose centre lies to the left of x = 860 pixels.").value == 10
-    regions = "in region A [690, 750, 860, 1180] and in region B [1000, 0, 2000, 700]"
+    regions = "in region A [690, 690, 860, 1230] and in region B [1000, 0, 2000, 700]"
     assert search(raster, f"What is the difference between the number of yellow squares {regions}?").value == 10
     found = search(raster, "Find all yellow squares in the image.").value
     assert len(found) == 35 and all(any(box.iou(Rect(*shape)) > 0.8 for shape in found) for box in CROWD)

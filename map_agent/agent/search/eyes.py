@@ -149,8 +149,8 @@ class Eyes:
         prompt = f"Find all {things} in this picture. {_BOX_FORM} Reply with a JSON list of boxes, each {form}, or []."
 
         def read(cell: Rect, reply: str) -> tuple[list[Shape], int]:
-            own = [shape for shape in _shapes(reply, self.view_of(cell)) if cells.owns(cell, Rect.around(shape).centre)]
-            return own, len(own)
+            shapes = _shapes(reply, self.view_of(cell))
+            return [shape for shape in shapes if cells.owns(cell, Rect.around(shape).centre)], len(shapes)
 
         found = yield from self._survey(
             area, share, lambda cell: Call("boxes", prompt, (self.view_of(cell),), 1024), read
@@ -168,7 +168,7 @@ class Eyes:
         self, area: Rect, share: int, call: Callable[[Rect], Call], read: Callable[[Rect, str], tuple[Result, int]]
     ) -> Asking[list[Result]]:
         """Asks of every cell, and then of the parts of the most crowded, whose findings replace their cell's."""
-        end, waiting = self.left - min(share, 3 * self.breadth), cells.cover(area, self.size, min(self.breadth, share))
+        end, waiting = self.left - share, cells.cover(area, self.size, min(self.breadth, share))
         found: dict[Rect, tuple[Result, int]] = {}
         while waiting:
             replies = yield from self.ask([call(cell) for cell in waiting])
