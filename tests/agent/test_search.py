@@ -51,7 +51,7 @@ class Plain:
             return Reply("Yes." if boxes else "No, there is not.")  # No log-probabilities, like some endpoints.
         if prompt.startswith("How many"):
             return Reply(f"I can see **{min(len(boxes), 9)}** of them." if boxes else "There are none.")
-        listed = json.dumps([{"bbox_2d": box} for box in boxes[:9]], indent=1)
+        listed = json.dumps([{"bbox_2d": box} for box in boxes[:16]], indent=1)
         return Reply(f"Sure!\n```json\n{listed}\n```" if self.coordinates else "It is in the middle.")
 
 

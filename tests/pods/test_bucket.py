@@ -1,6 +1,7 @@
 """gs:// paths, through the real clients and a stand-in for the service."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -58,4 +59,5 @@ def test_each_host_downloads_only_the_scenes_that_it_is_asked_about(bucket, tiny
     results = json.loads(bucket.read("scores/results.json"))
     assert (results["count"], results["failed"]) == (4, 0)
     assert [path.name[:2] for path in tmp_path.glob("cache1/objects/*/*.png")] == ["s1"]
-    assert sum(name.endswith(".png") for name in bucket.downloads) == 2
+    # Host 0 fetches the other's scene too, to draw it in the report.
+    assert sorted(Path(name).name[:2] for name in bucket.downloads if name.endswith(".png")) == ["s0", "s1", "s1"]
