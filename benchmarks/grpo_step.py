@@ -83,8 +83,8 @@ def _ours(flags: argparse.Namespace) -> Json:
     step = GrpoStep(policy, settings, Judge(_ByLength()), batcher.buckets[-1].tokens)  # type: ignore[arg-type]
     state, rows = step.start(trainable), []
     del trainable
-    for number in range(flags.steps):
-        if profiled := flags.profile and number == flags.steps - 1:
+    for number in range(1 + flags.steps):  # The first compiles.
+        if profiled := flags.profile and number == flags.steps:
             jax.profiler.start_trace(flags.profile, create_perfetto_trace=True)
         began = time.perf_counter()
         experience = step.explore(state, batcher.updates(range(flags.prompts), split), number)
@@ -94,7 +94,7 @@ def _ours(flags: argparse.Namespace) -> Json:
         del experience
         if profiled:
             jax.profiler.stop_trace()
-    best, device = min(rows, key=lambda row: row["seconds"]), placement.own_devices[0]
+    best, device = min(rows[1:], key=lambda row: row["seconds"]), placement.own_devices[0]
     return {
         **{key: value for key, value in best.items() if key.endswith("seconds") or key in ("reply_tokens", "padding")},
         "compile_seconds": rows[0]["seconds"] - best["seconds"],
@@ -228,7 +228,7 @@ def main() -> None:
     add("--replies", type=int, default=8, help="to each prompt")
     add("--prompts", type=int, default=1, help="in a step")
     add("--tokens", type=int, default=16, help="in every reply")
-    add("--steps", type=int, default=2, help="for each side; our first compiles")
+    add("--steps", type=int, default=2, help="timed on each side, after one of ours that compiles")
     add("--micro_batch", type=int, default=1, help="our prompts on a device at a time")
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")
     add("--layers", type=int, help="with --alone, fewer layers in the tower and the decoder")
@@ -238,8 +238,8 @@ def main() -> None:
     add("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
     add("--at_a_time", type=int, help=argparse.SUPPRESS)
     flags = parser.parse_args()
-    if min(flags.replies, flags.steps) < 2:
-        parser.error("--replies and --steps must be at least 2")
+    if flags.replies < 2 or flags.steps < 1:
+        parser.error("--replies must be at least 2, and --steps at least 1")
     text = json.dumps({"ours": _ours, "trl": _trl, None: _compare}[flags.side](flags), indent=1)
     if flags.out:
         flags.out.write_text(text + "\n")

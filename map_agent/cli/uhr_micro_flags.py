@@ -5,9 +5,11 @@ import argparse
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
 from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
 from map_agent.uhr_micro.builder import load_dataset
+from map_agent.uhr_micro.building import synthetic
 from map_agent.uhr_micro.prompt import FIELDS
 from map_agent.uhr_micro.protocols import PROTOCOLS
 from map_agent.uhr_micro.sam import OFFICIAL_SAM
+from map_agent.uhr_micro.tasks import TASKS
 from oddgrid.cli.command import names
 from oddgrid.evaluation import BenchmarkEntry
 from oddgrid.runtime.templates import read_template
@@ -27,13 +29,16 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
     apply_pixel_limits(flags)
+    dataset = load_dataset(flags.data, flags.split, flags.manifests, flags.data_dir)
+    # A first try should take minutes on a laptop, so it asks one question of each task.
+    first_try = not (flags.data or flags.predictions) and dataset.description == synthetic.DESCRIPTION
     return UhrMicroBenchmark(
-        load_dataset(flags.data, flags.split, flags.manifests, flags.data_dir),
+        dataset,
         agent="direct" if flags.predictions else flags.agent,
         budget=flags.budget,
         template=flags.prompt and read_template(flags.prompt, FIELDS),
         tasks=flags.tasks,
-        limit=flags.limit,
+        limit=flags.limit or (len(TASKS) if first_try else None),
         seed=flags.seed,
         protocol=flags.protocol,
         sam=None if flags.sam.lower() == "none" else flags.sam,

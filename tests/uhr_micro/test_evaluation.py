@@ -190,9 +190,9 @@ def test_ask_prints_source_pixels_and_saves_a_picture(data, tmp_path, monkeypatc
 
 def test_with_no_data_the_command_runs_a_sample_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(eval_command, "open_model", lambda flags: Sighted())
-    eval_command.main(["--bench=uhr_micro", "--agent=direct", "--sam=none", "--limit=16", f"--out={tmp_path}"])
+    eval_command.main(["--bench=uhr_micro", "--agent=direct", "--sam=none", f"--out={tmp_path}"])
     printed, results = capsys.readouterr().out, json.loads((tmp_path / "results.json").read_text())
     for text in (printed.splitlines()[0], results["title"]):
         assert "Synthetic sample, NOT UHR-Micro" in text and "--data=hub" in text
-    assert len(results["groups"]) == 16 and results["overall"] is not None
+    assert results["count"] == len(results["groups"]) == 16 and results["overall"] is not None
     assert results["approximate"] and "overall*" in printed and "each box was taken as its mask" in printed
