@@ -24,6 +24,7 @@ def as_command() -> Iterator[None]:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").addFilter(_not_a_full_disk)
     try:
         yield
     except (UserError, OSError) as error:
@@ -41,6 +42,11 @@ def as_command() -> Iterator[None]:
         traceback.print_exc()
         terminal.error("This host has failed, or has lost another. Run the same command on all hosts to go on.")
         _exit(1)
+
+
+def _not_a_full_disk(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback for that, which would bury our one message."""
+    return not (record.exc_info and "No space left" in str(record.exc_info[1]))
 
 
 def _among_hosts() -> bool:

@@ -1,15 +1,18 @@
 """`metrics.jsonl`, and the same rows for TensorBoard."""
 
+import contextlib
 import math
 import tempfile
 import textwrap
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
 from oddgrid.runtime import hosts, store
-from oddgrid.runtime.errors import require
+from oddgrid.runtime.errors import UserError, require
 from oddgrid.runtime.files import Json, flatten
 from oddgrid.runtime.journal import Journal, read_journal
 from oddgrid.runtime.paths import is_remote
@@ -45,34 +48,54 @@ class Metrics:
 
 
 class _Board:
-    """TensorBoard's files grow by appending, so remote ones are written here and uploaded."""
+    """TensorBoard's files grow by appending, so remote ones are written here and uploaded.
+
+    It writes in this thread. tensorboardX's own thread dies if the disk is full, and its queue then blocks for ever.
+    """
 
     def __init__(self, folder: epath.Path, rows: Sequence[Json]) -> None:
-        import tensorboardX  # It imports torch where that is installed, which takes seconds.
+        # It imports torch where that is installed, which takes seconds.
+        from tensorboardX.event_file_writer import EventsWriter
 
         store.remove_folder(folder)
         self._folder, self._staging = folder, tempfile.TemporaryDirectory() if is_remote(folder) else None
-        self._board = tensorboardX.SummaryWriter(self._staging.name if self._staging else str(folder), flush_secs=15)
+        local = Path(self._staging.name if self._staging else folder)
+        local.mkdir(exist_ok=True)
+        self._events = EventsWriter(str(local / "events"))
         self.extend(rows)
 
     def flush(self) -> None:
         if self._staging:
-            self._board.flush()
             store.upload(Path(self._staging.name), self._folder)
 
     def close(self) -> None:
-        self._board.close()
+        with contextlib.suppress(OSError):  # All is flushed, unless a write has failed and been reported.
+            self._events.close()
         if self._staging:
             with self._staging:
-                store.upload(Path(self._staging.name), self._folder)
+                self.flush()
 
     def extend(self, rows: Sequence[Json]) -> None:
-        for row in rows:
-            phase = "warmup" if row["stage"] == "warmup" else "grpo"
-            for key, value in flatten(row).items():
-                if key != "step" and isinstance(value, int | float):
-                    self._board.add_scalar(f"{phase}/{key}", value, row["step"])
-                elif isinstance(value, list):
-                    # Indented, because TensorBoard would otherwise render a reply as Markdown.
-                    text = textwrap.indent("\n".join(map(str, value)), "    ")
-                    self._board.add_text(f"{phase}/{key}", text, row["step"])
+        from tensorboardX.proto.event_pb2 import Event
+
+        try:
+            for row in rows:
+                for summary in _summaries(row):
+                    self._events.write_event(Event(wall_time=time.time(), step=row["step"], summary=summary))
+            self._events.flush()
+        except OSError as error:
+            raise UserError(
+                f"{self._folder}: cannot be written ({error.strerror}). The checkpoints are intact."
+            ) from error
+
+
+def _summaries(row: Json) -> Iterator[Any]:
+    from tensorboardX import summary
+
+    phase = "warmup" if row["stage"] == "warmup" else "grpo"
+    for key, value in flatten(row).items():
+        if key != "step" and isinstance(value, int | float):
+            yield summary.scalar(f"{phase}/{key}", value)
+        elif isinstance(value, list):
+            # Indented, because TensorBoard would otherwise render a reply as Markdown.
+            yield summary.text(f"{phase}/{key}", textwrap.indent("\n".join(map(str, value)), "    "))

@@ -13,6 +13,7 @@ from etils import epath
 
 from oddgrid import UserError
 from oddgrid.runtime.checkpoints import Checkpoints
+from oddgrid.runtime.metrics import Metrics
 from oddgrid.runtime.placement import FullySharded
 from tests.pods.commands import (
     TRAIN,
@@ -93,6 +94,18 @@ def test_a_full_disk_loses_nothing_older_and_says_so(saved, monkeypatch):
     with pytest.raises(UserError, match=r"2 was not written \(the disk is full\). Checkpoint 1 is intact"):
         checkpoints.close()
     assert checkpoints.restore_newest(like).number == 1
+
+
+def test_a_full_disk_under_tensorboard_is_an_error_and_not_a_hang(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    metrics = Metrics(epath.Path(tmp_path), keep=0)
+    monkeypatch.setattr("tensorboardX.record_writer.RecordWriter.write", full)
+    with pytest.raises(UserError, match=r"tensorboard: cannot be written \(No space left"):
+        metrics.write({"step": 0, "stage": 1, "reward": 0.5})
+    metrics.close()
+    assert row_count(tmp_path) == 1
 
 
 def test_a_passing_failure_to_read_is_not_taken_for_damage(saved, monkeypatch, tmp_path):
