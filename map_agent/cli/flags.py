@@ -8,7 +8,7 @@ from oddgrid.cli.command import names, positive
 def add_agent_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("agent").add_argument
     add("--agent", type=str.lower, choices=("map", "search", "direct"), default="map", help="default: map")
-    add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question")
+    add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question (default: 160)")
     add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
 
 

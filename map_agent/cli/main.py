@@ -77,7 +77,8 @@ def _ask(flags: argparse.Namespace) -> None:
     if answer.caveat:
         terminal.warn(answer.caveat)
     terminal.say(answer.text)
-    terminal.say(f"{len(answer.outcome.turns)} call(s). The picture is {out / 'answer.png'}.", stderr=True)
+    calls, model = len(answer.outcome.turns), answer.model.get("name", "the model")
+    terminal.say(f"{calls} call(s) to {model}. The picture is {out / 'answer.png'}.", stderr=True)
 
 
 def _build(flags: argparse.Namespace) -> None:

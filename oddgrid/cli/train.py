@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="--config.KEY=VALUE sets any key, as in --config.grpo.steps=50.",
     )
     parser.add_argument(
-        "--config", required=True, metavar="FILE[:PRESET]", help="such as configs/grpo_curriculum.py:cpu"
+        "--config", required=True, metavar="FILE[:PRESET]", help="configs/grpo_curriculum.py has paper, smolvlm and cpu"
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: under runs/, named after the config")
     instead = parser.add_mutually_exclusive_group().add_argument

@@ -14,7 +14,18 @@ from oddgrid.runtime.journal import read_journal
 from oddgrid.runtime.paths import PathLike
 from oddgrid.runtime.terminal import Table
 
-_COLUMNS = ("group", "run", "samples", "score", "low", "high", "difference", "its low", "its high", "calls")
+_COLUMNS = (
+    "group",
+    "run",
+    "samples",
+    "score",
+    "low",
+    "high",
+    "difference",
+    "difference low",
+    "difference high",
+    "calls",
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,6 @@ def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]
     return [
         str(sum(map(len, strata))),
         *percent(mean(scores[0]) if len(scores) == 1 else mean_of_means(scores)),
-        *([""] * 3 if run is baseline else percent(mean_of_means(gains), "+")),
+        *([""] * 3 if run is baseline else percent(mean_of_means(gains, least=-1), "+")),
         f"{calls:.1f}",
     ]

@@ -33,8 +33,8 @@ def mean(scores: Sequence[float]) -> Estimate:
     return proportion(float(np.mean(scores)), len(scores)) if is_share else mean_of_means([scores])
 
 
-def mean_of_means(strata: Iterable[Sequence[float]]) -> Estimate:
-    """A seeded bootstrap that resamples within each stratum. For a paired interval, give it the differences."""
+def mean_of_means(strata: Iterable[Sequence[float]], least: float = 0) -> Estimate:
+    """A seeded bootstrap within each stratum, of values from `least` to 1: scores, or paired differences from -1."""
     random, arrays = np.random.default_rng(0), [np.asarray(stratum, float) for stratum in strata]
     pooled = np.concatenate(arrays)
 
@@ -44,7 +44,11 @@ def mean_of_means(strata: Iterable[Sequence[float]]) -> Estimate:
         return random.choice(own, (_RESAMPLES, len(own) - 1)).mean(axis=1)  # One fewer, or the variance is too low.
 
     bounds = np.percentile(np.mean([resample(own) for own in arrays], axis=0), [2.5, 97.5])
-    return Estimate(float(np.mean([own.mean() for own in arrays])), *bounds.clip(pooled.min(), pooled.max()).tolist())
+    value = float(np.mean([own.mean() for own in arrays]))
+    if np.isclose(*bounds):  # Ties are not certainty: this share of further samples might lie at either end.
+        unseen = proportion(0, len(pooled)).high
+        return Estimate(value, value + unseen * (least - value), value + unseen * (1 - value))
+    return Estimate(value, *bounds.clip(pooled.min(), pooled.max()).tolist())
 
 
 def mean_of_few(values: Sequence[float]) -> Estimate:

@@ -114,6 +114,7 @@ def _warm_up(run: Run, advance: WarmupStep, state: TrainState, step: int, record
                     records.save(state if tentative else trial, "warmup", step if tentative else now + 1, stop=True)
             new_scores = run.validate(trial.trainable)
             if new_scores["val_accuracy"] > settings.max_accuracy:
+                terminal.say(f"Step {end} passed warmup.max_accuracy, so the warm-up goes back to step {step}.")
                 stride //= 2
                 continue
             metrics.write(*rows)

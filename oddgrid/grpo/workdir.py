@@ -93,7 +93,8 @@ class Workdir:
         more = f", and {len(fixed) - 3} more" if len(fixed) > 3 else ""
         require(
             not fixed,
-            f"{self.root} holds a run with another config: {'; '.join(fixed[:3])}{more}. Choose another --workdir.",
+            f"{self.root} holds a run with another config: {'; '.join(fixed[:3])}{more}. "
+            "Repeat its --config.KEY flags to resume it, or choose another --workdir.",
         )
 
     def check_inputs(self, inputs: Json) -> None:

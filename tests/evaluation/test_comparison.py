@@ -21,11 +21,13 @@ def folder(root, name, scores, data="d"):
 
 def test_pairing_finds_a_small_gain_that_separate_intervals_would_hide(tmp_path, capsys):
     base = np.random.default_rng(0).uniform(0, 0.9, 60)
-    runs = [folder(tmp_path, "old", base.tolist()), folder(tmp_path, "=new", [0.99, *(base[1:50] + 0.02)])]
+    better = base[1:50] + np.linspace(0.01, 0.03, 49)
+    runs = [folder(tmp_path, "old", base.tolist()), folder(tmp_path, "=new", [0.99, *better])]
     tools.main(["compare", *runs, "--format=csv", f"--out={tmp_path}/tables"])
     rows = {(row["group"], row["run"]): row for row in csv.DictReader(io.StringIO(capsys.readouterr().out))}
     old, new = rows["big", "old"], rows["big", "'=new"]
-    assert float(new["low"]) < float(old["high"]) and (new["samples"], new["its low"]) == ("49", "+2.0")
+    assert float(new["low"]) < float(old["high"]) and new["samples"] == "49"
+    assert 1.5 < float(new["difference low"]) < 2 < float(new["difference high"]) < 2.5
     expected = 100 * (0.99 - base[0] + 0.02) / 2  # Each task weighs the same.
     assert float(rows["mean over tasks", "'=new"]["difference"]) == pytest.approx(expected, abs=0.05)
     assert "10 further samples" in (tmp_path / "tables/comparison.md").read_text()
@@ -50,6 +52,11 @@ def test_intervals_cover_the_truth_about_95_times_in_100():
         lambda: statistics.mean_of_few(random.normal(0.5, 1, 3)),
     ):
         assert 0.89 <= np.mean([low < 0.5 < high for _, low, high in (estimate() for _ in range(300))]) <= 0.98
+
+
+def test_ties_are_not_taken_for_certainty():
+    assert statistics.mean_of_means([[0, 0], [0]]) == pytest.approx(statistics.proportion(0, 3))
+    assert statistics.mean_of_means([[1] * 10], least=-1) == pytest.approx((1, 0.445, 1), abs=1e-3)
 
 
 def test_text_stays_text_in_every_format():
