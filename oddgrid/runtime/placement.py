@@ -208,6 +208,8 @@ class FullySharded(Placement):
             return jax.lax.with_sharding_constraint(results, shardings)
 
         jitted = jax.jit(placed, donate_argnums=donate, keep_unused=True)
+        if self.devices[0].platform == "cpu":  # There, a long queue of programs that communicate can deadlock.
+            return Program(lambda *arguments: jax.block_until_ready(jitted(*arguments)), jitted.lower)
         return Program(jitted, jitted.lower)
 
     def _by_device(
