@@ -20,6 +20,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"Unknown {kind} {name!r}. {hint}")
 
 
+def unwritable(path: object, error: OSError, assurance: str = "") -> UserError:
+    """The error for a failed write. `assurance` says what is still intact."""
+    return UserError(f"{path}: cannot be written ({error.strerror}). {assurance}".rstrip())
+
+
 def require(condition: object, message: str) -> None:
     """Raises `UserError` unless the condition holds."""
     if not condition:

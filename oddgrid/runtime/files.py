@@ -14,7 +14,7 @@ import filelock
 from etils import epath
 
 from oddgrid.runtime import store
-from oddgrid.runtime.errors import UserError, first_line, require
+from oddgrid.runtime.errors import UserError, first_line, require, unwritable
 from oddgrid.runtime.paths import PathLike, is_remote
 
 Json = dict[str, Any]
@@ -97,7 +97,7 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise UserError(f"{path}: cannot be written ({error.strerror}).") from error
+        raise unwritable(path, error) from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -184,7 +184,7 @@ def exclusive(folder: PathLike) -> Iterator[None]:
     except filelock.Timeout as error:
         raise UserError(f"{folder} is in use by another process.") from error
     except OSError as error:
-        raise UserError(f"{folder}: cannot be written ({error.strerror}).") from error
+        raise unwritable(folder, error) from error
     try:
         yield
     finally:

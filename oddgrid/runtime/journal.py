@@ -8,7 +8,7 @@ from pathlib import Path
 
 from etils import epath
 
-from oddgrid.runtime.errors import UserError
+from oddgrid.runtime.errors import UserError, unwritable
 from oddgrid.runtime.files import Json, json_lines, write_atomically
 from oddgrid.runtime.paths import PathLike, is_remote
 
@@ -55,9 +55,7 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())  # Or a checkpoint could outlive the rows before it.
         except OSError as error:
-            raise UserError(
-                f"{self._path}: cannot be written ({error.strerror}). Its earlier rows are whole."
-            ) from error
+            raise unwritable(self._path, error, "Its earlier rows are whole.") from error
         self._stored = len(self.rows)
 
     def _rewrite(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from oddgrid.runtime import hosts, store
-from oddgrid.runtime.errors import UserError, require
+from oddgrid.runtime.errors import require, unwritable
 from oddgrid.runtime.files import Json, flatten
 from oddgrid.runtime.journal import Journal, read_journal
 from oddgrid.runtime.paths import is_remote
@@ -84,9 +84,7 @@ class _Board:
                     self._events.write_event(Event(wall_time=time.time(), step=row["step"], summary=summary))
             self._events.flush()
         except OSError as error:
-            raise UserError(
-                f"{self._folder}: cannot be written ({error.strerror}). The checkpoints are intact."
-            ) from error
+            raise unwritable(self._folder, error, "The checkpoints are intact.") from error
 
 
 def _summaries(row: Json) -> Iterator[Any]:
