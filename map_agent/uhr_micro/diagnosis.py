@@ -45,10 +45,8 @@ def outcome(row: Json) -> str:
         return "unparsed"
     if row["score"] >= _RIGHT:
         return "right"
-    crops, places = (
-        {view.frame for view in shown(row) if view.is_crop and view.canvas[0] >= _CLOSE * view.frame.width},
-        targets(row),
-    )
+    crops = {view.frame for view in shown(row) if view.is_crop and view.canvas[0] >= _CLOSE * view.frame.width}
+    places = targets(row)
     if not row.get("trace") or (crops and not places):
         return "place unknown"
     seen = sum(any(crop.contains(place.centre) for crop in crops) for place in places)
@@ -82,8 +80,8 @@ def sections(rows: Sequence[Json], model: Model | None) -> list[Section]:
         [[task.rpartition("/")[2], *map(str, own.values())] for task, own in counts.items()],
         [
             f"Right is a score of {_RIGHT} or more. Looked: at least half of the targets were in a crop at nearly "
-            "full size; the whole "
-            "image is no crop. Place unknown: the data does not say where the targets are, or there is no trace."
+            "full size; the whole image is no crop. Place unknown: the data does not say where the targets are, "
+            "or there is no trace."
         ],
     )
     known = [(row, places) for row in rows if (places := [place for place in targets(row) if place.area])]

@@ -193,11 +193,12 @@ class _AbstractStep:
         (trainable, reference, optimizer), programs = self._state, self._learning
         prompts, rollout = self._experience(micro_batch)
         cast = cast_program(self._placement, self._config.compute.dtype, self._kind)
-        copying = _job(cast, self._always, trainable)
         if self._kind is Kind.WHOLE:  # An array at a time. At worst the largest comes when all others are there.
             name, largest = max((self._frozen | trainable).items(), key=lambda item: item[1].size)
             others = self._bytes({key: x for key, x in self._cast.items() if key != name}, Kind.WHOLE)
             copying = _job(cast, self._always + others, {name: largest})
+        else:
+            copying = _job(cast, self._always, trainable)
         scoring = reference, self._frozen, prompts, rollout.replies
         return {
             "sample: copy weights": copying,
