@@ -51,7 +51,7 @@ def test_intervals_cover_the_truth_about_95_times_in_100():
         lambda: statistics.mean_of_means(random.uniform(0, 1, (16, 2))),
         lambda: statistics.mean_of_few(random.normal(0.5, 1, 3)),
     ):
-        assert 0.89 <= np.mean([low < 0.5 < high for _, low, high in (estimate() for _ in range(300))]) <= 0.98
+        assert 0.9 <= np.mean([low < 0.5 < high for _, low, high in (estimate() for _ in range(300))]) <= 0.98
 
 
 def test_ties_are_not_taken_for_certainty():

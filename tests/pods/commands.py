@@ -16,7 +16,7 @@ from tests.helpers import ROOT
 
 TRAIN = [str(ROOT / "train.py"), f"--config={ROOT}/tests/pods/config.py"]
 EVAL = [str(ROOT / "eval.py")]
-_PATIENCE = 360
+_PATIENCE = 240
 
 
 def start(arguments, hosts=1, devices=4, **environment):
