@@ -3,13 +3,11 @@
 import shutil
 from pathlib import Path
 
-from oddgrid.bench.sources import Generated
+from oddgrid.bench.sources import FORMAT_VERSION, Generated
 from oddgrid.runtime import files, terminal
 from oddgrid.runtime.errors import require
 from oddgrid.runtime.paths import local_path
 from oddgrid.runtime.threads import cores, map_ahead
-
-FORMAT_VERSION = 1
 
 
 def write_released(source: Generated, split: str, out: str | Path, workers: int | None = None) -> None:

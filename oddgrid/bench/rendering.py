@@ -32,9 +32,8 @@ class Scene:
     def corner(self, cell: tuple[int, int]) -> tuple[int, int]:
         """The x and y at which the cell's tile is painted."""
         dx, dy = self.odd.offset if cell == self.odd_cell else (0, 0)
-        return self.layout.origin + cell[1] * self.layout.pitch + dx, self.layout.origin + cell[
-            0
-        ] * self.layout.pitch + dy
+        top, left = (self.layout.origin + index * self.layout.pitch for index in cell)
+        return left + dx, top + dy
 
 
 def coverage(mask: Image.Image, side: int, angle: float | None = None) -> Image.Image:

@@ -21,6 +21,7 @@ from oddgrid.runtime.images import decode_image, encode_png
 from oddgrid.runtime.paths import digest
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
+FORMAT_VERSION = 1  # Of a generated folder.
 _TRANSFER_INDEX = "iol_test_data.json"
 
 GENERATED = {
@@ -187,7 +188,10 @@ class Released:
             paths.append(path)
         require(records, f"{index} holds no records.")
         info = index.with_name(f"{split}_info.json")
-        return _Listing(records, paths, files.read_object(info) if info.exists() else {})
+        made_by = files.read_object(info) if info.exists() else {}
+        if "format_version" in made_by:
+            files.check_version(made_by, FORMAT_VERSION, info)
+        return _Listing(records, paths, made_by)
 
     def _find_index(self, split: str) -> Path:
         if self._location == "hub":

@@ -99,6 +99,9 @@ def test_the_same_bytes_for_any_number_of_workers(tmp_path):
     assert trees[0] == trees[1] and Released(str(out)).count("test") == 14
     with pytest.raises(UserError, match="holds a test split already"):
         write_released(source, "test", out)
+    (out / "test_info.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match=r"test_info\.json has format version 2"):
+        Released(str(out)).check("test")
 
 
 def test_both_rasterisers_draw_real_icons_alike(shared, monkeypatch):
