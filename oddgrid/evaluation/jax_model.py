@@ -89,17 +89,18 @@ class JaxModel:
 
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
         prompts = [self._processor.encode(request.prompt, request.images) for request in requests]
-        groups = collections.defaultdict(list)
+        buckets, groups = [self._bucket(prompt.size) for prompt in prompts], collections.defaultdict(list)
         for index in sorted(range(len(prompts)), key=lambda index: prompts[index].size):
             limit = min(requests[index].max_tokens, self._max_tokens or requests[index].max_tokens)
             limit = _FIRST_TOKEN if requests[index].first_token else limit
-            groups[self._bucket(prompts[index].size).image_tokens, limit].append(index)
+            groups[buckets[index].image_tokens, limit].append(index)
         replies: dict[int, Reply] = {}
         for (_, limit), waiting in groups.items():
             while waiting:
-                rows = self._rows([self._bucket(prompts[index].size) for index in waiting])
+                rows = self._rows([buckets[index] for index in waiting])
                 taken, waiting = waiting[:rows], waiting[rows:]
-                replies |= dict(zip(taken, self._generate([prompts[i] for i in taken], rows, limit), strict=True))
+                bucket = Bucket.around(buckets[index] for index in taken)
+                replies |= zip(taken, self._generate([prompts[i] for i in taken], bucket, rows, limit), strict=True)
         return [replies[index] for index in range(len(requests))]
 
     def _bucket(self, size: Bucket) -> Bucket:
@@ -121,8 +122,7 @@ class JaxModel:
             each //= 2
         return devices * each
 
-    def _generate(self, prompts: list[Prompt], rows: int, max_tokens: int) -> list[Reply]:
-        bucket = Bucket.around(self._bucket(prompt.size) for prompt in prompts)
+    def _generate(self, prompts: list[Prompt], bucket: Bucket, rows: int, max_tokens: int) -> list[Reply]:
         padded = prompts + prompts[-1:] * (rows - len(prompts))
         batch = collate(padded, self._config, bucket)
         if bucket.image_tokens and isinstance(batch.images, Patches):
