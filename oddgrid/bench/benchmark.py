@@ -13,7 +13,7 @@ from oddgrid.bench.sources import Released, Source, split_name
 from oddgrid.evaluation import Call, Episode, Model, Outcome, Section, Table, single_call
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.evaluation.statistics import Estimate, mean
-from oddgrid.runtime.errors import require, unknown
+from oddgrid.runtime.errors import UserError, require, unknown
 from oddgrid.runtime.files import Json, read_records
 from oddgrid.runtime.paths import PathLike
 
@@ -125,7 +125,19 @@ class OddGridBenchmark:
         return diagnosis.sections(self._answers(rows), lambda record: self._grids.image(self._places[record.id]))
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
-        return collect_predictions(read_records(path), self._places, ["id"], ["response", "predict_answer"])
+        records = read_records(path)
+        predictions = collect_predictions(records, self._places, ["id"], ["response", "predict_answer"])
+        for id, (place, stored) in zip(predictions, records, strict=True):
+            # Different datasets use the same ids, but the official form repeats each grid's labels.
+            try:
+                theirs, ours = Record.from_released(stored, place), self._record(id)
+            except UserError:
+                continue
+            require(
+                (theirs.grid, theirs.answer) == (ours.grid, ours.answer),
+                f"{place}: {id!r} has another grid_size or answer in this data. Check --data, --dataset and --split.",
+            )
+        return predictions
 
     def exports(self, rows: Sequence[Json], results: Json) -> dict[str, str]:
         official = [row["record"] | {"predict_answer": row["response"] or ""} for row in rows]

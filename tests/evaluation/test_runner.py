@@ -85,6 +85,9 @@ def test_predictions_in_either_form(benchmark, tmp_path):
     (tmp_path / "half.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(lines[:7])).encode())
     results = score_predictions(benchmark, tmp_path / "half.jsonl", tmp_path / "half")
     assert (results["overall"], results["errors"]) == (0.5, {"no prediction": 7})
+    other = OddGridBenchmark(Generated("small", icons=write_icons(tmp_path / "icons"), counts={"test": 14}))
+    with pytest.raises(UserError, match="record 1: 'test-0-0' has another grid_size or answer"):
+        score_predictions(other, official, tmp_path / "other")
 
 
 @pytest.mark.parametrize(
