@@ -71,7 +71,8 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
             trainable.clear()  # Frees the devices for what is read.
         if saved := checkpoints.restore_newest(lambda notes: steps[notes["phase"]].shapes(shapes)):
             rows, phase, step, state = saved.number, saved.notes["phase"], saved.notes["step"], saved.state
-            terminal.say(f"Resuming at step {step} of {phase}.")
+            finished = phase == "grpo" and step > settings.grpo.steps
+            terminal.say("This run has taken all its steps." if finished else f"Resuming at step {step} of {phase}.")
         else:
             rows, phase, step = 0, "warmup" if settings.warmup.steps else "grpo", 0
             state = steps[phase].start(trainable)
@@ -137,7 +138,9 @@ def _reinforce(run: Run, grpo: GrpoStep, state: TrainState, first: int, records:
         for step, updates in _batches(run, order, run.grpo_split, range(first, settings.steps + 1)):
             last, scores, losses = step == settings.steps, Json(), Json()
             if step % settings.validate_every == 0 or last:
-                scores = (step == 0 and _validation_in(metrics.rows[-1:])) or run.validate(state.trainable)
+                # The warm-up's last row is of the same weights as step 0.
+                known = metrics.rows[-1] if step == 0 and metrics.rows else {}
+                scores = {k: v for k, v in known.items() if k.startswith("val_")} or run.validate(state.trainable)
             with _profile(records.folder) if step == run.settings.profile_step else contextlib.nullcontext():
                 experience = grpo.explore(state, updates, step)
                 if not last:
@@ -186,13 +189,8 @@ def _export(run: Run, trainable: Weights, folder: Workdir) -> None:
 
 
 def _validation_status(rows: list[Json]) -> str:
-    return f"validation {_validation_in(rows)['val_accuracy']:.1%}"
-
-
-def _validation_in(rows: list[Json]) -> Json:
-    """The newest validation among the rows; empty if there is none."""
-    newest = next((row for row in reversed(rows) if "val_accuracy" in row), {})
-    return {key: value for key, value in newest.items() if key.startswith("val_")}
+    newest = next(row for row in reversed(rows) if "val_accuracy" in row)
+    return f"validation {newest['val_accuracy']:.1%} at step {newest['step']}"
 
 
 def _warn_of_trouble(rows: list[Json]) -> None:
