@@ -1,13 +1,16 @@
-"""How much of the search's score on UHR-Micro questions is owed to seeing, by a permutation test.
+"""The search's score beside what it would score blind.
 
     python benchmarks/shuffled_replies.py EVALUATION [--draws=200]
 
-The agent is run again with no model. Each call gets what the evaluation's model said to the same prompt about a picture
-drawn at random. That keeps the agent's parsing and geometry and the model's habits, and takes away what it saw.
+The search is run again with no model. Each call gets a reply that the evaluation's model gave about another scene: to
+the same prompt if there is one, and at the same zoom. That keeps the search's parsing and geometry and the model's
+habits, and takes away what it saw.
 """
 
 import argparse
 import collections
+import functools
+import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
@@ -15,47 +18,86 @@ from typing import Any
 
 import numpy as np
 
-from map_agent.uhr_micro import TASKS, aggregate, judge
+from map_agent.imagery import View
+from map_agent.uhr_micro import TASKS, Frame, aggregate, judge
 from map_agent.uhr_micro.agents import Agent
-from map_agent.uhr_micro.prompt import direct_frame
+from map_agent.uhr_micro.metrics import GATES
+from map_agent.uhr_micro.replaying import replay_folder
 from oddgrid.cli.command import as_command, positive
-from oddgrid.evaluation import Call
+from oddgrid.evaluation import Call, Table
 from oddgrid.evaluation.comparison import Evaluation
 from oddgrid.runtime import terminal
 from oddgrid.runtime.errors import require
 from oddgrid.runtime.files import Json
 
-_MEAN = "mean over tasks"
+Replier = Callable[[str, str, Call], Any]  # From a scene, one of its images, and a call.
 
 
-def _shuffler(rows: Sequence[Json]) -> Callable[[Call], Any]:
-    """A prompt that the evaluation never used gets a reply to another of the same purpose."""
-    heard = collections.defaultdict[object, dict[str, Any]](dict)
-    for row in rows:
-        for turn in row.get("trace", ()):
-            call = str([row["image"], turn["views"], turn["prompt"]])  # One that questions share counts once.
-            for key in (turn["prompt"], (turn["purpose"], tuple(turn.get("choices", ())))):
-                heard[key][call] = tuple(turn["odds"]) if "odds" in turn else turn["reply"]
-    pools, choose = {key: list(own.values()) for key, own in heard.items()}, random.Random(0).choice
-    return lambda call: choose(pools.get(call.prompt) or pools.get((call.purpose, call.choices)) or [_nothing(call)])
+def _scene(row: Json) -> str:
+    return str(row["extras"].get("Scene", row["image"]))  # A built benchmark also has a ringed copy of each.
 
 
-def _nothing(call: Call) -> Any:
-    return tuple(1 / len(call.choices) for _ in call.choices) or ""
+def _likenesses(call: Call) -> list[object]:
+    """What another call may have in common with this one, closest first."""
+    zoom, kind = round(math.log2(call.views[0].frame.area) / 2), (call.purpose, call.choices)
+    return [(call.prompt, zoom), call.prompt, (kind, zoom), kind]
 
 
-def _score(row: Json, settings: Json, reply: Callable[[Call], Any]) -> float:
-    frame = direct_frame(tuple(row["size"]), settings["protocol"])
-    state, step = Agent.from_settings(settings).start(row["question"], TASKS[row["task"]], frame)
+class _OtherScenes:
+    def __init__(self, rows: Sequence[Json]) -> None:
+        self._heard: dict[object, dict[tuple[str, str, Call], Any]] = collections.defaultdict(dict)
+        for row in rows:
+            for turn in row["trace"]:
+                views, choices = tuple(map(View.from_stored, turn["views"])), tuple(turn.get("choices", ()))
+                call = Call(turn["purpose"], turn["prompt"], views, turn["max_tokens"], choices)
+                for key in _likenesses(call):
+                    self._heard[key][_scene(row), row["image"], call] = turn.get("odds", turn["reply"])
+        self._pool = functools.cache(self._elsewhere)
+
+    def _elsewhere(self, scene: str, key: object) -> list[Any]:
+        return [reply for (own, _, _), reply in self._heard[key].items() if own != scene]
+
+    def replier(self, seed: int) -> Replier:
+        """Like a model, it gives one reply to a call that several questions share."""
+        choose = random.Random(seed).choice
+
+        def reply(scene: str, image: str, call: Call) -> Any:
+            pools = (self._pool(scene, key) for key in _likenesses(call))
+            return choose(next(filter(None, pools), [[1 / len(call.choices) for _ in call.choices] or ""]))
+
+        return functools.cache(reply)
+
+
+def _score(agent: Agent, reply: Replier, row: Json) -> float:
+    frame = Frame(tuple(row["size"]))
+    state, step = agent.start(row["question"], TASKS[row["task"]], frame)
     state, wanted = step(state, ())
     while not isinstance(wanted, str):
-        state, wanted = step(state, tuple(map(reply, wanted)))
-    return judge(row["task"], row["answer"], wanted, frame).scores["iou_0.3"]
+        state, wanted = step(state, tuple(reply(_scene(row), row["image"], call) for call in wanted))
+    return judge(row["task"], row["answer"], wanted, frame).scores[GATES[0]]
 
 
 def _by_task(rows: Sequence[Json], score: Callable[[Json], float]) -> dict[str, float]:
     means = aggregate({task: [score(row) for row in rows if row["task"] == task] for task in TASKS})
-    return means["tasks"] | {_MEAN: means["mean_over_tasks"]}
+    return means["tasks"] | {"mean over tasks": means["mean_over_tasks"]}
+
+
+def beside_blind(folder: str, draws: int) -> Table:
+    run = Evaluation.read(folder)
+    rows, settings = list(run.rows.values()), run.results["settings"]["benchmark"]
+    # The other agents' prompts quote the question, so no other scene has been asked the like.
+    require(settings.get("agent") == "search", f"{folder} is not an evaluation of --agent=search.")
+    require(not settings["sam"], f"{folder} has SAM's masks, which the blind runs would lack. Use --sam=none.")
+    require(replay_folder(folder) == len(rows), f"{folder} has questions that failed or have no trace.")
+    require(len(set(map(_scene, rows))) > 1, f"{folder} has only one scene.")
+    agent, others = Agent.from_settings(settings), _OtherScenes(rows)
+    blind = [_by_task(rows, functools.partial(_score, agent, others.replier(seed))) for seed in range(draws)]
+    lines = []
+    for task, score in _by_task(rows, lambda row: row["score"]).items():
+        own = [draw[task] for draw in blind]
+        figures = score, statistics.fmean(own), *np.percentile(own, [2.5, 97.5])
+        lines.append([task, *(f"{100 * figure:.1f}" for figure in figures)])
+    return Table(run.results["title"], ["task", "score", "blind", "low", "high"], lines, [f"95% of {draws} draws."])
 
 
 def main() -> None:
@@ -64,20 +106,7 @@ def main() -> None:
     parser.add_argument("--draws", type=positive, default=200)
     flags = parser.parse_args()
     with as_command():
-        run = Evaluation.read(flags.evaluation)
-        rows, settings = list(run.rows.values()), run.results["settings"]["benchmark"]
-        # The other agents' prompts quote the question, so each has been put to only one picture.
-        require(settings.get("agent") == "search", f"{flags.evaluation} is not an evaluation of --agent=search.")
-        require(not settings["sam"], f"{flags.evaluation} has SAM's masks, which these would lack. Use --sam=none.")
-        reply, real = _shuffler(rows), _by_task(rows, lambda row: row["score"])
-        draws = [_by_task(rows, lambda row: _score(row, settings, reply)) for _ in range(flags.draws)]
-        lines = []
-        for task, score in real.items():
-            own = [draw[task] for draw in draws]
-            figures = score, statistics.fmean(own), *np.percentile(own, [2.5, 97.5])
-            lines.append([task, *(f"{100 * figure:.1f}" for figure in figures)])
-        columns = ["task", "score", "shuffled", "2.5th percentile", "97.5th"]
-        terminal.show(terminal.Table(f"{run.results['title']}, {flags.draws} draws", columns, lines))
+        terminal.show(beside_blind(flags.evaluation, flags.draws))
 
 
 if __name__ == "__main__":

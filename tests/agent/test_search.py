@@ -10,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from benchmarks.shuffled_replies import beside_blind
 from map_agent.agent import SearchState, read_contract, search_step
 from map_agent.agent.search import LEAST_BUDGET, cells, goal
 from map_agent.imagery import Raster, Rect
+from map_agent.uhr_micro import UhrMicroBenchmark, build_benchmark, read_dataset
 from map_agent.uhr_micro.single import ask
-from oddgrid.evaluation import Reply, replay
+from oddgrid.evaluation import Reply, evaluate, replay
 from oddgrid.evaluation.episodes import stored_trace
 from tests.uhr_micro.sighted import blobs, paint
 
@@ -109,6 +111,20 @@ def test_one_object_is_found_with_or_without_coordinates(raster, question, box):
 def test_choices_are_decided_in_code(raster, question, options, letter):
     listed = "\n".join(f"{key}. {option}" for key, option in zip("ABC", options.split("|"), strict=False))
     assert search(raster, f"{question}\n{listed}").value == letter
+
+
+def test_a_score_that_comes_from_seeing_is_lost_with_other_scenes_replies(tmp_path):
+    for name, count in {"one": 1, "three": 3}.items():
+        boxes = [(x, 50, x + 20, 70) for x in range(50, 100 * count, 100)]
+        paint((900, 900), [("green", box) for box in boxes]).save(tmp_path / f"{name}.png")
+        lines = [f"{x} {y} {r} {y} {r} {b} {x} {b} green-square 0" for x, y, r, b in boxes]
+        (tmp_path / f"{name}.txt").write_text("\n".join(lines))
+    build_benchmark(tmp_path, tmp_path, tmp_path / "data", tasks=["GlobalCount"], max_share=0.01)
+    model = Plain()
+    model.settings, model.input_pixels = {}, math.prod
+    evaluate(UhrMicroBenchmark(read_dataset(tmp_path / "data"), agent="search"), model, tmp_path / "run")
+    # Blind, it says 3 for 1, which scores nothing, and 1 for 3, which scores a third.
+    assert beside_blind(str(tmp_path / "run"), 5).rows[-1] == ["mean over tasks", "100.0", "16.7", "16.7", "16.7"]
 
 
 _QUESTIONS = [
