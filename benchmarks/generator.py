@@ -12,7 +12,7 @@ from pathlib import Path
 
 from oddgrid.bench import Generated, write_released
 from oddgrid.bench.icons import IconSet, rasterise
-from oddgrid.runtime.threads import cores, map_ahead
+from oddgrid.io.threads import cores, map_ahead
 
 _BASELINE_IMAGES = 28
 

@@ -24,7 +24,7 @@ from typing import Any
 import psutil
 from workload import SMOLVLM, grids
 
-from oddgrid.runtime import process
+from oddgrid.distributed import process
 
 Json = dict[str, Any]
 
@@ -52,12 +52,17 @@ def _ours(flags: argparse.Namespace) -> Json:
 
     import jax
 
-    from oddgrid.grpo import Example, Settings
-    from oddgrid.grpo.batching import Batcher, Split, measure
-    from oddgrid.grpo.policy import load_policy, state_bytes
-    from oddgrid.grpo.step import GrpoStep, Judge
-    from oddgrid.runtime import chips
-    from oddgrid.runtime.placement import choose_placement
+    from oddgrid.distributed import chips
+    from oddgrid.distributed.placement import choose_placement
+    from oddgrid.train import Example, Settings
+    from oddgrid.train.batching import BatchSplit
+    from oddgrid.train.buckets import choose_buckets, measure
+    from oddgrid.train.env import TaskEnv
+    from oddgrid.train.methods import Grpo
+    from oddgrid.train.methods.base import Slot
+    from oddgrid.train.optimizer import main_optimizer
+    from oddgrid.train.policy import Policy, load_weights, state_bytes
+    from oddgrid.train.step import Step
     from oddgrid.vlm import open_pretrained
 
     large = {"dtype": "bfloat16", "remat": True, "min_pixels": 262_144, "max_pixels": 1_048_576}
@@ -74,24 +79,26 @@ def _ours(flags: argparse.Namespace) -> Json:
     base = _random_large(settings, flags.layers) if flags.alone else open_pretrained(SMOLVLM, settings.model.images)
     base = dataclasses.replace(base, config=dataclasses.replace(base.config, compute=compute, stop_tokens=()))
     placement = choose_placement("auto", state_bytes(base.config, settings))
-    policy, trainable = load_policy(base, settings, placement)
+    config, frozen, trainable = load_weights(base, settings, placement)
     examples = [
         Example(str(n), text, (image.copy,), (image.size,), "") for n, (text, image) in enumerate(grids(flags.prompts))
     ]
-    batcher = Batcher(examples, measure(examples, base.processor, 4096), 8, base.processor, base.config)
-    split = Split.of("--prompts", flags.prompts, 1, len(placement.devices), flags.micro_batch)
-    step = GrpoStep(policy, settings, Judge(_ByLength()), batcher.buckets[-1].tokens)  # type: ignore[arg-type]
-    state, rows = step.start(trainable), []
+    sizes = measure(examples, base.processor, 4096)
+    policy = Policy(config, base.processor, frozen, placement, settings, choose_buckets(sizes, 8))
+    method = Grpo(settings, TaskEnv(_ByLength()), base.processor)  # type: ignore[arg-type]
+    split = BatchSplit.of("--prompts", flags.prompts, 1, len(placement.devices), flags.micro_batch)
+    step = Step(policy, method, main_optimizer(settings.grpo, settings.optimizer), split)
+    slots = [[Slot(place, examples[place]) for place in update] for update in split.deal(sizes, *placement.host)]
+    state, rows = step.programs.start(trainable), []
     del trainable
     for number in range(1 + flags.steps):  # The first compiles.
         if profiled := flags.profile and number == flags.steps:
             jax.profiler.start_trace(flags.profile, create_perfetto_trace=True)
         began = time.perf_counter()
-        experience = step.explore(state, batcher.updates(range(flags.prompts), split), number)
-        state, metrics = step.learn(state, experience)
-        rows.append(metrics | experience.metrics | {"seconds": time.perf_counter() - began})
-        flops = experience.meter.flops
-        del experience
+        rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[place])
+        state, metrics = step.learn(state, rollouts)
+        rows.append(metrics | rollouts.metrics | {"seconds": time.perf_counter() - began})
+        flops = rollouts.meter.flops
         if profiled:
             jax.profiler.stop_trace()
     best, device = min(rows[1:], key=lambda row: row["seconds"]), placement.own_devices[0]

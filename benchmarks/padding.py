@@ -3,7 +3,7 @@
     python benchmarks/padding.py [--devices=16]
 
 The baseline pads every prompt to the largest. No pixel is drawn and no model is run. A prompt is taken to have 80
-tokens of text, and a reply 12.
+tokens of text, and a reply 12, of which it shares none.
 """
 
 import argparse
@@ -15,10 +15,11 @@ from oddgrid.bench import difficulty
 from oddgrid.bench.icons import IconSet
 from oddgrid.bench.ranges import PAPER
 from oddgrid.bench.sampling import draw
-from oddgrid.grpo import Curriculum, Settings
-from oddgrid.grpo.batching import choose_buckets, plan_batches, reply_bucket
-from oddgrid.grpo.run import batch_splits
-from oddgrid.grpo.speed import step_flops
+from oddgrid.io.threads import in_groups
+from oddgrid.train import Curriculum, Settings
+from oddgrid.train.buckets import choose_buckets, node_bucket
+from oddgrid.train.run import batch_splits
+from oddgrid.train.speed import step_flops
 from oddgrid.vlm import Bucket
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.qwen3_vl import QwenImageRules
@@ -41,24 +42,22 @@ def main() -> None:
     order = Curriculum.three_stage([difficulty(record, PAPER) for record in records], grpo.stage_steps, (0, 1))
     buckets = choose_buckets(sizes, settings.parallel.buckets)
 
-    def flops(size: Bucket, tokens: int) -> float:
-        return step_flops(config, settings, size, [tokens] * grpo.replies)
+    def flops(size: Bucket, nodes: int) -> float:
+        return step_flops(config, settings, True, True, size, nodes, _REPLY / 2)
 
-    steps, scored = (
-        [[sizes[n] for n in order.batch(step, grpo.prompts)] for step in range(grpo.steps)],
-        reply_bucket(_REPLY, grpo.max_reply_tokens),
-    )
-    useful = sum(flops(size, _REPLY) for step in steps for size in step)
+    steps = [[sizes[n] for n in order.batch(step, grpo.prompts)] for step in range(grpo.steps)]
+    nodes = node_bucket(grpo.replies * _REPLY, "tpu")
+    useful = sum(flops(size, grpo.replies * _REPLY) for step in steps for size in step)
     figures = {
         "buckets": len(buckets),
-        "baseline": 1 - useful / (grpo.steps * grpo.prompts * flops(buckets[-1], scored)),
+        "baseline": 1 - useful / (grpo.steps * grpo.prompts * flops(buckets[-1], nodes)),
     }
     for devices in flags.devices:
         split = batch_splits(settings, devices)[1]
-        padded = sum(
-            split.rows * flops(bucket, scored) for step in steps for _, bucket in plan_batches(step, split, buckets)
-        )
-        figures[f"{devices} devices"] = 1 - useful / padded
+        updates = [[step[place] for place in places] for step in steps for places in split.deal(step, 0, 1)]
+        largest = [rows[-1] for update in updates for rows in in_groups(update, devices * split.micro_batch)]
+        padded = sum(flops(next(bucket for bucket in buckets if bucket.holds(size)), nodes) for size in largest)
+        figures[f"{devices} devices"] = 1 - useful / (padded * devices * split.micro_batch)
     print(json.dumps(figures, indent=1))
 
 

@@ -26,9 +26,9 @@ from map_agent.uhr_micro.replaying import replay_folder
 from oddgrid.cli.command import as_command, positive
 from oddgrid.evaluation import Call, Table
 from oddgrid.evaluation.comparison import Evaluation
-from oddgrid.runtime import terminal
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json
+from oddgrid.io import terminal
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
 
 Replier = Callable[[str, str, Call], Any]  # From a scene, one of its images, and a call.
 
@@ -45,17 +45,17 @@ def _likenesses(call: Call) -> list[object]:
 
 class _OtherScenes:
     def __init__(self, rows: Sequence[Json]) -> None:
-        self._heard: dict[object, dict[tuple[str, str, Call], Any]] = collections.defaultdict(dict)
+        self._observed: dict[object, dict[tuple[str, str, Call], Any]] = collections.defaultdict(dict)
         for row in rows:
             for turn in row["trace"]:
                 views, choices = tuple(map(View.from_stored, turn["views"])), tuple(turn.get("choices", ()))
                 call = Call(turn["purpose"], turn["prompt"], views, turn["max_tokens"], choices)
                 for key in _likenesses(call):
-                    self._heard[key][_scene(row), row["image"], call] = turn.get("odds", turn["reply"])
+                    self._observed[key][_scene(row), row["image"], call] = turn.get("odds", turn["reply"])
         self._pool = functools.cache(self._elsewhere)
 
     def _elsewhere(self, scene: str, key: object) -> list[Any]:
-        return [reply for (own, _, _), reply in self._heard[key].items() if own != scene]
+        return [reply for (own, _, _), reply in self._observed[key].items() if own != scene]
 
     def replier(self, seed: int) -> Replier:
         """Like a model, it gives one reply to a call that several questions share."""

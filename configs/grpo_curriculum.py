@@ -15,16 +15,14 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from oddgrid.bench.ranges import PAPER, SMALL
-from oddgrid.grpo import Settings
-from oddgrid.runtime.errors import unknown
-from oddgrid.runtime.placement import has_accelerator
+from oddgrid.distributed.placement import has_accelerator
+from oddgrid.io.errors import unknown
+from oddgrid.train import Settings
 
 ACCELERATOR_PRESET = "paper"
 
 
-def get_config(
-    preset: str = "", *, distance: bool = True, curriculum: bool = True, objective: str = "grpo"
-) -> ConfigDict:
+def get_config(preset: str = "", *, distance: bool = True, curriculum: bool = True, objective: str = "") -> ConfigDict:
     """The keywords are for the ablation's configs, which lie beside this file."""
     presets = {"paper": _paper, "smolvlm": _smolvlm, "cpu": _cpu}
     preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "cpu")
@@ -47,8 +45,8 @@ def get_config(
             "data_dir": "",
         }
     )
-    config.grpo.curriculum, config.objective.name = curriculum, objective
     presets[preset](config)
+    config.grpo.curriculum, config.objective.name = curriculum, objective or config.objective.name
     return config.lock()
 
 
@@ -60,25 +58,26 @@ def _paper(config: ConfigDict) -> None:
 
 
 def _smolvlm(config: ConfigDict) -> None:
-    config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=16, train_vision=False)
-    # Untrained, the model never boxes its answer, so every group would tie at no reward.
-    config.warmup.update(steps=30, prompts=4, learning_rate=5e-4, validate_every=30)
-    config.grpo.update(
-        steps=25, prompts=4, replies=8, updates=1, learning_rate=1e-4, max_reply_tokens=16, validate_every=25
-    )
-    # One 512-pixel tile becomes 64 tokens: too few for 81 icons with small differences.
-    config.task.ranges.update(dataclasses.asdict(SMALL), side=(80, 90), cell=128)
-    config.task.update(train_images=700, validation_images=70, test_prompt="short")
-    config.parallel.update(micro_batch=4, buckets=1)
+    # At 256 px an image is 16 tokens, one for each cell, and the frozen encoder's output for it is kept.
+    config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", image_side=256, lora_rank=16, train_vision=False)
+    config.model.connector.update(train="whole", lr_scale=0.5)
+    config.optimizer.update(name="muon", beta2=0.98)
+    # The warm-up teaches the reply's form, and how to name a cell, which it finds soonest on easy grids.
+    config.warmup.update(steps=150, prompts=8, learning_rate=1e-3, validate_every=150, easiest=0.25)
+    config.objective.update(name="exact", kl_weight=0.0)
+    config.grpo.update(steps=300, prompts=8, replies=8, updates=1, learning_rate=5e-4, schedule="cosine")
+    config.grpo.update(max_reply_tokens=16, stage_starts=(0.2, 0.6), validate_every=100)
+    config.task.ranges.update(dataclasses.asdict(SMALL), grid=(4, 4), side=(42, 48), cell=64)
+    config.task.update(train_images=2800, validation_images=210, prompt="bare", test_prompt="bare")
+    config.parallel.update(micro_batch=8, validation_batch=32, buckets=1)
+    config.checkpoint.update(every=50)
 
 
 def _cpu(config: ConfigDict) -> None:
     config.model.update(name="tiny")
     config.optimizer.update(name="muon", beta2=0.99)
     # From random weights GRPO has nothing to reinforce. The warm-up stops soon after accuracy leaves chance.
-    config.warmup.update(
-        steps=3000, prompts=32, learning_rate=1e-3, validate_every=20, stop_accuracy=0.3, max_accuracy=0.35
-    )
+    config.warmup.update(steps=3000, prompts=32, learning_rate=1e-3, validate_every=20, stop_accuracy=0.3)
     config.grpo.update(
         steps=400,
         prompts=32,

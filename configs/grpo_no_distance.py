@@ -6,4 +6,4 @@ from oddgrid.configs import grpo_curriculum
 
 ACCELERATOR_PRESET = grpo_curriculum.ACCELERATOR_PRESET
 
-get_config = functools.partial(grpo_curriculum.get_config, distance=False)
+get_config = functools.partial(grpo_curriculum.get_config, distance=False, objective="grpo")

@@ -12,7 +12,7 @@ from typing import Any
 
 from jax import Array
 
-from oddgrid.grpo import Example, Settings, TaskData, read_examples
+from oddgrid.train import Example, Settings, TaskData, read_examples
 
 
 def reward(reply: str, answer: str) -> float:

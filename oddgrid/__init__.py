@@ -3,7 +3,7 @@
 The public names are those in each subpackage's `__all__`.
 """
 
-from oddgrid.runtime.errors import Stopped, UserError
+from oddgrid.io.errors import Stopped, UserError
 
 __version__ = "0.1.0"
 

@@ -10,8 +10,8 @@ from map_agent.agent.state import Observation, State
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, bracketed
 from map_agent.imagery.views import View
-from oddgrid.evaluation import Call
-from oddgrid.runtime.files import Json
+from oddgrid.io.files import Json
+from oddgrid.rollout import Call
 
 _WHOLE_FRAME = "Coordinates run from 0 to 1000 across and down the whole image."
 _VIEW_FRAME = "Coordinates run from 0 to 1000 across and down this view."

@@ -18,13 +18,13 @@ from map_agent.agent.replies import read_operands, read_points, read_value
 from map_agent.agent.state import Observation, State
 from map_agent.imagery import views
 from map_agent.imagery.views import View
-from oddgrid.evaluation import Call
+from oddgrid.rollout import Call
 
-Replies = tuple[str, ...]
+Observations = tuple[str, ...]
 Next = tuple[State, tuple[Call, ...] | str]
 
 
-def map_step(state: State, replies: Replies) -> Next:
+def map_step(state: State, replies: Observations) -> Next:
     """Takes the replies to the last calls. Returns the next calls, or the final answer."""
     return _ON_REPLIES[state.awaiting](state, replies)
 
@@ -42,7 +42,7 @@ def _side(state: State, index: int) -> str:
     return "AB"[index] if state.contract.paired else ""
 
 
-def _register(state: State, replies: Replies) -> State:
+def _register(state: State, replies: Observations) -> State:
     new = tuple(
         Observation(
             len(state.observations) + index + 1, view, _side(state, index), text, read_value(text, view, state.contract)
@@ -52,17 +52,17 @@ def _register(state: State, replies: Replies) -> State:
     return replace(state, pending=(), observations=state.observations + new)
 
 
-def _start(state: State, _: Replies) -> Next:
+def _start(state: State, _: Observations) -> Next:
     if state.contract.given:
         return _look(state, placement.given_views(state.contract))
     return _ask(state, calls.propose(state.contract))
 
 
-def _proposed(state: State, replies: Replies) -> Next:
+def _proposed(state: State, replies: Observations) -> Next:
     return _look(state, placement.proposed_views(read_points(replies[0], state.contract), state.contract))
 
 
-def _observed(state: State, replies: Replies) -> Next:
+def _observed(state: State, replies: Observations) -> Next:
     state, contract = _register(state, replies), state.contract
     if (value := answers.closed(state)) is not None:
         return state, answers.final(value, contract)
@@ -71,26 +71,26 @@ def _observed(state: State, replies: Replies) -> Next:
     return _ask(state, calls.audit(state) if contract.audited else calls.glance(contract))
 
 
-def _counted(state: State, replies: Replies) -> Next:
+def _counted(state: State, replies: Observations) -> Next:
     if counts := read_operands(replies[0]):
         return state, answers.final(abs(counts[0] - counts[1]), state.contract)
     return _ask(state, calls.glance(state.contract))
 
 
-def _audited(state: State, replies: Replies) -> Next:
+def _audited(state: State, replies: Observations) -> Next:
     if tiles := audit.supplement(replies[0], state):
         return _look(state, tiles, "tiles")
     return _ask(state, calls.glance(state.contract))
 
 
-def _tiled(state: State, replies: Replies) -> Next:
+def _tiled(state: State, replies: Observations) -> Next:
     supplemented = _register(state, replies)
     # If every tile is empty, the answer is the one that would have been given without them.
     found = any(tile.found for tile in supplemented.tiles)
     return _ask(supplemented if found else replace(state, pending=()), calls.glance(state.contract))
 
 
-def _glanced(state: State, replies: Replies) -> Next:
+def _glanced(state: State, replies: Observations) -> Next:
     contract, whole = state.contract, views.overview(state.contract.size)
     state = replace(state, glance=Observation(0, whole, "", replies[0], read_value(replies[0], whole, contract)))
     if state.tiles and contract.answer is AnswerType.BOXES:
@@ -98,11 +98,11 @@ def _glanced(state: State, replies: Replies) -> Next:
     return _ask(state, calls.compose(state))
 
 
-def _composed(state: State, replies: Replies) -> Next:
+def _composed(state: State, replies: Observations) -> Next:
     return state, answers.composed(replies[0], state)
 
 
-_ON_REPLIES: dict[str, Callable[[State, Replies], Next]] = {
+_ON_REPLIES: dict[str, Callable[[State, Observations], Next]] = {
     "start": _start,
     "propose": _proposed,
     "observe": _observed,

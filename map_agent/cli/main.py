@@ -8,9 +8,9 @@ from datetime import datetime
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, bands
 from oddgrid.cli.command import as_command, names, natural, positive
 from oddgrid.cli.models import add_model_flags, open_model
-from oddgrid.runtime import files, terminal
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.paths import local_path
+from oddgrid.io import files, terminal
+from oddgrid.io.errors import require
+from oddgrid.io.paths import local_path
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -82,7 +82,8 @@ def _ask(flags: argparse.Namespace) -> None:
 
 
 def _build(flags: argparse.Namespace) -> None:
-    from map_agent.uhr_micro import TASKS, build_benchmark
+    from map_agent.building import build_benchmark
+    from map_agent.uhr_micro import TASKS
 
     options = {key: value for key, value in vars(flags).items() if key != "run"}
     made = build_benchmark(**options)

@@ -2,17 +2,17 @@
 
 import argparse
 
+from map_agent.building import synthetic
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
 from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
 from map_agent.uhr_micro.builder import load_dataset
-from map_agent.uhr_micro.building import synthetic
 from map_agent.uhr_micro.prompt import FIELDS
 from map_agent.uhr_micro.protocols import PROTOCOLS
 from map_agent.uhr_micro.sam import OFFICIAL_SAM
 from map_agent.uhr_micro.tasks import TASKS
 from oddgrid.cli.command import names
 from oddgrid.evaluation import BenchmarkEntry
-from oddgrid.runtime.templates import read_template
+from oddgrid.io.templates import read_template
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,8 @@ import pyvips
 import tifffile
 
 from map_agent.imagery.geometry import Size
-from oddgrid.runtime import store
-from oddgrid.runtime.errors import UserError, first_line, require
+from oddgrid.io import store
+from oddgrid.io.errors import UserError, first_line, require
 
 MAX_PIXELS = 4_000_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")

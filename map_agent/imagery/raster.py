@@ -12,9 +12,9 @@ from map_agent.imagery import views
 from map_agent.imagery.decoding import damaged, open_rgb, read_size
 from map_agent.imagery.geometry import Rect, remap
 from map_agent.imagery.views import View
-from oddgrid.runtime import store
-from oddgrid.runtime.errors import UserError
-from oddgrid.runtime.paths import PathLike, is_remote
+from oddgrid.io import store
+from oddgrid.io.errors import UserError
+from oddgrid.io.paths import PathLike, is_remote
 
 
 class Raster:

@@ -8,10 +8,10 @@ from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import Kind
-from oddgrid.evaluation import single_call
-from oddgrid.evaluation.episodes import Step
-from oddgrid.runtime.errors import require, unknown
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import require, unknown
+from oddgrid.io.files import Json
+from oddgrid.rollout import single_call
+from oddgrid.rollout.episodes import Step
 
 # Qwen3-VL's least and largest image area: as in the published runs, and for `search` as for `map`.
 PIXEL_LIMITS = {**dict.fromkeys(("map", "search"), (768 * 32**2, 12_800 * 32**2)), "direct": (65_536, 16_777_216)}

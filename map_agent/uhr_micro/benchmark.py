@@ -20,12 +20,13 @@ from map_agent.uhr_micro.protocols import PROTOCOLS, Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM, Sam, sam_is_installed
 from map_agent.uhr_micro.scoring import judge, judge_leniently
 from map_agent.uhr_micro.tasks import TASKS, Kind
-from oddgrid.evaluation import Episode, Model, Outcome, Section, Table
+from oddgrid.evaluation import Section, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
-from oddgrid.runtime import files, terminal
-from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json
-from oddgrid.runtime.paths import PathLike, digest
+from oddgrid.io import files, terminal
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike, digest
+from oddgrid.rollout import Episode, Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
 

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from map_agent.uhr_micro.building.synthetic import write_sample
 from map_agent.uhr_micro.dataset import HUB_DATASET, SPLITS, Dataset, Question, read_dataset, split_name
-from oddgrid.runtime import hub, store, terminal
-from oddgrid.runtime.datasets import LocalBuilder
-from oddgrid.runtime.errors import UserError, require
-from oddgrid.runtime.paths import digest
+from oddgrid.evaluation.datasets import LocalBuilder
+from oddgrid.io import hub, store, terminal
+from oddgrid.io.errors import UserError, require
+from oddgrid.io.paths import digest
 
 _TEXT_FIELDS = ("id", "task", "text", "answer", "image", "image_sha256")
 
@@ -56,6 +55,8 @@ class UhrMicro(LocalBuilder):
         if config.location == "hub":
             root = hub.download(HUB_DATASET, "dataset")
         elif config.location == "sample":
+            from map_agent.building.synthetic import write_sample  # It imports this package.
+
             root = write_sample(Path(self.data_dir_root) / "uhr_micro_sample" / str(self.version))
         else:
             root = store.data_folder(config.location)

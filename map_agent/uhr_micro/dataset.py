@@ -12,10 +12,10 @@ from map_agent.imagery.geometry import Size
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
 from map_agent.uhr_micro.scoring import read_truth
 from map_agent.uhr_micro.tasks import TASKS, WITH_COORDINATES
-from oddgrid.runtime import files, store
-from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json
-from oddgrid.runtime.paths import PathLike
+from oddgrid.io import files, store
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
 SPLITS = ("Development", "Validation", "Test")

@@ -11,8 +11,10 @@ from map_agent.agent import Situation, read_contract
 from map_agent.imagery import Rect, View
 from map_agent.uhr_micro.parser import parse_truth_boxes
 from map_agent.uhr_micro.tasks import TASKS, Kind
-from oddgrid.evaluation import Model, Section, Table, charts
-from oddgrid.runtime.files import Json
+from oddgrid.evaluation import Section, Table
+from oddgrid.io.files import Json
+from oddgrid.report import charts
+from oddgrid.rollout import Model
 
 OUTCOMES = ("right", "unparsed", "never looked there", "looked and misread", "place unknown", "failed call")
 

@@ -10,8 +10,8 @@ from map_agent.uhr_micro.dataset import Question
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM
 from oddgrid.evaluation.runner import NO_PREDICTION
-from oddgrid.runtime.errors import UserError, require
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import UserError, require
+from oddgrid.io.files import Json
 
 REGISTRY_IDS = {"qwen3-vl-8b-instruct": "qwen3_vl_8b", "internvl3_5-8b": "internvl3_5_8b"}
 

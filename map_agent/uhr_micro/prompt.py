@@ -6,8 +6,8 @@ from map_agent.imagery.geometry import Size
 from map_agent.imagery.views import View
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
 from map_agent.uhr_micro.tasks import Kind
-from oddgrid.evaluation import Call
-from oddgrid.runtime.templates import fill
+from oddgrid.io.templates import fill
+from oddgrid.rollout import Call
 
 FIELDS = ("question", "rules", "coordinates")
 TEMPLATE = "{question}\n\n{rules}\n\n{coordinates}\n\nGive the answer alone, with no reasoning."

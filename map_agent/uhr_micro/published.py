@@ -1,7 +1,7 @@
 """Scores that others have published for the released test split."""
 
 from oddgrid.evaluation import Table
-from oddgrid.runtime.files import Json
+from oddgrid.io.files import Json
 
 _TASKS = {
     "global count": "Count/GlobalCount",

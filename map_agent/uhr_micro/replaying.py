@@ -6,11 +6,12 @@ from map_agent.uhr_micro import single
 from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.prompt import direct_frame
 from map_agent.uhr_micro.tasks import TASKS
-from oddgrid.evaluation import replay, runner
-from oddgrid.runtime import files
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.journal import read_journal
-from oddgrid.runtime.paths import PathLike
+from oddgrid.evaluation import runner
+from oddgrid.io import files
+from oddgrid.io.errors import require
+from oddgrid.io.journal import read_journal
+from oddgrid.io.paths import PathLike
+from oddgrid.rollout import replay
 
 
 def replay_folder(folder: PathLike) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 from map_agent.imagery import Raster, Rect, View
 from map_agent.imagery.geometry import Shape, Size, remap
 from map_agent.uhr_micro.masks import Mask
-from oddgrid.runtime import hub
-from oddgrid.runtime.errors import UserError, first_line, require
+from oddgrid.io import hub
+from oddgrid.io.errors import UserError, first_line, require
 
 OFFICIAL_SAM = "facebook/sam2.1-hiera-large"
 

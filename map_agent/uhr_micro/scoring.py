@@ -14,7 +14,7 @@ from map_agent.uhr_micro.metrics import GATES
 from map_agent.uhr_micro.parser import Parsed, parse, parse_truth_boxes
 from map_agent.uhr_micro.protocols import Frame, register, register_leniently
 from map_agent.uhr_micro.tasks import TASKS, Kind, family
-from oddgrid.runtime.files import Json
+from oddgrid.io.files import Json
 
 Truth = Parsed | Mask
 Segment = Callable[[Shape], Mask]

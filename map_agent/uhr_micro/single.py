@@ -17,12 +17,12 @@ from map_agent.uhr_micro.lenient import parse_leniently
 from map_agent.uhr_micro.parser import Parsed, parse
 from map_agent.uhr_micro.protocols import Frame, register, register_leniently
 from map_agent.uhr_micro.tasks import Kind
-from oddgrid.evaluation import Episode, Model, Outcome, run_episodes
-from oddgrid.evaluation.episodes import stored_trace
-from oddgrid.evaluation.page import write_page
-from oddgrid.runtime import files
-from oddgrid.runtime.errors import UserError
-from oddgrid.runtime.images import encode_png
+from oddgrid.io import files
+from oddgrid.io.errors import UserError
+from oddgrid.io.images import encode_png
+from oddgrid.report.page import write_page
+from oddgrid.rollout import Episode, Model, Outcome, run_episodes
+from oddgrid.rollout.episodes import stored_trace
 
 FORMAT_VERSION = 1
 

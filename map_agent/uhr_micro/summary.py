@@ -9,8 +9,8 @@ from map_agent.uhr_micro.metrics import GATES
 from map_agent.uhr_micro.scoring import aggregate
 from map_agent.uhr_micro.tasks import TASKS, Kind, family
 from oddgrid.evaluation import Table
-from oddgrid.evaluation.statistics import Estimate, mean, mean_of_means
-from oddgrid.runtime.files import Json
+from oddgrid.io.files import Json
+from oddgrid.report.statistics import Estimate, mean, mean_of_means
 
 _SCORES = ("score", "score_s_gate", "lenient_score")
 _COLUMNS = ("questions", "score", "95% interval", "S gate", "lenient", "unparsed", "failed", "calls", "seconds")

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable
 
-from oddgrid.runtime.errors import unknown
+from oddgrid.io.errors import unknown
 
 
 class Kind(enum.StrEnum):

@@ -12,9 +12,9 @@ from map_agent.imagery import Rect, View, views
 from map_agent.imagery.geometry import remap
 from map_agent.uhr_micro import diagnosis
 from oddgrid.evaluation.benchmark import even_sample
-from oddgrid.evaluation.page import Card, Figure, Gallery, Mark, thumbnail
-from oddgrid.runtime.errors import UserError
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import UserError
+from oddgrid.io.files import Json
+from oddgrid.report.page import Card, Figure, Gallery, Mark, thumbnail
 
 # Decoding a scene takes seconds and a trace has many pictures, so only so many are drawn.
 _MOST_SCENES, _MOST_TRACES, _MOST_CALLS = 24, 160, 1500

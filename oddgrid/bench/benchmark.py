@@ -10,12 +10,14 @@ from oddgrid.bench.builder import Grids, load_split
 from oddgrid.bench.published import PUBLISHED
 from oddgrid.bench.records import GROUPS, Record
 from oddgrid.bench.sources import Released, Source, split_name
-from oddgrid.evaluation import Call, Episode, Model, Outcome, Section, Table, single_call
+from oddgrid.bench.task import as_example
+from oddgrid.evaluation import Section, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
-from oddgrid.evaluation.statistics import Estimate, mean
-from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json, read_records
-from oddgrid.runtime.paths import PathLike
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.files import Json, read_records
+from oddgrid.io.paths import PathLike
+from oddgrid.report.statistics import Estimate, mean
+from oddgrid.rollout import Episode, Model, Outcome
 
 _MAX_TOKENS = 1024
 
@@ -72,8 +74,8 @@ class OddGridBenchmark:
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
         def episode(id: str) -> Episode:
-            call = Call("answer", prompts.question(self._record(id), self._template), (id,), _MAX_TOKENS)
-            return Episode(id, call, single_call, draw=lambda view: self._grids.image(self._places[view]))
+            load = functools.partial(self._grids.image, self._places[id])
+            return as_example(self._record(id), self._template, load).episode(_MAX_TOKENS)
 
         return (list(map(episode, batch)) for batch in batches)
 

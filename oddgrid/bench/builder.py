@@ -14,11 +14,11 @@ from PIL import Image
 from oddgrid.bench.records import Record
 from oddgrid.bench.sampling import SPLITS
 from oddgrid.bench.sources import GENERATED, HUB_DATASET, Generated, Released, Source
-from oddgrid.runtime import terminal
-from oddgrid.runtime.datasets import LocalBuilder
-from oddgrid.runtime.images import decode_image
-from oddgrid.runtime.paths import digest
-from oddgrid.runtime.threads import cores, map_ahead
+from oddgrid.evaluation.datasets import LocalBuilder
+from oddgrid.io import terminal
+from oddgrid.io.images import decode_image
+from oddgrid.io.paths import digest
+from oddgrid.io.threads import cores, map_ahead
 
 _SHARD = 5_000
 

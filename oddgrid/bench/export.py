@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from oddgrid.bench.sources import FORMAT_VERSION, Generated
-from oddgrid.runtime import files, terminal
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.paths import local_path
-from oddgrid.runtime.threads import cores, map_ahead
+from oddgrid.io import files, terminal
+from oddgrid.io.errors import require
+from oddgrid.io.paths import local_path
+from oddgrid.io.threads import cores, map_ahead
 
 
 def write_released(source: Generated, split: str, out: str | Path, workers: int | None = None) -> None:

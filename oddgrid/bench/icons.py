@@ -14,10 +14,10 @@ import numpy as np
 import scipy.cluster.hierarchy
 from PIL import Image
 
-from oddgrid.runtime import store
-from oddgrid.runtime.errors import UserError, first_line, require
-from oddgrid.runtime.files import Json, describe_contents, read_bytes
-from oddgrid.runtime.paths import digest
+from oddgrid.io import store
+from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.files import Json, describe_contents, read_bytes
+from oddgrid.io.paths import digest
 
 _MASK_SIDE = 192  # Twice the largest icon of the paper's distribution.
 _LEFT_OUT = {"brands", "square-full.svg"}  # Of Font Awesome: trade marks, and an icon with no outline.

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from oddgrid.bench.records import Record
-from oddgrid.runtime.errors import unknown
-from oddgrid.runtime.templates import fill, read_template
+from oddgrid.io.errors import unknown
+from oddgrid.io.templates import fill, read_template
 
 # Training uses the short wording and evaluation the long one, as in the paper.
 WORDINGS = {
@@ -20,6 +20,8 @@ WORDINGS = {
         "End your reply with its position in exactly this form: \\boxed{Row X, Column Y}\n"
         "For example, for the third item of the second row, write \\boxed{Row 2, Column 3}"
     ),
+    # For a model that is trained on it, on a CPU, where every token of every step counts.
+    "bare": "Which one is odd?",
 }
 
 

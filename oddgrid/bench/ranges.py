@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from oddgrid.runtime.errors import require, unknown
+from oddgrid.io.errors import require, unknown
 
 # The least and the most that each range may be set to.
 _LIMITS = {

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from oddgrid.runtime.errors import UserError
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import UserError
+from oddgrid.io.files import Json
 
 ATTRIBUTES = ("color", "size", "rotation", "position")
 GROUPS = (*ATTRIBUTES, "2-type", "3-type", "4-type")

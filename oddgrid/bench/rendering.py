@@ -21,7 +21,7 @@ class Stamp:
 
 
 @dataclass(frozen=True)
-class Scene:
+class GridDrawing:
     grid: tuple[int, int]
     odd_cell: tuple[int, int]  # Row and column, from 0.
     layout: Layout
@@ -52,10 +52,10 @@ def changed_share(first: Image.Image, second: Image.Image) -> float:
     return float(np.abs(a - b).sum() / max((a + b).sum(), 1))
 
 
-def render(scene: Scene) -> Image.Image:
+def render(drawing: GridDrawing) -> Image.Image:
     """Composites by coverage, so that no tile cuts into its neighbour."""
-    image = Image.new("RGB", scene.layout.size, scene.background)
-    for row, column in np.ndindex(scene.grid):
-        stamp = scene.odd if (row, column) == scene.odd_cell else scene.ordinary
-        image.paste(stamp.color, scene.corner((row, column)), stamp.coverage)
+    image = Image.new("RGB", drawing.layout.size, drawing.background)
+    for row, column in np.ndindex(drawing.grid):
+        stamp = drawing.odd if (row, column) == drawing.odd_cell else drawing.ordinary
+        image.paste(stamp.color, drawing.corner((row, column)), stamp.coverage)
     return image

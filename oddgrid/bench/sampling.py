@@ -11,8 +11,8 @@ from oddgrid.bench.icons import Icon
 from oddgrid.bench.layout import lay_out
 from oddgrid.bench.ranges import Ranges
 from oddgrid.bench.records import ATTRIBUTES, GROUPS, Differences, Record
-from oddgrid.bench.rendering import Scene, Stamp, changed_share, coverage
-from oddgrid.runtime.errors import UserError
+from oddgrid.bench.rendering import GridDrawing, Stamp, changed_share, coverage
+from oddgrid.io.errors import UserError
 
 SPLITS = ("train", "val", "test")
 
@@ -21,7 +21,7 @@ _VISIBLE_TURN = 0.06
 _ATTEMPTS = 500
 
 
-def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: int) -> tuple[Record, Scene]:
+def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: int) -> tuple[Record, GridDrawing]:
     """The seven groups take turns. What cannot be shown is drawn again, so no index is ever dropped."""
     random = np.random.default_rng((seed, SPLITS.index(split), index))
 
@@ -67,7 +67,7 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
     dx, dy = differences.position or (0, 0)
 
     stamps = Stamp(ordinary, color), Stamp(odd, odd_color, (dx + shift, dy + shift))
-    scene = Scene(grid, cell, layout, background, *stamps)
+    drawing = GridDrawing(grid, cell, layout, background, *stamps)
     record = Record(
         id=f"{split}-{seed}-{index}",
         image=f"image_{index}.png",
@@ -76,11 +76,11 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
         attributes=attributes,
         differences=dataclasses.replace(differences, color=distance),
         image_size=layout.size,
-        box=(*scene.corner(cell), *odd.size),
+        box=(*drawing.corner(cell), *odd.size),
         icon=icon.name,
         category=icon.category,
     )
-    return record, scene
+    return record, drawing
 
 
 def _colors(

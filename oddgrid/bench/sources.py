@@ -14,11 +14,11 @@ from oddgrid.bench.ranges import PAPER, SMALL, Ranges
 from oddgrid.bench.records import Record
 from oddgrid.bench.rendering import render
 from oddgrid.bench.sampling import SPLITS, draw
-from oddgrid.runtime import files, hub, store
-from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json
-from oddgrid.runtime.images import decode_image, encode_png
-from oddgrid.runtime.paths import digest
+from oddgrid.io import files, hub, store
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.files import Json
+from oddgrid.io.images import decode_image, encode_png
+from oddgrid.io.paths import digest
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
 FORMAT_VERSION = 1  # Of a generated folder.
@@ -106,8 +106,8 @@ class Generated:
         return self._counts[split]
 
     def sample(self, split: str, index: int) -> tuple[Record, bytes]:
-        record, scene = draw(self._icons.split(split), self.ranges, self.seed, split, index)
-        return record, encode_png(render(scene).convert("RGBA"))  # RGBA, as released.
+        record, drawing = draw(self._icons.split(split), self.ranges, self.seed, split, index)
+        return record, encode_png(render(drawing).convert("RGBA"))  # RGBA, as released.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,19 +1,29 @@
 """OddGrid as a training task."""
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxtyping import Array, Float
+from PIL import Image
 
 from oddgrid.bench import prompts, replies
 from oddgrid.bench.builder import load_split
 from oddgrid.bench.difficulty import difficulty
+from oddgrid.bench.records import Record
 from oddgrid.bench.reward import total_reward
 from oddgrid.bench.sources import Generated, Released, Source
-from oddgrid.grpo import Example, TaskData
-from oddgrid.runtime.errors import require, unknown
+from oddgrid.io.errors import require, unknown
+from oddgrid.train import Example, TaskData
+
+
+def as_example(record: Record, template: str, load: Callable[[], Image.Image]) -> Example:
+    """A grid as training, validation and evaluation all ask it."""
+    question, sizes = prompts.question(record, template), (record.image_size,) if record.image_size else ()
+    return Example(record.id, question, (load,), sizes, prompts.boxed(record.answer), record, group=record.group)
 
 
 class OddGridTask:
@@ -59,18 +69,17 @@ class OddGridTask:
     def _examples(self, split: str) -> list[Example]:
         grids, ranges = load_split(self.source, split, self._data_dir), self.source.ranges
         return [
-            Example(
-                id=record.id,
-                prompt=prompts.question(record, self._template),
-                images=(functools.partial(grids.image, index),),
+            dataclasses.replace(
+                as_example(record, self._template, functools.partial(grids.image, index)),
                 image_sizes=(record.image_size or grids.image(index).size,),
-                target=prompts.boxed(record.answer),
-                answer=record,
                 difficulty=difficulty(record, ranges),
-                group=record.group,
             )
             for index, record in enumerate(grids.records[: self._limits[split] or None])
         ]
+
+    def legal_replies(self, example: Example) -> list[str]:
+        rows, columns = example.answer.grid
+        return list(map(prompts.boxed, itertools.product(range(1, rows + 1), range(1, columns + 1))))
 
     def parse(self, example: Example, reply: str) -> tuple[float, ...]:
         predicted = replies.predicted_cell(reply) or (math.nan, math.nan)

@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from etils import epath
 
 from oddgrid.cli import config_file, evaluate, train
+from oddgrid.distributed import hosts
 from oddgrid.evaluation.comparison import Evaluation
-from oddgrid.evaluation.statistics import mean_of_few
-from oddgrid.grpo import Settings
-from oddgrid.runtime import files, hosts, tables, terminal
+from oddgrid.io import files, terminal
+from oddgrid.report import tables
+from oddgrid.report.statistics import mean_of_few
+from oddgrid.train import Settings
 
 FULL = "full method"
 METHODS = {
@@ -45,6 +47,8 @@ def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
         found["base model"].append(run(METHODS[FULL], base, {"seed": seed, "grpo.steps": 0}))
         for method, name in METHODS.items():
             keys = {"seed": seed, "model.name": base / "export", "warmup.steps": 0}
+            if method == FULL and "objective.name" not in overrides:  # The paper's, also where a preset has another.
+                keys["objective.name"] = "grpo"
             found[method].append(run(name, base.parent / name, keys))
 
     table = _table(found, flags.seeds, settings.grpo.steps)

@@ -10,8 +10,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from oddgrid.runtime import process, terminal
-from oddgrid.runtime.errors import Stopped, UserError
+from oddgrid.distributed import process
+from oddgrid.io import terminal
+from oddgrid.io.errors import Stopped, UserError
 
 
 @contextlib.contextmanager
@@ -33,8 +34,8 @@ def as_command() -> Iterator[None]:
     except Stopped as stop:
         terminal.say(f"{stop} Run the same command to go on.", stderr=True)
         sys.exit(143)
-    except KeyboardInterrupt:
-        terminal.say("Interrupted. Run the same command to go on.", stderr=True)
+    except KeyboardInterrupt as stop:
+        terminal.say(f"{str(stop) or 'Interrupted.'} Run the same command to go on.", stderr=True)
         _exit(130)
     except Exception:
         if not _among_hosts():

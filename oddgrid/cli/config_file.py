@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from oddgrid.cli.command import literal
-from oddgrid.runtime.errors import UserError, require, unknown
-from oddgrid.runtime.files import Json, flatten
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.files import Json, flatten
+
+# The first release's config imported these, and users' copies of it still do.
+_MOVED = {"oddgrid.runtime.errors": "oddgrid.io.errors", "oddgrid.runtime.placement": "oddgrid.distributed.placement"}
 
 
 def locate(argument: str) -> tuple[Path, str]:
@@ -26,19 +29,24 @@ def locate(argument: str) -> tuple[Path, str]:
     return path, preset.strip().lower()
 
 
-def load(path: Path, preset: str, *, for_accelerator: bool = False) -> Json:
+def load(path: Path, preset: str, *, fallback: str = "", for_accelerator: bool = False) -> Json:
     """Runs the file, as ml_collections does, and calls its `get_config`.
 
-    With `for_accelerator` the default is the file's `ACCELERATOR_PRESET`, whatever this machine is.
+    With no `preset`, a file that has presets gives `fallback`, or with `for_accelerator` its `ACCELERATOR_PRESET`.
     """
     if str(path.resolve().parent) not in sys.path:  # So that the file can name a task that lies beside it.
         sys.path.append(str(path.resolve().parent))
+    for old, new in _MOVED.items():
+        sys.modules.setdefault(old, importlib.import_module(new))
     try:
         names = runpy.run_path(str(path))
-        get_config, preset = names.get("get_config"), preset or names.get("ACCELERATOR_PRESET", "") * for_accelerator
+        get_config = names.get("get_config")
         if not callable(get_config):
             raise UserError(f"{path} defines no get_config function.")
-        require(not preset or inspect.signature(get_config).parameters, f"{path} has no presets.")
+        if inspect.signature(get_config).parameters:
+            preset = preset or fallback or names.get("ACCELERATOR_PRESET", "") * for_accelerator
+        else:
+            require(not preset, f"{path} has no presets.")
         config = get_config(preset) if preset else get_config()
         return dict(config) if isinstance(config, Mapping) else config.to_dict()
     except (SyntaxError, AttributeError, KeyError, TypeError, NameError, ImportError) as error:
@@ -66,11 +74,14 @@ def override(config: Json, overrides: Mapping[str, str]) -> None:
     for key, text in overrides.items():
         if key not in known:
             raise unknown("config key", key, known)
-        *sections, leaf = key.split(".")
-        section = config
-        for name in sections:
-            section = section[name]
-        section[leaf] = _like(known[key], key, text)
+        put(config, key, _like(known[key], key, text))
+
+
+def put(config: Json, key: str, value: Any) -> None:
+    *sections, leaf = key.split(".")
+    for name in sections:
+        config = config[name]
+    config[leaf] = value
 
 
 def _like(old: Any, key: str, text: str) -> Any:

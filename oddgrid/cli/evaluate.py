@@ -8,9 +8,9 @@ from pathlib import Path
 from oddgrid.cli.command import as_command, names, natural, positive
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
-from oddgrid.runtime import files, registry, terminal
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.paths import digest
+from oddgrid.io import files, registry, terminal
+from oddgrid.io.errors import require
+from oddgrid.io.paths import digest
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

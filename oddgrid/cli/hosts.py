@@ -3,7 +3,7 @@
 import argparse
 
 from oddgrid.cli.command import natural, positive
-from oddgrid.runtime import terminal
+from oddgrid.io import terminal
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def join_hosts(flags: argparse.Namespace) -> None:
-    from oddgrid.runtime import hosts
+    from oddgrid.distributed import hosts
 
     hosts.join(flags.coordinator, flags.num_hosts, flags.host_index, flags.host_timeout)
     if not hosts.is_lead():

@@ -7,14 +7,13 @@ import os
 from typing import TYPE_CHECKING
 
 from oddgrid.cli.command import boolean, literal, positive
-from oddgrid.runtime.errors import require
+from oddgrid.io.errors import require
 
 if TYPE_CHECKING:
     from oddgrid.evaluation import Model
 
 ACCELERATOR_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_CPU_MAX_TOKENS = 64
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--max_tokens",
         type=positive,
-        help=f"a cap on replies (default: the benchmark's; {_CPU_MAX_TOKENS} for SmolVLM on CPU)",
+        help="a cap on replies (default: the benchmark's; 64 for SmolVLM on CPU)",
     )
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on an accelerator, else float32")
     add("--min_pixels", type=positive, help="the least image area for Qwen3-VL")
@@ -40,6 +39,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         const=True,
         help="SmolVLM's tiling (default: the checkpoint's; off on CPU)",
     )
+    add("--image_side", type=positive, metavar="PX", help="of SmolVLM's tiles (default: the checkpoint's)")
     add = parser.add_argument_group("endpoint, for --model=openai:NAME").add_argument
     add("--base_url", help="such as http://localhost:8000/v1")
     add("--api_key_env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds the key")
@@ -80,20 +80,23 @@ def _open_endpoint(flags: argparse.Namespace) -> "Model":
 def _open_jax_model(flags: argparse.Namespace) -> "Model":
     import jax
 
+    from oddgrid.distributed.placement import has_accelerator
     from oddgrid.evaluation import JaxModel
-    from oddgrid.grpo.trained import load_trained
-    from oddgrid.grpo.workdir import Workdir
-    from oddgrid.runtime.placement import has_accelerator
+    from oddgrid.train.trained import load_trained
+    from oddgrid.train.workdir import Workdir
     from oddgrid.vlm import Compute, ImageOptions, open_pretrained
     from oddgrid.vlm.flash import kernel_for
+    from oddgrid.vlm.model import FAMILIES
 
     on_cpu = not has_accelerator()
     name = flags.model or (CPU_MODEL if on_cpu else ACCELERATOR_MODEL)
     compute = Compute(flags.dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.default_backend()))
     if Workdir.at(name).holds_run():
-        images = ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images)
+        images = ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images, flags.image_side)
         return load_trained(Workdir.at(name), images, compute, batch_size=flags.batch_size, max_tokens=flags.max_tokens)
     split = False if on_cpu and flags.split_images is None else flags.split_images
-    pretrained = open_pretrained(name, ImageOptions(flags.min_pixels, flags.max_pixels, split), compute)
-    cap = _CPU_MAX_TOKENS if on_cpu and pretrained.config.family == "idefics3" else None
+    pretrained = open_pretrained(
+        name, ImageOptions(flags.min_pixels, flags.max_pixels, split, flags.image_side), compute
+    )
+    cap = FAMILIES[pretrained.config.family].cpu_max_tokens if on_cpu else None
     return JaxModel.load(pretrained, name, batch_size=flags.batch_size, max_tokens=flags.max_tokens or cap)

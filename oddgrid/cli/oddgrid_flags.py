@@ -5,8 +5,8 @@ import argparse
 from oddgrid.bench import Generated, OddGridBenchmark, Released
 from oddgrid.bench.sources import GENERATED, Source
 from oddgrid.evaluation import BenchmarkEntry
-from oddgrid.grpo.workdir import Workdir
-from oddgrid.runtime.errors import require
+from oddgrid.io.errors import require
+from oddgrid.train.workdir import Workdir
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--prompt",
-        metavar="short|long|FILE",
+        metavar="short|long|bare|FILE",
         help="the question's wording, or a template (default: a workdir's task.test_prompt, else long)",
     )
     add("--agent", choices=["direct"], default="direct", help="one call per image")

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from oddgrid.cli.command import as_command, literal, natural, positive
 from oddgrid.cli.config_file import read_overrides
 from oddgrid.cli.hosts import add_host_flags, join_hosts
-from oddgrid.runtime import files, tables, terminal
-from oddgrid.runtime.errors import require
+from oddgrid.io import files, terminal
+from oddgrid.io.errors import require
+from oddgrid.report import tables
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

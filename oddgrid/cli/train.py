@@ -1,20 +1,22 @@
-"""Trains a vision-language model with GRPO. Run the same command again to resume."""
+"""Trains a vision-language model, by GRPO or another method. Run the same command again to resume."""
 
 import argparse
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oddgrid.cli import config_file
+from oddgrid.cli import config_file, presets
 from oddgrid.cli.command import as_command
 from oddgrid.cli.hosts import add_host_flags, join_hosts
-from oddgrid.runtime import terminal
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.paths import digest, is_remote
+from oddgrid.io import terminal
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json, flatten
+from oddgrid.io.paths import is_remote
 
 if TYPE_CHECKING:
-    from oddgrid.grpo import Settings
+    from oddgrid.train import Settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -45,28 +47,29 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Only a TPU could read such entries back.
     join_hosts(flags)
 
-    from oddgrid.grpo import Settings, prepare, train
-    from oddgrid.grpo.workdir import Workdir, fixed_keys
+    from oddgrid.train import Settings, prepare, train
+    from oddgrid.train.workdir import Workdir
 
     for_pod = bool(flags.plan) or (flags.prepare and is_remote(flags.workdir or ""))
-    preset, why = named, "as named"
-    if not named and flags.workdir and Workdir.at(flags.workdir).holds_run():
-        preset, why = Workdir.at(flags.workdir).settings().preset, "as the workdir has it"
-    elif not named:
-        why = "the default for an accelerator" if for_pod else "the default for this machine"
-    config = Settings.from_config(config_file.load(path, preset, for_accelerator=for_pod)).to_config()
-    plain = fixed_keys(Settings.from_config(config))
-    config_file.override(config, overrides)
-    settings = Settings.from_config(config)
-
-    title = f"Preset {settings.preset} ({why})" if settings.preset else str(path)
+    stored = Workdir.at(flags.workdir).settings() if flags.workdir and Workdir.at(flags.workdir).holds_run() else None
+    loaded = config_file.load(path, named, fallback=stored.preset if stored else "", for_accelerator=for_pod)
+    plain = Settings.read(loaded).to_config()
+    config = _overridden(plain, overrides)
+    why = "the default for an accelerator" if for_pod else "the default for this machine"
+    why = "as named" if named else "as the workdir has it" if stored else why
+    title = f"Preset {config['preset']} ({why})" if config["preset"] else str(path)
     if flags.plan:
         terminal.say(f"{title}; planning for {flags.plan}")
-        _plan(settings, flags.plan)
+        _plan(Settings.from_config(config), flags.plan)
         return
 
-    variant = "" if fixed_keys(settings) == plain else digest(fixed_keys(settings))[:6]
-    workdir = flags.workdir or Path("runs", "-".join(filter(None, [path.stem, settings.preset, variant])))
+    workdir = flags.workdir or _default_workdir(path, plain, config)
+    earlier = zip(presets.earlier_configs(plain, ()), presets.earlier_configs(config, overrides), strict=True)
+    for old_plain, old in earlier if not Workdir.at(workdir).continues(Settings.read(config)) else ():
+        old_workdir = flags.workdir or _default_workdir(path, old_plain, old)
+        if Workdir.at(old_workdir).continues(Settings.read(old)):
+            workdir, config, title = old_workdir, old, f"Preset {old['preset']} (as it was when this run began)"
+            break
     if is_remote(workdir) and config["task"].get("data_dir") == "":
         config["task"]["data_dir"] = str(Workdir.at(workdir).data)
     terminal.say(f"{title}; workdir {workdir}")
@@ -78,8 +81,27 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     terminal.say(f"\nThe model is in {workdir}/export, and the learning curve in {workdir}/curve.png.")
 
 
+def _overridden(plain: Json, overrides: dict[str, str]) -> Json:
+    from oddgrid.train import Settings
+
+    config_file.override(config := copy.deepcopy(plain), overrides)
+    asked, taken = flatten(config), flatten(Settings.read(config).to_config())
+    for key in (key for key in overrides if taken[key] != asked[key]):
+        terminal.warn(f"Under {taken['objective.name']}, {key} is {taken[key]} and not {asked[key]}.")
+    return config
+
+
+def _default_workdir(path: Path, plain: Json, config: Json) -> Path:
+    """Named after the file and its preset, with a suffix if the flags have changed the run."""
+    from oddgrid.train import Settings
+    from oddgrid.train.workdir import name_suffix
+
+    before, after = (name_suffix(Settings.read(own)) for own in (plain, config))
+    return Path("runs", "-".join(filter(None, [path.stem, config["preset"], after * (after != before)])))
+
+
 def _plan(settings: "Settings", topology: str) -> None:
-    from oddgrid.grpo.plan import plan
+    from oddgrid.train.plan import plan
 
     made = plan(settings, topology)
     terminal.show(made.table())

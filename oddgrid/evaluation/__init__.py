@@ -1,14 +1,14 @@
-"""One evaluation loop for every benchmark, agent and model."""
+"""One evaluation loop for every benchmark, agent and model, with the names that a benchmark is written in."""
 
 from oddgrid.evaluation.benchmark import Benchmark, BenchmarkEntry
 from oddgrid.evaluation.comparison import compare
-from oddgrid.evaluation.endpoint import EndpointModel
-from oddgrid.evaluation.episodes import Call, Episode, Outcome, Turn, replay, run_episodes, single_call
-from oddgrid.evaluation.jax_model import JaxModel
-from oddgrid.evaluation.models import Model, Reply, Request
-from oddgrid.evaluation.page import Card, Figure, Gallery, Mark, Picture, Section
 from oddgrid.evaluation.runner import evaluate, score_predictions
-from oddgrid.runtime.terminal import Table
+from oddgrid.io.terminal import Table
+from oddgrid.report.page import Card, Figure, Gallery, Mark, Picture, Section
+from oddgrid.rollout.endpoint import EndpointModel
+from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, replay, run_episodes, single_call
+from oddgrid.rollout.jax_model import JaxModel
+from oddgrid.rollout.models import Model, Reply, Request
 
 __all__ = [
     "Benchmark",

@@ -10,13 +10,13 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from oddgrid.evaluation.episodes import Episode, Outcome
-from oddgrid.evaluation.models import Model
-from oddgrid.evaluation.page import Section
-from oddgrid.runtime.errors import UserError, require
-from oddgrid.runtime.files import Json
-from oddgrid.runtime.paths import PathLike
-from oddgrid.runtime.terminal import Table
+from oddgrid.io.errors import UserError, require
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike
+from oddgrid.io.terminal import Table
+from oddgrid.report.page import Section
+from oddgrid.rollout.episodes import Episode, Outcome
+from oddgrid.rollout.models import Model
 
 Item = TypeVar("Item")
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oddgrid.evaluation.runner import FORMAT_VERSION
-from oddgrid.evaluation.statistics import Estimate, mean, mean_of_means
-from oddgrid.runtime import files
-from oddgrid.runtime.errors import require, unknown
-from oddgrid.runtime.files import Json
-from oddgrid.runtime.journal import read_journal
-from oddgrid.runtime.paths import PathLike
-from oddgrid.runtime.terminal import Table
+from oddgrid.io import files
+from oddgrid.io.errors import require, unknown
+from oddgrid.io.files import Json
+from oddgrid.io.journal import read_journal
+from oddgrid.io.paths import PathLike
+from oddgrid.io.terminal import Table
+from oddgrid.report.statistics import Estimate, mean, mean_of_means
 
 _COLUMNS = (
     "group",

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from etils import epath
 
+from oddgrid.distributed import hosts
 from oddgrid.evaluation.benchmark import Benchmark
-from oddgrid.evaluation.episodes import Outcome, run_episodes, stored_trace
-from oddgrid.evaluation.models import Model
-from oddgrid.evaluation.page import write_page
-from oddgrid.runtime import files, hosts, terminal
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json
-from oddgrid.runtime.journal import Journal, read_journal
-from oddgrid.runtime.paths import PathLike, digest
-from oddgrid.runtime.threads import in_groups
+from oddgrid.io import files, terminal
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
+from oddgrid.io.journal import Journal, read_journal
+from oddgrid.io.paths import PathLike, digest
+from oddgrid.io.threads import in_groups
+from oddgrid.report.page import write_page
+from oddgrid.rollout.episodes import Outcome, run_episodes, stored_trace
+from oddgrid.rollout.models import Model
 
 FORMAT_VERSION = 1
 NO_PREDICTION = "no prediction"

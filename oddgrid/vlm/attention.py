@@ -1,4 +1,4 @@
-"""Attention within a sequence, and from many replies to the one prompt that they share."""
+"""Attention within a sequence, and from replies, or a tree of them, to the one prompt that they share."""
 
 import functools
 from typing import Any
@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from oddgrid.vlm.flash import Pattern, flash_attention
+from oddgrid.vlm.flash import flash_attention
+from oddgrid.vlm.layers import float32_product
+from oddgrid.vlm.trees import sees
 
 # Finite, so that a row of padding, which may see nothing, gives no NaN.
 _HIDDEN = -1e30
 # Queries are attended this many at a time, which keeps memory linear in the sequence's length.
 _QUERY_BLOCK = 1024
+_NODE_BLOCK = 256  # Likewise for the nodes of a tree.
 # With more scores than this per head, a CPU is several times faster on one head at a time: they stay in cache.
 _CACHED_SCORES = 256 * 256
 
@@ -27,7 +30,7 @@ def self_attention(
     kernel: str = "plain",
 ) -> Float[Array, "batch length heads width"]:
     """Grouped-query attention. With `segments`, a position sees only those of its own segment."""
-    if (out := flash_attention(q, k, v, Pattern(causal), segments, kernel)) is not None:
+    if (out := flash_attention(q, k, v, causal, segments, kernel)) is not None:
         return out
     batch, length, key_heads, width = k.shape
     # One row per key head of each sequence, with the queries of its group end to end.
@@ -54,7 +57,7 @@ def _one_head(
     causal: bool,
 ) -> Float[Array, "queries width"]:
     def attend(queries: Array, places: Array) -> Array:
-        scores = jnp.einsum("qd,kd->qk", queries, k, preferred_element_type=jnp.float32)
+        scores = float32_product("qd,kd->qk", queries, k)
         if causal:
             scores = jnp.where(places[:, None] >= jnp.arange(len(k)), scores, _HIDDEN)
         if segments is not None:
@@ -63,9 +66,7 @@ def _one_head(
 
     if len(q) <= _QUERY_BLOCK:
         return attend(q, jnp.arange(len(q)) % len(k))
-    count = -(-len(q) // _QUERY_BLOCK)
-    blocks = jnp.minimum(jnp.arange(count * -(-len(q) // count)), len(q) - 1).reshape(count, -1)
-    out = jax.lax.map(jax.checkpoint(lambda rows: attend(q[rows], rows % len(k))), blocks)
+    out = jax.lax.map(jax.checkpoint(lambda rows: attend(q[rows], rows % len(k))), _blocks(len(q), _QUERY_BLOCK))
     return out.reshape(-1, v.shape[1])[: len(q)]
 
 
@@ -84,18 +85,18 @@ def reply_attention(
     prompt_kv: PromptKV,
     prompt_visible: Bool[Array, "prompts length"],
     reply_kv: tuple[Float[Array, "prompts replies tokens key_heads width"], ...],
-    reply_visible: Bool[Array, "new tokens"],
+    reply_visible: Bool[Array, "#prompts new tokens"],
 ) -> Float[Array, "prompts replies new heads width"]:
     """Each reply sees its own tokens and its prompt, whose keys and values are not copied per reply."""
     (prompt_k, prompt_v), (reply_k, reply_v) = prompt_kv, reply_kv
     key_heads, width, length = prompt_k.shape[1:]
     grouped = q.reshape(*q.shape[:3], key_heads, -1, width) * width**-0.5
-    to_prompt = jnp.einsum("prqhgd,phdk->phrgqk", grouped, prompt_k, preferred_element_type=jnp.float32)
-    to_reply = jnp.einsum("prqhgd,prkhd->phrgqk", grouped, reply_k, preferred_element_type=jnp.float32)
+    to_prompt = float32_product("prqhgd,phdk->phrgqk", grouped, prompt_k)
+    to_reply = float32_product("prqhgd,prkhd->phrgqk", grouped, reply_k)
     scores = jnp.concatenate(
         [
             jnp.where(prompt_visible[:, None, None, None, None], to_prompt, _HIDDEN),
-            jnp.where(reply_visible, to_reply, _HIDDEN),
+            jnp.where(reply_visible[:, None, None, None], to_reply, _HIDDEN),
         ],
         axis=-1,
     )
@@ -105,23 +106,33 @@ def reply_attention(
     return out.reshape(q.shape)
 
 
-def shared_prompt_attention(
+def tree_attention(
     q: Float[Array, "prompts row heads width"],
     k: Float[Array, "prompts row key_heads width"],
     v: Float[Array, "prompts row key_heads width"],
     prompt_visible: Bool[Array, "prompts length"],
-    tokens: int,
+    ends: Int[Array, "prompts nodes"],
     kernel: str = "plain",
 ) -> Float[Array, "prompts row heads width"]:
-    """Causal attention over rows that each hold a padded prompt, and then its replies of `tokens` tokens."""
-    count, length = prompt_visible.shape
-    real = jnp.pad(prompt_visible, ((0, 0), (0, q.shape[1] - length)), constant_values=True).astype(jnp.int32)
-    if (out := flash_attention(q, k, v, Pattern(causal=True, prompt=length, reply=tokens), real, kernel)) is not None:
-        return out
-    prompt_q, prompt_k, prompt_v = (x[:, :length] for x in (q, k, v))
-    own_q, own_k, own_v = (x[:, length:].reshape(count, -1, tokens, *x.shape[2:]) for x in (q, k, v))
-    within = self_attention(prompt_q, prompt_k, prompt_v, causal=True)
-    after = reply_attention(
-        own_q, as_prompt_kv(prompt_k, prompt_v), prompt_visible, (own_k, own_v), jnp.tri(tokens, dtype=bool)
-    )
-    return jnp.concatenate([within, after.reshape(count, -1, *q.shape[2:])], axis=1)
+    """Over rows that each hold a padded prompt and then its `TokenTree`. This is how a branch sees its ancestors.
+
+    The prompt is plainly causal, so it takes the flash kernel and no mask grows with its square.
+    """
+    length, nodes = prompt_visible.shape[1], ends.shape[1]
+    within = self_attention(q[:, :length], k[:, :length], v[:, :length], causal=True, kernel=kernel)
+    prompt_kv, tree_kv = as_prompt_kv(k[:, :length], v[:, :length]), (k[:, None, length:], v[:, None, length:])
+
+    def attend(queries: Float[Array, "prompts some heads width"], own: Int[Array, " some"]) -> Array:
+        visible = jax.vmap(sees, (0, None), 1)(own, ends)
+        return reply_attention(queries[:, None], prompt_kv, prompt_visible, tree_kv, visible)[:, 0]
+
+    if nodes <= _NODE_BLOCK:
+        return jnp.concatenate([within, attend(q[:, length:], jnp.arange(nodes))], axis=1)
+    blocks = jax.lax.map(jax.checkpoint(lambda own: attend(q[:, length + own], own)), _blocks(nodes, _NODE_BLOCK))
+    return jnp.concatenate([within, blocks.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, :nodes]], axis=1)
+
+
+def _blocks(count: int, most: int) -> Int[Array, "blocks size"]:
+    """The numbers below `count` in equal rows of at most `most`. The last number fills the last row."""
+    blocks = -(-count // most)
+    return jnp.minimum(jnp.arange(blocks * -(-count // blocks)), count - 1).reshape(blocks, -1)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PARTS = ("encoder", "connector", "decoder")  # The first two make the vision tower.
+
 
 @dataclass(frozen=True)
 class DecoderConfig:
@@ -33,15 +35,18 @@ class VisionConfig:
     deepstack: tuple[int, ...] = ()  # Blocks whose output also joins the decoder's first layers.
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    tile: int = 0  # Pixels per side of every tile, where the processor makes them all alike.
 
 
 @dataclass(frozen=True)
 class Lora:
-    """Low-rank adapters on the matrices of the decoder's layers, and of the tower's if `vision`."""
+    """Low-rank adapters on the matrices of the parts that are named. `vision` is the vision encoder."""
 
     rank: int
     alpha: float
     vision: bool = False
+    connector: bool = False
+    decoder: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,3 +67,7 @@ class ModelConfig:
     stop_tokens: tuple[int, ...] = ()
     lora: Lora | None = None
     compute: Compute = Compute()
+
+    def adapters(self, part: str) -> Lora | None:
+        """Those of one of `PARTS`, if it has any."""
+        return self.lora if self.lora and getattr(self.lora, "vision" if part == "encoder" else part) else None

@@ -10,7 +10,18 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from oddgrid.vlm.config import DecoderConfig, Lora, ModelConfig
-from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, cast, kept, rotate, rotation, scan_layers, weight
+from oddgrid.vlm.layers import (
+    Linear,
+    RMSNorm,
+    Rotation,
+    cast,
+    float32_product,
+    kept,
+    rotate,
+    rotation,
+    scan_layers,
+    weight,
+)
 
 # (q, k, v, cache, layer index) -> (attended values, cache). Prefill, decoding and scoring differ only in this.
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
@@ -51,7 +62,7 @@ class Decoder(nnx.Module):
         decoder = config.decoder
         self.config = config
         self.embedding = weight(decoder.vocabulary, decoder.width)
-        self.layers = DecoderLayers(decoder, config.lora)
+        self.layers = DecoderLayers(decoder, config.adapters("decoder"))
         self.norm = RMSNorm(decoder.width, decoder.norm_epsilon)
         self.head = None if decoder.tied else weight(decoder.vocabulary, decoder.width)
 
@@ -85,7 +96,7 @@ class Decoder(nnx.Module):
     @jax.named_scope("logits")
     def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
         head = cast(self.embedding if self.head is None else self.head, x)
-        return jnp.einsum("...d,vd->...v", self.norm(x), head, preferred_element_type=jnp.float32)
+        return float32_product("...d,vd->...v", self.norm(x), head)
 
 
 def _rope_angles(positions: Int[Array, "batch length 3"], config: DecoderConfig) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from PIL import Image
 
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
 from oddgrid.vlm.config import DecoderConfig, ModelConfig
 from oddgrid.vlm.prompts import Patches
 
@@ -23,6 +23,7 @@ class ImageOptions:
     min_pixels: int | None = None  # Qwen3-VL
     max_pixels: int | None = None  # Qwen3-VL
     split_images: bool | None = None  # SmolVLM
+    image_side: int | None = None  # SmolVLM: of a tile, in pixels.
 
 
 class ImageRules(Protocol):
@@ -31,6 +32,10 @@ class ImageRules(Protocol):
     @property
     def placeholder(self) -> str:
         """What the chat template writes for an image."""
+
+    @property
+    def tile(self) -> int:
+        """The side of every tile, or 0 if their sizes vary."""
 
     def layout(self, size: Size) -> tuple[str, list[Size]]:
         """The text that stands for an image of this size, with one placeholder per tile; the tiles' sizes."""
@@ -41,11 +46,20 @@ class ImageRules(Protocol):
         """A count of image tokens, rounded up to one of the few that are worth a compilation."""
 
     def settings(self) -> Json:
-        """The entries of `preprocessor_config.json` that `ImageOptions` can change."""
+        """What `ImageOptions` can change, as an evaluation folder records it."""
+
+    def exported(self) -> tuple[Json, Json]:
+        """The entries of `preprocessor_config.json` and `processor_config.json` that make transformers do likewise."""
 
 
 class Tower(Protocol):
-    def __call__(self, patches: Patches) -> Float[Array, "prompts levels image_tokens width"]: ...
+    """The vision encoder and the connector."""
+
+    def encode(self, patches: Patches) -> Float[Array, "prompts levels image_tokens joined"]: ...
+
+    def connect(
+        self, encoded: Float[Array, "prompts levels image_tokens joined"]
+    ) -> Float[Array, "prompts levels image_tokens width"]: ...
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,13 @@ class Family:
     tower: Callable[[ModelConfig], Tower]
     # Our modules and bare weights -> Hugging Face's. `{}` is the index in a stack; a tuple is concatenated.
     names: Mapping[str, str | tuple[str, ...]]
+    connector: tuple[str, ...]  # How the names of the connector's weights start.
+    has_frames: bool  # Whether the stored patch kernel has an axis of frames.
+    # Of a prompt's image tokens: the patches that each patch attends to, and the connector's multiply-adds a token.
+    vision_work: Callable[[ModelConfig, int], tuple[int, int]]
+    # The fewest and the most tokens that one image can take, given room for so many.
+    image_tokens: Callable[[ModelConfig, ImageOptions, int], tuple[int, int]]
+    cpu_max_tokens: int | None = None  # The commands' default cap on replies on a CPU, for models that ramble.
 
 
 def read_decoder(text: Json, *, tied: bool, default_rope_base: float, **differences: Any) -> DecoderConfig:

@@ -1,14 +1,11 @@
 """Flash attention: splash on TPU and cuDNN on GPU. Neither ever holds a sequence's scores."""
 
-import functools
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 KERNELS = ("plain", "splash", "cudnn", "interpret")
 
@@ -21,27 +18,11 @@ def kernel_for(platform: str) -> str:
     return {"tpu": "splash", "gpu": "cudnn"}.get(platform, "plain")
 
 
-@dataclass(frozen=True)
-class Pattern:
-    """Who sees whom, segments aside."""
-
-    causal: bool = False
-    prompt: int = 0  # With `reply`: this many positions come first, and are seen by every reply...
-    reply: int = 0  # ...and the rest are replies of this length, which do not see each other.
-
-    def visible(self, length: int) -> Bool[np.ndarray, "length length"]:
-        visible = np.tri(length, dtype=bool) if self.causal else np.ones((length, length), bool)
-        if self.reply:
-            owner = (np.arange(length) - self.prompt) // self.reply
-            visible &= (owner < 0) | (owner == owner[:, None])
-        return visible
-
-
 def flash_attention(
     q: Float[Array, "batch length heads width"],
     k: Float[Array, "batch length key_heads width"],
     v: Float[Array, "batch length key_heads width"],
-    pattern: Pattern,
+    causal: bool,
     segments: Int[Array, "batch length"] | None,
     kernel: str,
 ) -> Float[Array, "batch length heads width"] | None:
@@ -52,26 +33,24 @@ def flash_attention(
     block = next((size for size in _BLOCKS if -length % size <= _MOST_PADDING * length), _BLOCKS[-1])
     extra = -length % (_BLOCKS[-1] if kernel == "cudnn" else block)
     q, k, v = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))) for x in (q, k, v))
-    if segments is None and not pattern.causal:  # A causal pattern hides the padding by itself.
+    if segments is None and not causal:  # Causal attention hides the padding by itself.
         segments = jnp.zeros((batch, length), jnp.int32)
     if segments is not None:
         segments = jnp.pad(segments, ((0, 0), (0, extra)), constant_values=-1)
     if kernel == "cudnn":
-        out = _cudnn(q, k, v, pattern, segments)
+        out = _cudnn(q, k, v, causal, segments)
     else:
-        out = _splash(q, k, v, pattern, segments, block, interpret=kernel == "interpret")
+        out = _splash(q, k, v, causal, segments, block, interpret=kernel == "interpret")
     return None if out is None else out[:, :length]
 
 
 def _splash(
-    q: Array, k: Array, v: Array, pattern: Pattern, segments: Array | None, block: int, *, interpret: bool
+    q: Array, k: Array, v: Array, causal: bool, segments: Array | None, block: int, *, interpret: bool
 ) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, width = q.shape
-    mask: Any = splash.CausalMask((length, length)) if pattern.causal else splash.FullMask((length, length))
-    if pattern.reply:
-        mask = _stored_mask(pattern, length)
+    mask: Any = splash.CausalMask((length, length)) if causal else splash.FullMask((length, length))
     sizes = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     blocks: dict[str, Any] = {f"block_{size}": block for size in sizes}
     attend = splash.make_splash_mha_single_device(
@@ -81,20 +60,11 @@ def _splash(
     return jax.vmap(attend)(*(x.swapaxes(1, 2) for x in (q * width**-0.5, k, v)), ids).swapaxes(1, 2)
 
 
-@functools.lru_cache(maxsize=8)
-def _stored_mask(pattern: Pattern, length: int) -> Any:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-    return splash.NumpyMask(pattern.visible(length))
-
-
-def _cudnn(q: Array, k: Array, v: Array, pattern: Pattern, segments: Array | None) -> Array | None:
+def _cudnn(q: Array, k: Array, v: Array, causal: bool, segments: Array | None) -> Array | None:
     mask = None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None]
-    if mask is not None and pattern.reply:
-        mask &= pattern.visible(q.shape[1])
 
     def attend(q: Array, k: Array, v: Array) -> Array:
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=pattern.causal, implementation="cudnn")
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="cudnn")
 
     try:
         # Its backward pass has limits of its own, which would otherwise show only once it is too late to fall back.

@@ -2,35 +2,28 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.model import FAMILIES
+from oddgrid.vlm.prompts import Bucket
 
 
 class Flops(NamedTuple):
-    tower: float
+    encoder: float
+    connector: float
     decoder: float
 
 
-def forward_flops(config: ModelConfig, image_tokens: int, prompt_tokens: int, reply_lengths: np.ndarray) -> Flops:
-    """For one prompt, computed once, and its replies."""
-    return Flops(_tower(config, image_tokens), _decoder(config, prompt_tokens, np.asarray(reply_lengths, float)))
-
-
-def _tower(config: ModelConfig, image_tokens: int) -> float:
-    vision, out = config.vision, config.decoder.width
-    patches, joined = image_tokens * vision.merge**2, vision.width * vision.merge**2
-    if config.family == "idefics3":  # Tiles attend within themselves, and one matrix joins the patches.
-        seen, merging = vision.position_side**2, joined * out
-    else:
-        seen, merging = patches, (1 + len(vision.deepstack)) * joined * (joined + out)
-    block = vision.width * (4 * vision.width + 2 * vision.mlp_width + 2 * seen)
-    return 2.0 * (patches * (3 * vision.patch**2 * vision.width + vision.layers * block) + image_tokens * merging)
-
-
-def _decoder(config: ModelConfig, prompt: int, replies: np.ndarray) -> float:
-    decoder = config.decoder
+def forward_flops(config: ModelConfig, size: Bucket, nodes: int, depth: float) -> Flops:
+    """For one prompt and the nodes of its tree, whose mean depth is given."""
+    vision, decoder = config.vision, config.decoder
+    attended, connecting = FAMILIES[config.family].vision_work(config, size.image_tokens)
+    block = vision.width * (4 * vision.width + 2 * vision.mlp_width + 2 * attended)
+    per_patch = 3 * vision.patch**2 * vision.width + vision.layers * block
     matrices = decoder.width * (2 * decoder.head_width * (decoder.heads + decoder.key_heads) + 3 * decoder.mlp_width)
-    pairs = prompt**2 / 2 + np.sum(replies * (prompt + replies / 2))
-    layer = (prompt + replies.sum()) * matrices + 2 * pairs * decoder.heads * decoder.head_width
-    return float(2 * (decoder.layers * layer + replies.sum() * decoder.width * decoder.vocabulary))
+    pairs = size.tokens**2 / 2 + nodes * (size.tokens + depth)
+    layer = (size.tokens + nodes) * matrices + 2 * pairs * decoder.heads * decoder.head_width
+    return Flops(
+        encoder=2.0 * size.image_tokens * vision.merge**2 * per_patch,
+        connector=2.0 * size.image_tokens * connecting,
+        decoder=2.0 * (decoder.layers * layer + nodes * decoder.width * decoder.vocabulary),
+    )

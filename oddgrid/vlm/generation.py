@@ -1,7 +1,6 @@
 """Batched decoding with a KV cache, in which the replies to one prompt share its keys and values."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from oddgrid.runtime.sharding import any_in_lockstep
+from oddgrid.distributed.sharding import any_in_lockstep
 from oddgrid.vlm.attention import as_prompt_kv, reply_attention, self_attention
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
@@ -37,10 +36,6 @@ class Prefix:
     last_token: Int[Array, " prompts"]
     last_position: Int[Array, " prompts"]
 
-    @classmethod
-    def concatenate(cls, parts: Sequence["Prefix"]) -> "Prefix":
-        return jax.tree.map(lambda *own: jnp.concatenate(own, axis=int(own[0].ndim > 1)), *parts)
-
 
 class _Loop(NamedTuple):
     step: Int[Array, ""]
@@ -67,7 +62,7 @@ def generate(
 
 @jax.named_scope("prefill")
 def prefill(model: VLM, prompts: PromptBatch, length: int = 0) -> Prefix:
-    """Reads the prompts. Prefixes of one `length` can be decoded together, whatever their prompts' buckets."""
+    """Reads the prompts. Prefixes of one `length` share one decoding program, whatever their prompts' buckets."""
 
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
         cache = tuple(
@@ -130,7 +125,7 @@ def _empty_cache(model: VLM, *shape: int) -> Cache:
 def _next_state(model: VLM, prefix: Prefix, loop: _Loop) -> tuple[Array, Cache]:
     """One token of every reply. A prompt's replies lie along the decoder's sequence axis."""
     prompt_visible = jnp.arange(prefix.cache[0].shape[-1]) < prefix.lengths[:, None]
-    reply_visible = jnp.arange(loop.cache[0].shape[3])[None] <= loop.step
+    reply_visible = jnp.arange(loop.cache[0].shape[3])[None, None] <= loop.step
 
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
         cache = tuple(

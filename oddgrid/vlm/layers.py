@@ -6,6 +6,7 @@ Weights are cast to their input's dtype where they are used, which is what keeps
 bfloat16 compute.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -33,6 +34,17 @@ def cast(param: nnx.Param, like: Array) -> Array:
 def kept(x: Array) -> Array:
     """Marks a result that is costly to make again. Cheap ones are never kept for the backward pass."""
     return checkpoint_name(x, "kept")
+
+
+def float32_product(subscripts: str, a: Array, b: Array) -> Array:
+    """`einsum` with a float32 result, whatever the operands' dtype."""
+    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
+    if a.dtype == jnp.float32:
+        return product(a, b)
+    # XLA has no mixed product for a CPU without bfloat16 instructions. Widening first gives the same values.
+    return jax.lax.platform_dependent(
+        a, b, cpu=lambda a, b: product(a.astype(jnp.float32), b.astype(jnp.float32)), default=product
+    )
 
 
 class Linear(nnx.Module):

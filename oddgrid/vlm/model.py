@@ -11,13 +11,20 @@ from jaxtyping import Array, Float
 
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.decoder import Decoder
-from oddgrid.vlm.prompts import Features, PromptBatch
+from oddgrid.vlm.prompts import Encoded, Features, Patches, PromptBatch
 from oddgrid.vlm.qwen3_vl import QWEN3_VL
 from oddgrid.vlm.smolvlm import SMOLVLM
 
 FAMILIES = {"qwen3_vl": QWEN3_VL, "idefics3": SMOLVLM}  # By `model_type` in config.json.
 
 Weights = dict[str, Any]  # Arrays by dotted path, such as "decoder.layers.q.kernel".
+
+
+def part_of(name: str, config: ModelConfig) -> str:
+    """Which of `PARTS` a weight belongs to."""
+    if name.startswith(FAMILIES[config.family].connector):
+        return "connector"
+    return "encoder" if name.startswith("tower.") else "decoder"
 
 
 class VLM(nnx.Module):
@@ -42,22 +49,25 @@ class VLM(nnx.Module):
         return {name: param.get_value() for name, param in self._params().items()}
 
     @jax.named_scope("tower")
+    def encode_images(self, images: Patches | Encoded | Features) -> Features:
+        """Runs what is left of the vision tower: the frozen part of it may have run already."""
+        if isinstance(images, Patches):
+            if not images.pixels.shape[1]:
+                return Features(
+                    jnp.zeros((len(images.pixels), 1, 1, self.config.decoder.width), self.config.compute.dtype)
+                )
+            images = Encoded(self.tower.encode(images))
+        return Features(self.tower.connect(images.levels)) if isinstance(images, Encoded) else images
+
     def see(self, prompts: PromptBatch) -> PromptBatch:
-        """Runs the vision tower, unless that has been done: a frozen tower runs once for all passes."""
-        if isinstance(prompts.images, Features):
-            return prompts
-        if prompts.images.pixels.shape[1]:
-            levels = self.tower(prompts.images)
-        else:
-            levels = jnp.zeros((len(prompts.tokens), 1, 1, self.config.decoder.width), self.config.compute.dtype)
-        return dataclasses.replace(prompts, images=Features(levels))
+        """The prompts with their images encoded, for several passes to share."""
+        return dataclasses.replace(prompts, images=self.encode_images(prompts.images))
 
     def embed(
         self, prompts: PromptBatch
     ) -> tuple[Float[Array, "prompts length width"], Float[Array, "levels prompts length width"]]:
         """The decoder's input and its DeepStack levels. Features go in by position, never by token value."""
-        features = self.see(prompts).images
-        assert isinstance(features, Features)
+        features = self.encode_images(prompts.images)
         is_image = prompts.slots[..., None] >= 0
         levels = jax.vmap(lambda own, slots: own[:, slots], out_axes=1)(features.levels, prompts.slots)
         return jnp.where(is_image, levels[0], self.decoder.embed(prompts.tokens)), jnp.where(is_image, levels[1:], 0)

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from oddgrid.runtime import hub, store
-from oddgrid.runtime.errors import UserError, first_line, require
-from oddgrid.runtime.files import Json, describe_contents, read_object, read_text, staged_folder, write_json
-from oddgrid.runtime.paths import PathLike, digest
+from oddgrid.io import hub, store
+from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.files import Json, describe_contents, read_object, read_text, staged_folder, write_json
+from oddgrid.io.paths import PathLike, digest
 from oddgrid.vlm.config import Compute, ModelConfig
 from oddgrid.vlm.family import ImageOptions
 from oddgrid.vlm.lora import merge_lora
@@ -64,17 +64,23 @@ class Pretrained:
             for source in [*small, *weight_files(self.folder)]:
                 shutil.copyfile(source, partial / source.name)
 
+    def exported_files(self) -> list[str]:
+        """The names of the files that an export has beside its weights."""
+        small = [path.name for pattern in _SMALL_FILES for path in self.folder.glob(pattern)]
+        return sorted(name for name in small if not name.endswith(".index.json"))
+
     def _write(self, model: VLM, partial: Path) -> None:
-        for pattern in _SMALL_FILES:
-            for source in self.folder.glob(pattern):
-                if not source.name.endswith(".index.json"):
-                    shutil.copyfile(source, partial / source.name)
+        for name in self.exported_files():
+            shutil.copyfile(self.folder / name, partial / name)
         write_json(partial / "config.json", _as_float32(read_object(self.folder / "config.json")))
         stored = {key: value for key, value in _image_settings(self.folder).items() if "_pixels" not in key}
-        images = stored | self.processor.image_rules.settings()
+        for_images, for_processor = self.processor.image_rules.exported()
+        images, joint = stored | for_images, _optional(partial / "processor_config.json") | for_processor
         write_json(partial / "preprocessor_config.json", images)
-        if "image_processor" in (joint := _optional(partial / "processor_config.json")):
-            write_json(partial / "processor_config.json", joint | {"image_processor": images})
+        if "image_processor" in joint:
+            joint["image_processor"] = images
+        if joint:
+            write_json(partial / "processor_config.json", joint)
         write_weights(partial, self.config, merge_lora(model.config, model.weights()))
 
 
@@ -87,13 +93,13 @@ def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute:
     image_settings, tokenizer = _image_settings(folder), _tokenizer(folder)
     with _naming(name):
         mean, std = tuple(image_settings["image_mean"]), tuple(image_settings["image_std"])
+        rules = FAMILIES[config.family].image_rules(image_settings, config, images or ImageOptions())
         config = dataclasses.replace(
             config,
-            vision=dataclasses.replace(config.vision, mean=mean, std=std),
+            vision=dataclasses.replace(config.vision, mean=mean, std=std, tile=rules.tile),
             stop_tokens=_stop_tokens(folder, tokenizer),
             compute=compute or Compute(),
         )
-        rules = FAMILIES[config.family].image_rules(image_settings, config, images or ImageOptions())
     return Pretrained(folder, config, Processor(tokenizer, _chat_template(folder, tokenizer), rules, config))
 
 

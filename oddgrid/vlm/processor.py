@@ -1,4 +1,4 @@
-"""Text and images to tokens and tiles, and tokens back to text."""
+"""Conversations and images to tokens and tiles, and tokens back to text."""
 
 import functools
 import re
@@ -6,17 +6,23 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
 import numpy as np
 from PIL import Image
 
-from oddgrid.runtime.images import to_rgb
+from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.images import to_rgb
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.family import ImageRules, Size
+from oddgrid.vlm.messages import Conversation, Message, as_messages
 from oddgrid.vlm.prompts import Bucket, Prompt
+
+# Stands for a reply while the template is rendered. No text holds it, since `_defuse` replaces lone surrogates.
+_REPLY = "\ud800"
 
 
 class Processor:
-    """Builds one user turn: the images, then the text. Safe to call from several threads."""
+    """Applies a model's chat template, tokenizer and image rules. Safe to call from several threads."""
 
     def __init__(self, tokenizer: Any, chat_template: str, image_rules: ImageRules, config: ModelConfig) -> None:
         self.image_rules = image_rules
@@ -26,56 +32,91 @@ class Processor:
         self._lock = threading.Lock()
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, [image_rules.placeholder, *special])))
-        # Benchmarks repeat a few prompts many times, and rendering the template is the slow part.
-        self._tokens = functools.lru_cache(maxsize=4096)(self._tokenize_turn)
+        # Benchmarks repeat a few prompts and replies many times, and rendering the template is the slow part.
+        self._prompt_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_conversation)
+        self._reply_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_reply)
 
-    def measure(self, text: str, image_sizes: Sequence[Size]) -> Bucket:
+    def measure(self, text: Conversation, image_sizes: Sequence[Size]) -> Bucket:
         """The size of the prompt that `encode` would make, without reading a pixel."""
         return self._expand(text, image_sizes)[1]
 
-    def encode(self, text: str, images: Sequence[Image.Image] = ()) -> Prompt:
+    def encode(self, text: Conversation, images: Sequence[Image.Image] = ()) -> Prompt:
+        """The prompt for the assistant's next message."""
         tokens, size = self._expand(text, [image.size for image in images])
         return Prompt(tokens, tuple(tile for image in images for tile in self.image_rules.tiles(to_rgb(image))), size)
 
     def encode_reply(self, text: str) -> np.ndarray:
         """The tokens that the model would generate to give this reply, the stop token included."""
-        question = _turn("user", "?")
-        whole = self._render([question, _turn("assistant", self._defuse(text))], open_reply=False)
-        tokens = self._tokenize(whole.removeprefix(self._render([question], open_reply=True)))
-        return tokens[: np.isin(tokens, self._config.stop_tokens).argmax() + 1]
+        return self._reply_tokens(text).copy()
 
     def decode(self, tokens: np.ndarray) -> str:
         with self._lock:
             return self._tokenizer.backend_tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
 
-    def _expand(self, text: str, image_sizes: Sequence[Size]) -> tuple[np.ndarray, Bucket]:
+    def _expand(self, conversation: Conversation, image_sizes: Sequence[Size]) -> tuple[np.ndarray, Bucket]:
         layouts = [self.image_rules.layout(size) for size in image_sizes]
-        tokens = self._tokens(text, tuple(markup for markup, _ in layouts))
+        tokens = self._prompt_tokens(as_messages(conversation, len(layouts)), tuple(markup for markup, _ in layouts))
         token_area = (self._config.vision.patch * self._config.vision.merge) ** 2
         per_tile = [width * height // token_area for _, tiles in layouts for width, height in tiles]
         repeats = np.ones(len(tokens), int)
         repeats[tokens == self._config.placeholders[0]] = per_tile
         return np.repeat(tokens, repeats), Bucket(sum(per_tile), int(repeats.sum()))
 
-    def _tokenize_turn(self, text: str, image_markups: tuple[str, ...]) -> np.ndarray:
-        rendered = self._render([_turn("user", self._defuse(text), len(image_markups))], open_reply=True)
-        pieces = rendered.split(self.image_rules.placeholder)
-        return self._tokenize("".join(a + b for a, b in zip(pieces, [*image_markups, ""], strict=True)))
+    def _tokenize_conversation(self, messages: tuple[Message, ...], image_markups: tuple[str, ...]) -> np.ndarray:
+        """After a sampled reply it is the earlier prompt, that reply's own tokens, and what the template adds."""
+        sampled = max((index for index, message in enumerate(messages) if message.tokens), default=None)
+        text = self._render(messages, stand_in=sampled).rpartition(_REPLY)[2]
+        pieces = text.split(self.image_rules.placeholder)
+        earlier = len(image_markups) - (len(pieces) - 1)
+        require(earlier == 0 or sampled is not None, "The model's chat template leaves out an image of a message.")
+        tokens = self._tokenize("".join(a + b for a, b in zip(pieces, [*image_markups[earlier:], ""], strict=True)))
+        if sampled is None:
+            return tokens
+        reply = np.array(messages[sampled].tokens, np.int32)
+        closed = reply[-1] in self._config.stop_tokens and reply[-1] in tokens[:1]
+        before = self._prompt_tokens(messages[:sampled], image_markups[:earlier])
+        return np.concatenate([before, reply, tokens[1:] if closed else tokens])
+
+    def _tokenize_reply(self, text: str) -> np.ndarray:
+        question = Message("user", "?")
+        whole = self._render([question, Message("assistant", "")], stand_in=1, open_reply=False)
+        opening, _, closing = whole.removeprefix(self._render([question])).partition(_REPLY)
+        said = opening + self._defuse(text)
+        tokens = self._tokenize(said + closing)
+        if (stops := np.flatnonzero(np.isin(tokens, self._config.stop_tokens))).size:
+            return tokens[: stops[0] + 1]
+        # The template ends a turn with something that would not stop generation.
+        return np.concatenate([self._tokenize(said), np.array(self._config.stop_tokens[:1], np.int32)])
 
     def _defuse(self, text: str) -> str:
         """Keeps text that spells a control token as text, by a zero-width space inside it."""
         text = text.encode(errors="replace").decode()
         return self._special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
-    def _render(self, messages: list[dict[str, Any]], *, open_reply: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, chat_template=self._template, tokenize=False, add_generation_prompt=open_reply
-        )
+    def _render(self, messages: Sequence[Message], *, stand_in: int | None = None, open_reply: bool = True) -> str:
+        """The message at `stand_in` is rendered as `_REPLY`."""
+
+        def content(message: Message) -> list[dict[str, str]]:
+            parts: list[dict[str, str]] = []
+            for part in message.parts:
+                if not isinstance(part, str):
+                    parts.append({"type": "image"})
+                else:  # Neighbouring texts are joined first, or they could spell a control token between them.
+                    before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
+                    parts.append({"type": "text", "text": self._defuse(before + part)})
+            return parts
+
+        turns = [
+            {"role": one.role, "content": [{"type": "text", "text": _REPLY}] if index == stand_in else content(one)}
+            for index, one in enumerate(messages)
+        ]
+        try:
+            return self._tokenizer.apply_chat_template(
+                turns, chat_template=self._template, tokenize=False, add_generation_prompt=open_reply
+            )
+        except jinja2.TemplateError as error:
+            raise UserError(f"The model's chat template refuses these messages ({first_line(error)}).") from error
 
     def _tokenize(self, text: str) -> np.ndarray:
         with self._lock:
             return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
-
-
-def _turn(role: str, text: str, images: int = 0) -> dict[str, Any]:
-    return {"role": role, "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}

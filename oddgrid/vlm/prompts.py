@@ -1,6 +1,8 @@
 """Prompts as arrays: one at a time on the host, and padded into batches for the device."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,11 +35,23 @@ def round_up(count: int, least: int) -> int:
     return -(-units // step) * step * least
 
 
+def bucket_for(size: Bucket, buckets: Sequence[Bucket], padded: Callable[[int], int]) -> Bucket:
+    """The first of `buckets` that holds the size, or else one of few others. `padded` rounds up image tokens."""
+    image_tokens = padded(size.image_tokens)
+    usual = Bucket(image_tokens, image_tokens + round_up(size.tokens - size.image_tokens, least=64))
+    return next((bucket for bucket in buckets if bucket.holds(size)), usual)
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: Int[np.ndarray, " tokens"]
     tiles: tuple[UInt8[np.ndarray, "height width 3"], ...]  # Resized images, or their pieces, in order.
     size: Bucket
+
+    @functools.cached_property
+    def tile_keys(self) -> tuple[bytes, ...]:
+        """Equal for equal tiles."""
+        return tuple(hashlib.sha256(str(tile.shape).encode() + tile.tobytes()).digest() for tile in self.tiles)
 
 
 @struct.dataclass
@@ -51,8 +65,15 @@ class Patches:
 
 
 @struct.dataclass
+class Encoded:
+    """The vision encoder's output, for the connector. The patches of one token lie side by side."""
+
+    levels: Float[Array, "prompts levels image_tokens joined"]
+
+
+@struct.dataclass
 class Features:
-    """The vision tower's output: level 0 replaces image tokens, and the others are DeepStack's."""
+    """The connector's output: level 0 replaces image tokens, and the others are DeepStack's."""
 
     levels: Float[Array, "prompts levels image_tokens width"]
 
@@ -70,7 +91,7 @@ class PromptBatch:
     lengths: Int[Array, " prompts"]
     last_token: Int[Array, " prompts"]
     last_position: Int[Array, " prompts"]
-    images: Patches | Features
+    images: Patches | Encoded | Features
 
 
 def token_positions(prompt: Prompt, config: ModelConfig) -> Int[np.ndarray, "tokens 3"]:
@@ -90,8 +111,13 @@ def token_positions(prompt: Prompt, config: ModelConfig) -> Int[np.ndarray, "tok
     return positions
 
 
-def collate(prompts: Sequence[Prompt], config: ModelConfig, bucket: Bucket | None = None) -> PromptBatch:
-    """Pads prompts to the bucket, by default the smallest that holds them."""
+def collate(
+    prompts: Sequence[Prompt],
+    config: ModelConfig,
+    bucket: Bucket | None = None,
+    images: Encoded | Features | None = None,
+) -> PromptBatch:
+    """Pads prompts to the bucket, by default the smallest that holds them. `images` stand in for their pixels."""
     needed = Bucket.around(prompt.size for prompt in prompts)
     bucket = bucket or needed
     if not bucket.holds(needed):
@@ -107,13 +133,13 @@ def collate(prompts: Sequence[Prompt], config: ModelConfig, bucket: Bucket | Non
     is_image = (tokens == config.placeholders[0]) & (np.arange(length) < lengths[:, None])
     slots = np.where(is_image, is_image.cumsum(axis=1) - 1, -1).astype(np.int32)
     last_token = np.array([prompt.tokens[-1] for prompt in prompts], np.int32)
-    patches = _collate_patches(prompts, config, bucket)
-    return PromptBatch(tokens, positions, slots, lengths, last_token, last_position, patches)  # type: ignore[arg-type]
+    shown = images or collate_patches([prompt.tiles for prompt in prompts], config, bucket.image_tokens)
+    return PromptBatch(tokens, positions, slots, lengths, last_token, last_position, shown)  # type: ignore[arg-type]
 
 
-def _collate_patches(prompts: Sequence[Prompt], config: ModelConfig, bucket: Bucket) -> Patches:
+def collate_patches(rows_of_tiles: Sequence[Sequence[np.ndarray]], config: ModelConfig, image_tokens: int) -> Patches:
     patch, merge = config.vision.patch, config.vision.merge
-    shape = (len(prompts), bucket.image_tokens * merge**2)
+    shape = (len(rows_of_tiles), image_tokens * merge**2)
     pixels = np.zeros((*shape, patch * patch * 3), np.uint8)
     cells, extents = np.zeros((*shape, 2), np.int32), np.ones((*shape, 2), np.int32)
     tiles = np.zeros(shape, np.int32)
@@ -122,9 +148,9 @@ def _collate_patches(prompts: Sequence[Prompt], config: ModelConfig, bucket: Buc
         blocks = grid.reshape(-1, merge, cell, grid.shape[1] // (merge * cell), merge, cell * grid.shape[2])
         return blocks.transpose(0, 3, 1, 4, 2, 5).reshape(-1, cell * cell * grid.shape[2])
 
-    for row, prompt in enumerate(prompts):
+    for row, own in enumerate(rows_of_tiles):
         start = 0
-        for number, tile in enumerate(prompt.tiles, 1):
+        for number, tile in enumerate(own, 1):
             rows, columns = tile.shape[0] // patch, tile.shape[1] // patch
             span = row, slice(start, start + rows * columns)
             pixels[span] = in_token_order(tile, patch)

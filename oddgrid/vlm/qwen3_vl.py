@@ -10,8 +10,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 from PIL import Image
 
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
 from oddgrid.vlm.config import ModelConfig, VisionConfig
 from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder, rope_settings
 from oddgrid.vlm.layers import LayerNorm, Linear, Stack, rotation, scan_layers, weight
@@ -28,10 +28,10 @@ class Merger(nnx.Module):
         vision = config.vision
         self.joined = vision.width * vision.merge**2
         self.norm = LayerNorm(self.joined if norm_joined else vision.width, vision.norm_epsilon, stack)
-        self.up = Linear(self.joined, self.joined, stack, bias=True)
-        self.down = Linear(self.joined, config.decoder.width, stack, bias=True)
+        self.up = Linear(self.joined, self.joined, stack, bias=True, lora=config.adapters("connector"))
+        self.down = Linear(self.joined, config.decoder.width, stack, bias=True, lora=config.adapters("connector"))
 
-    def __call__(self, x: Float[Array, "prompts patches width"]) -> Float[Array, "prompts tokens out"]:
+    def __call__(self, x: Float[Array, "prompts tokens joined"]) -> Float[Array, "prompts tokens out"]:
         x = self.norm(x.reshape(len(x), -1, self.norm.scale.shape[-1])).reshape(len(x), -1, self.joined)
         return self.down(jax.nn.gelu(self.up(x), approximate=False))
 
@@ -46,7 +46,7 @@ class QwenTower(nnx.Module):
         self.merger = Merger(config, norm_joined=False)
         self.deepstack = Merger(config, (len(vision.deepstack),), norm_joined=True) if vision.deepstack else None
 
-    def __call__(self, patches: Patches) -> Float[Array, "prompts levels image_tokens width"]:
+    def encode(self, patches: Patches) -> Float[Array, "prompts levels image_tokens joined"]:
         vision = self.config.vision
         x = self.patches(patches.pixels)
         x += self._learned_positions(patches).astype(x.dtype)
@@ -61,10 +61,15 @@ class QwenTower(nnx.Module):
 
         taps = jnp.zeros((len(tapped), *x.shape), x.dtype)
         x, taps = scan_layers(apply, (x, taps), self.layers, remat=self.config.compute.remat)
-        levels = self.merger(x)[:, None]
+        return jnp.stack([x, *taps], axis=1).reshape(len(x), 1 + len(taps), -1, self.merger.joined)
+
+    def connect(
+        self, encoded: Float[Array, "prompts levels image_tokens joined"]
+    ) -> Float[Array, "prompts levels image_tokens width"]:
+        levels = self.merger(encoded[:, 0])[:, None]
         if self.deepstack is None:
             return levels
-        return jnp.concatenate([levels, jax.vmap(Merger.__call__, out_axes=1)(self.deepstack, taps)], axis=1)
+        return jnp.concatenate([levels, jax.vmap(Merger.__call__, (0, 1), 1)(self.deepstack, encoded[:, 1:])], axis=1)
 
     def _learned_positions(self, patches: Patches) -> Float[Array, "prompts patches width"]:
         """Stretches the square table over each image, bilinearly and corner to corner."""
@@ -90,6 +95,7 @@ class QwenImageRules:
     max_pixels: int
     resample: Image.Resampling = Image.Resampling.BICUBIC
     placeholder: str = "<|image_pad|>"
+    tile: int = 0
 
     def layout(self, size: Size) -> tuple[str, list[Size]]:
         unit, area = self.token_side, size[0] * size[1]
@@ -109,6 +115,9 @@ class QwenImageRules:
     def settings(self) -> Json:
         return {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}
 
+    def exported(self) -> tuple[Json, Json]:
+        return self.settings(), {}
+
 
 def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> QwenImageRules:
     least = options.min_pixels or stored.get("min_pixels") or stored["size"]["shortest_edge"]
@@ -117,6 +126,17 @@ def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> Qw
     least, most = (least, max(least, most)) if options.min_pixels else (min(least, most), most)
     resample = Image.Resampling(stored.get("resample", Image.Resampling.BICUBIC))
     return QwenImageRules(config.vision.patch * config.vision.merge, least, most, resample)
+
+
+def _vision_work(config: ModelConfig, image_tokens: int) -> tuple[int, int]:
+    vision = config.vision
+    joined = vision.width * vision.merge**2
+    return image_tokens * vision.merge**2, (1 + len(vision.deepstack)) * joined * (joined + config.decoder.width)
+
+
+def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tuple[int, int]:
+    area = (config.vision.patch * config.vision.merge) ** 2
+    return max((options.min_pixels or 0) // area, 1), min((options.max_pixels or 0) // area or room, room)
 
 
 def _read_config(stored: Json) -> ModelConfig:
@@ -160,6 +180,10 @@ QWEN3_VL = Family(
     read_config=_read_config,
     image_rules=_image_rules,
     tower=QwenTower,
+    connector=("tower.merger.", "tower.deepstack."),
+    has_frames=True,
+    vision_work=_vision_work,
+    image_tokens=_image_tokens,
     names={
         **decoder_names("model.language_model"),
         "tower.patches": "model.visual.patch_embed.proj",

@@ -1,36 +1,30 @@
-"""Log-probabilities of given replies, with each prompt computed once for all of its replies."""
+"""Log-probabilities of given replies, with each prompt and each node of its tree computed once."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from oddgrid.vlm.attention import shared_prompt_attention
+from oddgrid.vlm.attention import tree_attention
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
+from oddgrid.vlm.trees import TokenTree
 
-# Logits are made for this many tokens of each reply at a time. For three replies of 1,024 tokens, all of
+# Logits are made for at most this many nodes of each prompt at a time. For three replies of 1,024 tokens, all of
 # Qwen3-VL's would take 1.9 GB a prompt.
-_LOGIT_BLOCK = 64
+_LOGIT_BLOCK = 256
 
 PerToken = Float[Array, "prompts replies tokens"]
 
 
-def reply_states(
-    model: VLM, prompts: PromptBatch, replies: Int[Array, "prompts replies tokens"]
-) -> Float[Array, "prompts replies tokens width"]:
-    """The hidden state that predicts each reply token.
-
-    A prompt and its replies go through the decoder as one row, so the backward pass shares the prompt too.
-    """
-    count, group, tokens = replies.shape
+def node_states(model: VLM, prompts: PromptBatch, tree: TokenTree) -> Float[Array, "prompts nodes width"]:
+    """A prompt and its tree go through the decoder as one row, so the backward pass shares them too."""
     length = prompts.tokens.shape[1]
-    first = jnp.broadcast_to(prompts.last_token[:, None, None], (count, group, 1))
-    inputs = jnp.concatenate([first, replies[..., :-1]], axis=-1).reshape(count, -1)
-    positions = prompts.last_position[:, None] + jnp.tile(jnp.arange(tokens), group)
+    inputs = jnp.where(tree.depths == 0, prompts.last_token[:, None], tree.inputs)
+    positions = prompts.last_position[:, None] + tree.depths
     prompt_visible = jnp.arange(length) < prompts.lengths[:, None]
 
     def attend(q: Array, k: Array, v: Array, cache: None, _: Array) -> tuple[Array, None]:
-        return shared_prompt_attention(q, k, v, prompt_visible, tokens, model.config.compute.attention), cache
+        return tree_attention(q, k, v, prompt_visible, tree.ends, model.config.compute.attention), cache
 
     embedded, deepstack = model.embed(prompts)
     hidden, _ = model.decoder(
@@ -39,32 +33,46 @@ def reply_states(
         attend,
         deepstack=deepstack,
     )
-    return hidden[:, length:].reshape(count, group, tokens, -1)
+    return hidden[:, length:]
+
+
+def score_tree(
+    model: VLM, prompts: PromptBatch, tree: TokenTree, temperature: float = 1.0
+) -> tuple[PerToken, PerToken]:
+    """Each reply token's log-probability, and the entropy of the distribution that it came from."""
+    hidden = node_states(model, prompts, tree)
+    count, nodes, width = hidden.shape
+    blocks = -(-nodes // _LOGIT_BLOCK)
+    size, rows = -(-nodes // blocks), jnp.arange(count)[:, None, None]
+
+    def block(first: Array | int, hidden: Float[Array, "prompts size width"]) -> tuple[PerToken, PerToken]:
+        """Zeros for the tokens that other blocks predict."""
+        logp = model.log_probabilities(hidden, temperature)
+        entropy = jax.lax.stop_gradient(-jnp.sum(jnp.exp(logp) * logp, axis=-1))
+        places = jnp.clip(tree.paths - first, 0, size - 1)
+        own = places == tree.paths - first
+        return jnp.where(own, logp[rows, places, tree.replies], 0), jnp.where(own, entropy[rows, places], 0)
+
+    if blocks == 1:
+        return block(0, hidden)
+    padded = jnp.pad(hidden, ((0, 0), (0, blocks * size - nodes), (0, 0))).reshape(count, blocks, size, width)
+    logp, entropy = jax.lax.map(
+        jax.checkpoint(lambda each: block(*each)), (jnp.arange(blocks) * size, padded.swapaxes(0, 1))
+    )
+    return logp.sum(axis=0), entropy.sum(axis=0)
 
 
 def score(
     model: VLM, prompts: PromptBatch, replies: Int[Array, "prompts replies tokens"], temperature: float = 1.0
 ) -> tuple[PerToken, PerToken]:
-    """Each reply token's log-probability, and the entropy of the distribution that it came from."""
-
-    def block(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        hidden, chosen = inputs
-        logp = model.log_probabilities(hidden, temperature)
-        entropy = -jnp.sum(jnp.exp(logp) * logp, axis=-1)
-        return jnp.take_along_axis(logp, chosen[..., None], axis=-1)[..., 0], jax.lax.stop_gradient(entropy)
-
-    inputs = reply_states(model, prompts, replies), replies
-    if replies.shape[-1] <= _LOGIT_BLOCK:
-        return block(inputs)
-    by_token = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), inputs)
-    logp, entropy = jax.lax.map(jax.checkpoint(block), by_token, batch_size=_LOGIT_BLOCK)
-    return jnp.moveaxis(logp, 0, 2), jnp.moveaxis(entropy, 0, 2)
+    """`score_tree` for replies in an array. Their padding is scored like any other token."""
+    return score_tree(model, prompts, TokenTree.unshared(replies), temperature)
 
 
 def likeliest_first_tokens(
     model: VLM, prompts: PromptBatch, count: int
 ) -> tuple[Float[Array, "prompts count"], Int[Array, "prompts count"]]:
     """Their log-probabilities and ids, best first. One pass, with no cache."""
-    hidden = reply_states(model, prompts, jnp.zeros((len(prompts.tokens), 1, 1), jnp.int32))
-    logp, tokens = jax.lax.top_k(model.log_probabilities(hidden[:, 0, 0], 1.0), count)
+    roots = TokenTree.unshared(jnp.zeros((len(prompts.tokens), 1, 1), jnp.int32))
+    logp, tokens = jax.lax.top_k(model.log_probabilities(node_states(model, prompts, roots)[:, 0], 1.0), count)
     return logp, tokens

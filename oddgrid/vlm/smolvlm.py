@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 from PIL import Image
 
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
 from oddgrid.vlm.config import ModelConfig, VisionConfig
 from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder
 from oddgrid.vlm.layers import LayerNorm, Linear, cast, scan_layers, weight
@@ -27,17 +28,31 @@ class SmolTower(nnx.Module):
         self.positions = weight(vision.position_side**2, vision.width)
         self.layers = VisionLayers(config)
         self.norm = LayerNorm(vision.width, vision.norm_epsilon)
-        self.connector = Linear(vision.width * vision.merge**2, config.decoder.width)
+        self.connector = Linear(vision.width * vision.merge**2, config.decoder.width, lora=config.adapters("connector"))
 
-    def __call__(self, patches: Patches) -> Float[Array, "prompts 1 image_tokens width"]:
+    def encode(self, patches: Patches) -> Float[Array, "prompts 1 image_tokens joined"]:
         vision = self.config.vision
-        side = vision.position_side
+        side = vision.tile // vision.patch
+        places = jnp.asarray(_nearest_positions(side, vision.position_side))[patches.cells]
         x = self.patches(patches.pixels)
-        x += cast(self.positions, x)[patches.cells[..., 0] * side + patches.cells[..., 1]]
+        x += cast(self.positions, x)[places[..., 0] * vision.position_side + places[..., 1]]
         tiles = x.reshape(-1, side * side, vision.width)  # All of one size, so each is a row of its own.
         tiles = scan_layers(lambda x, layer, _: layer(x), tiles, self.layers, remat=self.config.compute.remat)
         # The patches of one token are consecutive, which makes the pixel shuffle a reshape.
-        return self.connector(self.norm(tiles).reshape(len(x), 1, -1, vision.width * vision.merge**2))
+        return self.norm(tiles).reshape(len(x), 1, -1, vision.width * vision.merge**2)
+
+    def connect(
+        self, encoded: Float[Array, "prompts 1 image_tokens joined"]
+    ) -> Float[Array, "prompts 1 image_tokens width"]:
+        return self.connector(encoded)
+
+
+def _nearest_positions(patches: int, learned: int) -> np.ndarray:
+    """Along a tile's side, the learned position that each patch takes. It rounds in float32, as transformers does."""
+    if patches == learned:
+        return np.arange(learned)
+    starts = np.arange(patches, dtype=np.float32) * np.float32(1 / patches)
+    return np.searchsorted(np.float32(np.arange(1, learned) / learned), starts, side="right")
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,8 @@ class SmolImageRules:
     longest: int
     split: bool
     resample: Image.Resampling
+    token_side: int
+    native: bool  # Whether tiles have the size that the encoder was trained on.
     placeholder: str = "<image>"
 
     def _stages(self, size: Size) -> tuple[Size, Size]:
@@ -91,15 +108,35 @@ class SmolImageRules:
         return image_tokens  # Whole tiles, of which there are few counts already.
 
     def settings(self) -> Json:
-        return {"do_image_splitting": self.split}
+        return {"do_image_splitting": self.split} | ({} if self.native else {"image_side": self.tile})
+
+    def exported(self) -> tuple[Json, Json]:
+        sizes = {"size": {"longest_edge": self.longest}, "max_image_size": {"longest_edge": self.tile}}
+        return {"do_image_splitting": self.split, **sizes}, {"image_seq_len": (self.tile // self.token_side) ** 2}
 
 
 def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> SmolImageRules:
-    tile = stored["max_image_size"]["longest_edge"]
-    require(tile == config.vision.patch * config.vision.position_side, "max_image_size differs from the tower's")
+    vision, tile, longest = config.vision, stored["max_image_size"]["longest_edge"], stored["size"]["longest_edge"]
     split = stored.get("do_image_splitting", True) if options.split_images is None else options.split_images
+    if options.image_side and options.image_side != tile:  # A split image keeps its count of tiles.
+        tile, longest = options.image_side, options.image_side * (max(longest // tile, 1) if split else 1)
+    unit, native = vision.patch * vision.merge, vision.patch * vision.position_side
+    require(
+        0 < tile <= native and tile % unit == 0,
+        f"an image's side must be a multiple of {unit} pixels up to {native}, not {tile}",
+    )
     resample = Image.Resampling(stored.get("resample", Image.Resampling.LANCZOS))
-    return SmolImageRules(tile, stored["size"]["longest_edge"], split, resample)
+    return SmolImageRules(tile, longest, split, resample, unit, tile == native)
+
+
+def _vision_work(config: ModelConfig, image_tokens: int) -> tuple[int, int]:
+    vision = config.vision
+    return (vision.tile // vision.patch) ** 2, vision.width * vision.merge**2 * config.decoder.width
+
+
+def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tuple[int, int]:
+    each = (config.vision.tile // (config.vision.patch * config.vision.merge)) ** 2
+    return each, max(room // each, 1) * each if options.split_images else each
 
 
 def _read_config(stored: Json) -> ModelConfig:
@@ -119,6 +156,7 @@ def _read_config(stored: Json) -> ModelConfig:
             merge=stored.get("scale_factor", 2),
             position_side=vision["image_size"] // vision["patch_size"],
             norm_epsilon=vision.get("layer_norm_eps", 1e-6),
+            tile=vision["image_size"],
         ),
         placeholders=(stored["image_token_id"],),
     )
@@ -130,6 +168,11 @@ SMOLVLM = Family(
     read_config=_read_config,
     image_rules=_image_rules,
     tower=SmolTower,
+    connector=("tower.connector.",),
+    has_frames=False,
+    vision_work=_vision_work,
+    image_tokens=_image_tokens,
+    cpu_max_tokens=64,
     names={
         **decoder_names("model.text_model"),
         "tower.patches": "model.vision_model.embeddings.patch_embedding",

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from oddgrid.runtime.errors import UserError, first_line, require
-from oddgrid.runtime.files import describe_contents, read_object, write_json
+from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.files import describe_contents, read_object, usual_mode, write_json
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.model import FAMILIES, VLM
 
@@ -40,7 +40,7 @@ def _to_theirs(config: ModelConfig, name: str, tensor: np.ndarray) -> np.ndarray
     if name == _PATCH_KERNEL:
         frames = tensor.reshape(len(tensor), config.vision.patch, config.vision.patch, 3, -1)
         kernel = frames.transpose(4, 3, 0, 1, 2)
-        return kernel[:, :, 0] if config.family == "idefics3" else kernel
+        return kernel if FAMILIES[config.family].has_frames else kernel[:, :, 0]
     return tensor.T if name.endswith(".kernel") else tensor
 
 
@@ -109,6 +109,7 @@ def write_weights(
                 tensors |= {key: np.ascontiguousarray(piece) for key, piece in zip(parts, pieces, strict=True)}
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+        (folder / file).chmod(usual_mode(folder))  # safetensors leaves it readable by its owner alone.
         weight_map |= dict.fromkeys(tensors, file)
     if len(shards) > 1:
         size = 4 * sum(shape.size for shape in shapes.values())

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from oddgrid.runtime.errors import require
-from oddgrid.runtime.files import Json, write_atomically, write_json
-from oddgrid.runtime.paths import PathLike
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json, write_atomically, write_json
+from oddgrid.io.paths import PathLike
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.model import VLM, Weights
 from oddgrid.vlm.qwen3_vl import QWEN3_VL

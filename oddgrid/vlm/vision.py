@@ -32,7 +32,7 @@ class VisionLayers(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         vision = config.vision
         stack, width = (vision.layers,), vision.width
-        lora = config.lora if config.lora and config.lora.vision else None
+        lora = config.adapters("encoder")
         self.heads, self.attention = vision.heads, config.compute.attention
         self.attention_norm = LayerNorm(width, vision.norm_epsilon, stack)
         self.qkv = Linear(width, 3 * width, stack, bias=True, lora=lora)

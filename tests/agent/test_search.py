@@ -17,7 +17,7 @@ from map_agent.imagery import Raster, Rect
 from map_agent.uhr_micro import UhrMicroBenchmark, build_benchmark, read_dataset
 from map_agent.uhr_micro.single import ask
 from oddgrid.evaluation import Reply, evaluate, replay
-from oddgrid.evaluation.episodes import stored_trace
+from oddgrid.rollout.episodes import stored_trace
 from tests.uhr_micro.sighted import blobs, paint
 
 SIZE = (3000, 2000)

@@ -29,7 +29,7 @@ def awesome():
 
 def test_a_pixel_oracle_answers_the_test_set_and_its_ranges_are_the_papers(awesome):
     drawn = [draw(awesome.split("test"), PAPER, 0, "test", index) for index in range(1400)]
-    assert np.mean([odd_cell(render(scene), record.grid) == record.answer for record, scene in drawn]) >= 0.995
+    assert np.mean([odd_cell(render(drawing), record.grid) == record.answer for record, drawing in drawn]) >= 0.995
     records = [record for record, _ in drawn]
     assert collections.Counter(record.group for record in records) == dict.fromkeys(GROUPS, 200)
     seen = {name: {getattr(r.differences, name) for r in records} - {None} for name in ("color", "size", "rotation")}
@@ -49,10 +49,10 @@ def test_the_oracle_reads_the_reference_generators_images_too(shared):
 
 def test_the_recorded_colour_distance_is_the_rendered_one(awesome):
     for index in range(0, 420, 7):
-        record, scene = draw(awesome.split("val"), PAPER, 1, "val", index)
-        image, (y, x) = render(scene), np.argwhere(np.asarray(scene.odd.coverage) == 255)[0]
-        cells = scene.odd_cell, ((scene.odd_cell[0] + 1) % record.grid[0], 0)
-        odd, usual = (rgb2lab(np.uint8(image.getpixel(tuple(np.add(scene.corner(c), (x, y)))))) for c in cells)
+        record, drawing = draw(awesome.split("val"), PAPER, 1, "val", index)
+        image, (y, x) = render(drawing), np.argwhere(np.asarray(drawing.odd.coverage) == 255)[0]
+        cells = drawing.odd_cell, ((drawing.odd_cell[0] + 1) % record.grid[0], 0)
+        odd, usual = (rgb2lab(np.uint8(image.getpixel(tuple(np.add(drawing.corner(c), (x, y)))))) for c in cells)
         assert deltaE_ciede2000(usual, odd) == pytest.approx(record.differences.color, abs=0.006)
 
 
@@ -67,9 +67,9 @@ def test_no_icon_leaves_the_image_and_records_round_trip(awesome, index, wide):
 
 
 def test_centred_scaling_keeps_the_centre(awesome):
-    _, scene = draw(awesome.split("test"), dataclasses.replace(PAPER, centred=True), 0, "test", 1)
-    assert scene.odd.coverage.width != scene.ordinary.coverage.width
-    assert abs(scene.odd.offset[0] + scene.odd.coverage.width / 2 - scene.ordinary.coverage.width / 2) <= 0.5
+    _, drawing = draw(awesome.split("test"), dataclasses.replace(PAPER, centred=True), 0, "test", 1)
+    assert drawing.odd.coverage.width != drawing.ordinary.coverage.width
+    assert abs(drawing.odd.offset[0] + drawing.odd.coverage.width / 2 - drawing.ordinary.coverage.width / 2) <= 0.5
 
 
 def test_splits_share_no_icon_and_hold_no_brand(awesome):
@@ -133,6 +133,6 @@ def test_the_builder_serves_generated_and_released_data(tmp_path):
 
 
 def test_the_model_stack_imports_no_dataset_or_torch_library():
-    code = "import sys, oddgrid.vlm, oddgrid.grpo.step; print(*sys.modules)"
+    code = "import sys, oddgrid.vlm, oddgrid.train.step; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "tensorflow", "tensorflow_datasets", "tensorboardX", "matplotlib"} & set(loaded)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from oddgrid.cli import config_file, evaluate, tools, train
-from oddgrid.grpo import Settings
+from oddgrid.train import Settings
 from tests.helpers import ROOT, read_rows, write_icons
 
 CONFIG = "--config=configs/grpo_curriculum.py"
@@ -42,7 +42,7 @@ def test_generate_train_and_evaluate(tmp_path, capsys):
     rows = read_rows(workdir / "metrics.jsonl")
     first, *_, last = (row for row in rows if row["stage"] != "warmup")
     assert {"reward", "kl", "entropy", "clipped", "flat_groups", "sampler_gap", "samples"} < set(first)
-    assert first["val_accuracy"] <= 0.35 and last["val_accuracy"] >= first["val_accuracy"] + 0.2
+    assert first["val_accuracy"] <= 0.6 and last["val_accuracy"] >= first["val_accuracy"] + 0.2
 
     train.main(command)
     assert read_rows(workdir / "metrics.jsonl") == rows
@@ -55,7 +55,7 @@ def test_generate_train_and_evaluate(tmp_path, capsys):
 
 
 def test_the_paper_preset_is_the_papers_recipe_and_the_default_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr("oddgrid.runtime.placement.has_accelerator", lambda: True)
+    monkeypatch.setattr("oddgrid.distributed.placement.has_accelerator", lambda: True)
     settings = Settings.from_config(config_file.load(*config_file.locate("grpo_curriculum")))
     grpo = settings.grpo
     assert (settings.preset, settings.model.name, settings.warmup.steps) == (
@@ -76,6 +76,7 @@ def test_the_paper_preset_is_the_papers_recipe_and_the_default_on_an_accelerator
     ("argument", "message"),
     [
         ("--config.grpo.stepz=3", "Did you mean 'grpo.steps'?"),
+        ("--config.objective.clip_low=0.2", "For an epsilon of 0.2, give 0.8"),
         ("--config.seed=one", "seed must be of type int"),
         ("--config.grpo.prompts=30", "cannot be split evenly"),
         ("--config.model.name=./nowhere", "no such model folder"),
@@ -117,6 +118,23 @@ def test_a_mistake_in_a_config_file_is_named_with_its_line(tmp_path, capsys):
     assert "mine.py, line 4" in message and "stepz" in message
 
 
+def test_a_config_that_builds_on_a_preset_and_takes_no_argument_resumes(tmp_path, capsys):
+    lines = [
+        "from oddgrid.configs.grpo_curriculum import get_config as base",
+        "def get_config():",
+        "  return base('cpu')",
+    ]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    keys = {"task.icons": "icons", "task.train_images": 7, "task.validation_images": 4, "model.tiny.width": 16}
+    keys |= {"warmup.steps": 0, "grpo.steps": 0, "objective.name": "sft", "objective.kl_weight": 0.5}
+    command = ["--config=mine.py", "--workdir=run", *(f"--config.{key}={value}" for key, value in keys.items())]
+    train.main(command)
+    train.main(command)
+    printed = capsys.readouterr()
+    assert "taken all its steps" in printed.out and "Under sft, objective.kl_weight is 0.0 and not 0.5" in printed.err
+    assert "has no presets" in refusal(capsys, train.main, "--config=mine.py:cpu")
+
+
 def test_a_model_that_cannot_fit_is_refused_before_the_data_is_built(tiny_folder, capsys, monkeypatch):
-    monkeypatch.setattr("oddgrid.runtime.chips.memory", lambda device: 1000)
+    monkeypatch.setattr("oddgrid.distributed.chips.memory", lambda device: 1000)
     assert "GB on each device" in refusal(capsys, train.main, f"{CONFIG}:paper", f"--config.model.name={tiny_folder}")

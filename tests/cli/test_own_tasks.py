@@ -8,7 +8,7 @@ import pytest
 from oddgrid import UserError
 from oddgrid.bench import OddGridBenchmark, Released
 from oddgrid.cli import evaluate, tools, train
-from oddgrid.grpo import read_examples
+from oddgrid.train import read_examples
 from tests.helpers import ROOT, noise_image, read_rows, write_icons
 
 

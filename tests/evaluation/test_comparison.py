@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from oddgrid.cli import tools
-from oddgrid.evaluation import Table, statistics
-from oddgrid.runtime import tables
+from oddgrid.evaluation import Table
+from oddgrid.report import statistics, tables
 
 
 def folder(root, name, scores, data="d"):

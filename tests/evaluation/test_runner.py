@@ -1,6 +1,9 @@
+import dataclasses
 import json
 import math
 
+import jax
+import numpy as np
 import pytest
 
 from oddgrid import UserError
@@ -17,6 +20,8 @@ from oddgrid.evaluation import (
     score_predictions,
     single_call,
 )
+from oddgrid.rollout import IMAGE, Message, Sampling
+from oddgrid.vlm import collate, score
 from tests.bench.oracle import odd_cell
 from tests.helpers import noise_image, read_rows, write_icons
 
@@ -120,10 +125,36 @@ def test_a_jax_model_replies_the_same_in_any_batch(tiny):
     assert model.settings["images"]["size"] == {"shortest_edge": 64, "longest_edge": 16384}
 
 
+def test_a_sampled_reply_depends_on_its_seed_alone_and_keeps_its_tokens(tiny):
+    model, image = JaxModel.load(tiny, "tiny", batch_size=1), (noise_image(16, 24),)
+    chat = (Message("system", "Be brief."), Message("user", ("Which ", IMAGE)))
+    requests = [Request(chat, image, 5, sampling=Sampling(1.5, seed)) for seed in (0, 1, 2**63, 0)]
+    replies = model.answer(requests)
+    assert replies[0] == replies[3] and len({reply.tokens for reply in replies}) == 3
+    assert model.answer(requests[::-1]) == replies[::-1] and len({id(reply.prompt) for reply in replies}) == 1
+    reply = replies[2]
+    assert (reply.finish_reason, tiny.processor.decode(np.array(reply.tokens))) == ("length", reply.text)
+    scored = jax.jit(score)(tiny.model(), collate([reply.prompt], tiny.config), np.array([[reply.tokens]]), 1.5)[0]
+    np.testing.assert_allclose(reply.logp, scored[0, 0], atol=1e-4)
+
+
+def test_sampled_copies_of_an_episode_are_drawn_once_and_answered_each():
+    class Seeds:
+        batch_size = 1
+
+        def answer(self, requests):
+            return [Reply(str(request.sampling.seed)) for request in requests]
+
+    drawn = []
+    episode = Episode("a", Call("ask", "?", ("all",), 4), single_call, drawn.append, "scene")
+    copies = [dataclasses.replace(episode, sampling=Sampling(seed=seed)) for seed in (5, 7, 9)]
+    assert [outcome.response for outcome in run_episodes(copies, Seeds())] == [*"579"] and drawn == ["all"]
+
+
 def test_a_model_too_large_for_a_device_is_sharded_and_replies_the_same(tiny, monkeypatch):
     requests = [Request("Which one is odd?"[n:], (noise_image(16, 24, n),), 6) for n in range(4)]
     whole = JaxModel.load(tiny, "tiny").answer(requests)
-    monkeypatch.setattr("oddgrid.runtime.chips.memory", lambda device: 500_000)
+    monkeypatch.setattr("oddgrid.distributed.chips.memory", lambda device: 500_000)
     model = JaxModel.load(tiny, "tiny")
     assert model.placement.strategy == "fsdp" and model.answer(requests) == whole
 

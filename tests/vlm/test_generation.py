@@ -1,6 +1,6 @@
 import dataclasses
-import functools
 import json
+import re
 import shutil
 
 import jax
@@ -30,44 +30,6 @@ def prompts(tiny):
 
 def keys(*shape):
     return jax.random.split(jax.random.key(0), shape)
-
-
-def naive_logp(model, batch, row, reply):
-    """One whole causal sequence, with the prompt repeated in it and no padding."""
-    length = int(batch.lengths[row])
-    embedded, deepstack = model.embed(batch)
-    inputs = jnp.concatenate([batch.last_token[row, None], reply[:-1]])
-    x = jnp.concatenate([embedded[row, :length], model.decoder.embed(inputs)])
-    later = np.repeat(batch.last_position[row] + np.arange(len(reply))[:, None], 3, axis=1)
-    positions = np.concatenate([batch.positions[row, :length], later])
-
-    def attend(q, k, v, cache, _):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), cache
-
-    hidden, _ = model.decoder(x[None], positions[None], attend, deepstack=deepstack[:, row, None, :length])
-    return model.log_probabilities(hidden[0, length:], 1.0)[jnp.arange(len(reply)), reply]
-
-
-def test_shared_prompt_gives_the_loss_and_gradients_of_repeated_prompts(model, prompts):
-    batch = collate(prompts, model.config)
-    batch = dataclasses.replace(batch, images=jax.device_put(batch.images))
-    random = np.random.default_rng(0)
-    replies, weights = random.integers(7, 200, (2, 3, 5)), random.normal(size=(2, 3, 5))
-
-    def shared(model):
-        return jnp.sum(score(model, batch, replies)[0] * weights)
-
-    def naive(model):
-        rows = [jax.lax.map(functools.partial(naive_logp, model, batch, row), replies[row]) for row in (0, 1)]
-        return jnp.sum(jnp.stack(rows) * weights)
-
-    remat = VLM.with_weights(dataclasses.replace(model.config, compute=Compute(remat=True)), model.weights())
-    loss, gradients = jax.jit(jax.value_and_grad(shared))(remat)
-    naive_loss, naive_gradients = jax.jit(jax.value_and_grad(naive))(model)
-    np.testing.assert_allclose(loss, naive_loss, rtol=1e-4)
-    for name, expected in naive_gradients.weights().items():
-        assert np.abs(expected).max() > 0, name
-        np.testing.assert_allclose(gradients.weights()[name], expected, atol=1e-4 * np.abs(expected).max())
 
 
 def test_padding_and_batch_mates_change_nothing(model, prompts):
@@ -100,6 +62,23 @@ def test_placeholders_are_never_sampled_even_by_a_model_that_wants_them(model, p
     assert not np.isin(replies.tokens, model.config.placeholders).any()
     forced = jit_score(eager, batch, replies.tokens.at[..., 0].set(image), 1.7)
     assert (forced[0][..., 0] < -1e8).all() and np.isfinite(forced).all()
+
+
+def test_bfloat16_asks_a_cpu_for_no_mixed_product(model, prompts):
+    """XLA has none for a CPU without bfloat16 instructions, so the program is read and not only run."""
+    half = VLM.with_weights(dataclasses.replace(model.config, compute=Compute("bfloat16")), model.weights())
+    batch, replies = collate(prompts, model.config), np.ones((2, 1, 2), np.int32)
+
+    def both(model):
+        return generate(model, batch, max_tokens=2), jax.grad(lambda model: score(model, batch, replies)[0].sum())(
+            model
+        )
+
+    def mixed_products(platform):
+        program = jax.jit(both).trace(half).lower(lowering_platforms=(platform,)).as_text()
+        return re.findall(r"dot_general.*xbf16>.*-> tensor<\S*xf32>", program)
+
+    assert mixed_products("cuda") and not mixed_products("cpu")
 
 
 def test_sampling_settings_of_a_checkpoint_are_ignored(tiny, tmp_path):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from oddgrid.vlm import VLM, ImageOptions, Lora, collate, generate, open_pretrained
+from oddgrid.vlm import IMAGE, VLM, ImageOptions, Lora, Message, TokenTree, collate, generate, open_pretrained
 from oddgrid.vlm.lora import new_adapters
-from oddgrid.vlm.scoring import reply_states
+from oddgrid.vlm.scoring import node_states
 from oddgrid.vlm.tensors import write_weights
 from tests.helpers import SMOLVLM, noise_image, noisy_tiny
 
@@ -25,7 +25,8 @@ TURNS = [
 
 @jax.jit
 def reply_logits(model, prompts, replies):
-    return model.decoder.logits(reply_states(model, prompts, replies))
+    hidden = node_states(model, prompts, TokenTree.unshared(replies))
+    return model.decoder.logits(hidden).reshape(*replies.shape, -1)
 
 
 def load_theirs(folder):
@@ -114,7 +115,7 @@ def test_qwen_preprocessing(tiny, size):
 
 def test_export_with_merged_adapters_reloads_in_transformers(tiny_folder, tmp_path):
     pretrained = open_pretrained(tiny_folder, ImageOptions(max_pixels=40 * 40))
-    config = dataclasses.replace(pretrained.config, lora=Lora(rank=2, alpha=4, vision=True))
+    config = dataclasses.replace(pretrained.config, lora=Lora(rank=2, alpha=4, vision=True, connector=True))
     random = np.random.default_rng(0)
     adapters = {name: x + np.float32(random.normal(0, 0.05, x.shape)) for name, x in new_adapters(config, 0).items()}
     model = VLM.with_weights(config, pretrained.weights() | adapters)
@@ -141,6 +142,33 @@ def test_smolvlm_preprocessing(size, split):
     assert ours.tokens.tolist() == theirs["input_ids"][0].tolist()
     pixels = np.stack(ours.tiles).transpose(0, 3, 1, 2) / 127.5 - 1
     np.testing.assert_allclose(pixels, theirs["pixel_values"][0], atol=1e-6)
+
+
+@pytest.mark.parametrize("side", [192, 256])
+def test_smolvlm_holds_a_chat_about_small_images_as_its_export_does_in_transformers(side, tmp_path):
+    pretrained = open_pretrained(SMOLVLM, ImageOptions(split_images=False, image_side=side))
+    model, images = pretrained.model(), [noise_image(300, 200), noise_image(64, 64, 1)]
+    pretrained.export(model, tmp_path / "export")
+    assert open_pretrained(tmp_path / "export").config == pretrained.config
+    messages = [
+        Message("system", "Be brief."),
+        Message("user", ("Look at ", IMAGE, " this.")),
+        Message("assistant", "Noise."),
+        Message("user", (IMAGE, "And this?")),
+    ]
+    turns = [
+        {
+            "role": one.role,
+            "content": [{"type": "text", "text": p} if p != IMAGE else {"type": "image"} for p in one.parts],
+        }
+        for one in messages
+    ]
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "export")
+    rendered = processor.apply_chat_template(turns, add_generation_prompt=True)
+    inputs = dict(processor(text=rendered, images=[images], return_tensors="pt"))
+    assert inputs["pixel_values"].shape[1:] == (2, 3, side, side)
+    prompt = pretrained.processor.encode(messages, images)
+    assert_same_model(model, [prompt], load_theirs(tmp_path / "export"), [inputs], 4)
 
 
 def test_smolvlm_real_weights_and_their_export(shared, tmp_path):

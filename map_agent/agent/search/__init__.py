@@ -9,7 +9,7 @@ from typing import Any
 
 from map_agent.agent.contract import Contract
 from map_agent.agent.search.plans import solve
-from oddgrid.evaluation import Call
+from oddgrid.rollout import Call
 
 DEFAULT_BUDGET = 160
 LEAST_BUDGET = 8
@@ -19,16 +19,16 @@ LEAST_BUDGET = 8
 class SearchState:
     contract: Contract
     budget: int = DEFAULT_BUDGET
-    heard: tuple[tuple[Any, ...], ...] = ()  # The replies to each round of calls.
+    observation: tuple[tuple[Any, ...], ...] = ()  # The replies to each round of calls.
 
 
 def search_step(state: SearchState, replies: tuple[Any, ...]) -> tuple[SearchState, tuple[Call, ...] | str]:
     """Takes the replies to the last calls. Returns the next calls, or the final answer."""
-    state = replace(state, heard=(*state.heard, replies)) if replies else state
+    state = replace(state, observation=(*state.observation, replies)) if replies else state
     plan = solve(state.contract, state.budget)
     try:
         calls = next(plan)
-        for earlier in state.heard:
+        for earlier in state.observation:
             calls = plan.send(earlier)
     except StopIteration as end:
         return state, end.value

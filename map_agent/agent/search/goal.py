@@ -95,8 +95,8 @@ def read_goal(contract: Contract) -> Goal:
     ):
         return Goal("", Rect(*area))  # They mean something that the cells would not be told.
     text = re.sub(r"\bregion [AB]\b", "region", text, flags=re.IGNORECASE)
-    lead = _LEAD.search(rewriting.replace_locator(text, ""))
-    phrase = lead[1] if lead else ""
+    candidate = _LEAD.search(rewriting.replace_locator(text, ""))
+    phrase = candidate[1] if candidate else ""
     extreme = _EXTREME.match(phrase)
     words = _FILLER.sub("", phrase[extreme.end() if extreme else 0 :]).replace(",", " ").split()
     while words and words[-1].lower() in ("and", "in", "that", "which", "located", "lying", "lie", "lies", "between"):

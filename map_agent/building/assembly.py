@@ -1,0 +1,224 @@
+"""Divides scenes into splits, asks their questions, and writes the released layout."""
+
+import collections
+import hashlib
+import itertools
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyvips
+from PIL import Image, ImageDraw
+
+from map_agent.building.asking import Draft, QuestionGenerator, ring
+from map_agent.building.labels import read_scenes
+from map_agent.building.questions import MAKERS
+from map_agent.building.scene import Scene
+from map_agent.imagery.decoding import damaged, open_rgb
+from map_agent.uhr_micro import tasks as task_table
+from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, split_name
+from oddgrid.io import files, terminal
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike, local_path
+
+MAX_SHARE = 1e-4
+
+
+def build_benchmark(
+    images: PathLike,
+    labels: PathLike,
+    out: PathLike,
+    *,
+    format: str | None = None,
+    classes: PathLike | None = None,
+    max_share: float = MAX_SHARE,
+    per_scene: int = 4,
+    splits: Mapping[str, float] | None = None,
+    tasks: Sequence[str] = (),
+    seed: int = 0,
+    bands: Sequence[int] = (),
+    description: str | None = None,
+) -> Json:
+    """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds."""
+    out, selected = local_path(out).resolve(), task_table.select(tasks)
+    shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}
+    require(min(shares.values()) > 0, "Each split's share must be above 0.")
+    require(
+        0 < max_share <= 1, f"A target's largest share of the image must be above 0 and at most 1, not {max_share}."
+    )
+    scenes = read_scenes(
+        Path(images).expanduser(), Path(labels).expanduser(), format, Path(classes).expanduser() if classes else None
+    )
+    families = _families(scenes)
+
+    with files.staged_folder(out) as partial:
+        counts: dict[str, collections.Counter[str]] = {}
+        with terminal.progress("building", len(scenes)) as advance:
+            done = itertools.count(1)
+            for split, own in _divide(scenes, shares, seed).items():
+                writer = _Writer(partial, split, seed, bands)
+                for digest, scene in own:
+                    writer.add(
+                        QuestionGenerator(scene, families, max_share, [seed, int(digest[:8], 16)]),
+                        digest,
+                        selected,
+                        per_scene,
+                    )
+                    advance(next(done))
+                counts[split] = writer.finish()
+                require(counts[split], _nothing_to_ask(split, [scene for _, scene in own], max_share))
+        made = {
+            "format_version": FORMAT_VERSION,
+            "description": description or f"{out.name}: questions built from detection labels, not UHR-Micro",
+            "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares},
+            "questions": counts,
+            "unsupported": {
+                task: MAKERS[task][1] for task in selected if not any(own[task] for own in counts.values())
+            },
+        }
+        files.write_json(partial / PROVENANCE, made)
+    return made
+
+
+def _families(scenes: Sequence[Scene]) -> dict[str, str]:
+    """Each class's supercategory, or else its last word.
+
+    A class that names a family, as "truck" does beside "cargo truck", is left out: no answer about it is clear.
+    """
+    annotations = (annotation for scene in scenes for annotation in scene.annotations if not annotation.doubtful)
+    families = dict(
+        sorted(
+            {annotation.name: annotation.family or annotation.name.split()[-1] for annotation in annotations}.items()
+        )
+    )
+    parents = {family for name, family in families.items() if family != name}
+    return {name: family for name, family in families.items() if name not in parents}
+
+
+def _nothing_to_ask(split: str, scenes: Sequence[Scene], max_share: float) -> str:
+    least = min((scene.share(annotation) for scene in scenes for annotation in scene.annotations), default=None)
+    hint = (
+        "It has no labelled objects." if least is None else f"Its smallest object covers {least:.4%}; see --max_share."
+    )
+    return f"The {split} split supports no question about targets under {max_share:.4%} of the image. {hint}"
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _divide(scenes: Sequence[Scene], shares: Mapping[str, float], seed: int) -> dict[str, list[tuple[str, Scene]]]:
+    """Each split's scenes, with their digests. Copies of one image count as one scene."""
+    distinct = list({_sha256(scene.image): scene for scene in reversed(scenes)}.items())
+    require(len(distinct) >= len(shares), f"{len(distinct)} scene(s) cannot fill {len(shares)} splits.")
+    spare = np.cumsum([*shares.values()]) / sum(shares.values()) * (len(distinct) - len(shares))
+    ends = spare.round().astype(int) + np.arange(1, len(shares) + 1)  # One scene each, and the rest by share.
+    parts = np.split(np.random.default_rng(seed).permutation(len(distinct)), ends[:-1])
+    return {
+        name: sorted((distinct[i] for i in part), key=lambda pair: pair[1].image)
+        for name, part in zip(shares, parts, strict=True)
+    }
+
+
+class _Writer:
+    """Writes one split."""
+
+    def __init__(self, root: Path, split: str, seed: int, bands: Sequence[int]) -> None:
+        self._bands = bands
+        self._root, self._split, self._random = root, split, np.random.default_rng(seed)
+        self._rows: list[Json] = []
+        self._places: dict[str, Iterator[int]] = collections.defaultdict(self._balanced_places)
+
+    def _balanced_places(self) -> Iterator[int]:
+        while True:
+            yield from self._random.permutation(4).tolist()
+
+    def add(self, generator: QuestionGenerator, digest: str, tasks: Sequence[str], per_scene: int) -> None:
+        scene, drafts = generator.scene, []
+        for task in tasks:
+            generator.reseed(list(MAKERS).index(task))
+            drafts += [(task, draft) for draft in itertools.islice(_distinct(MAKERS[task][0](generator)), per_scene)]
+        (self._root / "Datasource").mkdir(exist_ok=True)
+        # With the digest, since images in different folders can have one name.
+        stem, suffix = f"{scene.image.stem}_{digest[:6]}", scene.image.suffix.lower()
+        plain, marked = f"Datasource/{stem}{suffix}", f"Datasource/{stem}_marked{suffix}"
+        digests = {plain: digest}
+        if any(not draft.marked for _, draft in drafts):
+            shutil.copyfile(scene.image, self._root / plain)
+        if any(draft.marked for _, draft in drafts):
+            _write_marked(generator, self._root / marked, self._bands)
+            digests[marked] = _sha256(self._root / marked)
+        for number, (task, draft) in enumerate(drafts):
+            name, image = f"{self._split}/{task}/{stem}_{number:03}.json", marked if draft.marked else plain
+            question = self._question(task, draft, scene)
+            files.write_json(self._root / name, question)
+            self._rows.append(
+                {
+                    "split_position": len(self._rows),
+                    "qa_relpath": name,
+                    "task_key": task,
+                    "image_relpath": image,
+                    "image_width_px": scene.size[0],
+                    "image_height_px": scene.size[1],
+                    "qa_sha256": _sha256(self._root / name),
+                    "image_sha256": digests[image],
+                    "question_sha256": hashlib.sha256(question["Question"].encode()).hexdigest(),
+                }
+            )
+
+    def _question(self, task: str, draft: Draft, scene: Scene) -> Json:
+        text, answer = draft.text, draft.answer
+        if draft.wrong:
+            place, options = next(self._places[task]), [draft.wrong[index] for index in self._random.permutation(3)]
+            options.insert(place, answer)
+            lines = [f"{letter}. {option}" for letter, option in zip("ABCD", options, strict=True)]
+            text, answer = "\n".join([text, *lines, "Answer with the letter of one option."]), "ABCD"[place]
+        names = {annotation.name for annotation in draft.targets}
+        return {
+            "Question": text,
+            "Answer": answer,
+            "Scene": scene.image.stem,
+            "Class": names.pop() if len(names) == 1 else "several",
+            MARKED: draft.marked,
+            "TargetShare": max(map(scene.share, draft.targets)),
+            "Targets": json.dumps([[round(edge, 2) for edge in annotation.box] for annotation in draft.targets]),
+        }
+
+    def finish(self) -> collections.Counter[str]:
+        files.write_atomically(self._root / f"{self._split}.jsonl", files.json_lines(self._rows))
+        pairs = [{"image": row["image_relpath"], "qa": row["qa_relpath"]} for row in self._rows]
+        files.write_json(self._root / self._split / "index.json", {"pairs": pairs})
+        return collections.Counter(row["task_key"] for row in self._rows)
+
+
+def _distinct(drafts: Iterator[Draft]) -> Iterator[Draft]:
+    """Leaves out a question about the very objects of an earlier one."""
+    seen = set()
+    for draft in drafts:
+        key = frozenset(draft.targets), draft.text if draft.marked else ""
+        if key not in seen:
+            seen.add(key)
+            yield draft
+
+
+def _write_marked(generator: QuestionGenerator, path: Path, bands: Sequence[int]) -> None:
+    """A copy of the image with a ring around each marked target, written without holding it in memory."""
+    source = generator.scene.image
+    try:
+        image = open_rgb(source, bands)
+        for color, annotation in generator.marks.items():
+            side = 2 * ring(annotation)
+            overlay = Image.new("RGBA", (side, side))
+            ImageDraw.Draw(overlay).ellipse((0, 0, side - 1, side - 1), outline=color, width=6)
+            x, y = (round(middle - side / 2) for middle in annotation.box.centre)
+            layer = pyvips.Image.new_from_array(np.asarray(overlay)).embed(x, y, *generator.scene.size)
+            image = layer[3].ifthenelse(layer[:3], image).copy(interpretation="srgb")
+        options = {".png": {"compression": 3}, ".jpg": {"Q": 95}, ".jpeg": {"Q": 95}}
+        tiff = {"tile": True, "compression": "deflate", "bigtiff": True}
+        image.write_to_target(pyvips.Target.new_to_file(str(path)), path.suffix, **options.get(path.suffix, tiff))
+    except pyvips.Error as error:
+        raise damaged(source, error) from error

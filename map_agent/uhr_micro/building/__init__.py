@@ -1,1 +1,0 @@
-"""Makes a benchmark in UHR-Micro's layout from detection labels."""

@@ -1,0 +1,3 @@
+"""Devices and hosts, sharding rules and checkpoints. Internal."""
+
+__all__: list[str] = []

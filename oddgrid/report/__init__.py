@@ -1,0 +1,3 @@
+"""The report page, its charts, tables and intervals. Internal: its public names are in `oddgrid.evaluation`."""
+
+__all__: list[str] = []

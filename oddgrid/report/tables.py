@@ -1,0 +1,54 @@
+"""A table as CSV, Markdown or LaTeX, in which users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+
+from oddgrid.io.terminal import Table, printable
+
+_NUMBER = re.compile(r"[-+]?[0-9.]+")
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", **{sign: f"\\{sign}" for sign in "&%$#_{}"}}
+
+
+def as_csv(table: Table) -> str:
+    def inert(cell: str) -> str:  # A spreadsheet would run it as a formula.
+        return f"'{cell}" if cell.lstrip().startswith(tuple("=+-@")) and not _NUMBER.fullmatch(cell) else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        map(inert, map(printable, row)) for row in [table.columns, *table.rows]
+    )
+    return text.getvalue()
+
+
+def as_markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", _one_line(text))
+
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(escaped, cells))} |"
+
+    rule = "|---|" + "---:|" * (len(table.columns) - 1)
+    grid = "\n".join([line(table.columns), rule, *map(line, table.rows)])
+    return "\n\n".join([escaped(table.title), grid, *map(escaped, table.notes)]) + "\n"
+
+
+def as_latex(table: Table) -> str:
+    """Needs the booktabs package."""
+
+    def escaped(text: str) -> str:
+        return "".join(_LATEX.get(sign, sign) for sign in _one_line(text))
+
+    head, *body = (" & ".join(map(escaped, cells)) + r" \\" for cells in [table.columns, *table.rows])
+    grid = [rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}", r"\toprule", head, r"\midrule", *body]
+    caption = rf"\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}"
+    return "\n".join([r"\begin{table}", caption, *grid, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+FORMATS: dict[str, Callable[[Table], str]] = {"csv": as_csv, "md": as_markdown, "tex": as_latex}

@@ -1,0 +1,25 @@
+"""Models, and the episodes that training, validation and evaluation run them through."""
+
+from oddgrid.rollout.endpoint import EndpointModel
+from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, replay, run_episodes, single_call
+from oddgrid.rollout.jax_model import JaxModel
+from oddgrid.rollout.models import Model, Reply, Request, Sampling
+from oddgrid.vlm import IMAGE, Message
+
+__all__ = [
+    "IMAGE",
+    "Call",
+    "EndpointModel",
+    "Episode",
+    "JaxModel",
+    "Message",
+    "Model",
+    "Outcome",
+    "Reply",
+    "Request",
+    "Sampling",
+    "Turn",
+    "replay",
+    "run_episodes",
+    "single_call",
+]

@@ -1,0 +1,217 @@
+"""Answers requests with a JAX model on all of this host's devices."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, UInt32
+
+from oddgrid.distributed.placement import Placement, Program, Spread, choose_placement
+from oddgrid.io.files import Json
+from oddgrid.io.threads import cores, map_ahead
+from oddgrid.rollout.features import FeatureStore
+from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
+from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, Replies, generation
+from oddgrid.vlm.messages import as_messages
+from oddgrid.vlm.model import Weights
+from oddgrid.vlm.prompts import bucket_for
+from oddgrid.vlm.scoring import likeliest_first_tokens
+
+# A batch holds `batch_size` prompts with this many patches (a megapixel), and fewer of larger ones.
+_USUAL_PATCHES = 4096
+# A CPU gains nothing from a batch of more tokens than this, and pays in full for the padding of a larger one.
+_CPU_TOKENS = 5120
+_FEATURE_BYTES = 256 * 2**20
+_FIRST_TOKEN = 0  # In place of a limit on tokens.
+
+Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
+
+
+class _Decoding(NamedTuple):
+    max_tokens: int
+    temperature: float | None  # None is greedy.
+
+
+class _Row(NamedTuple):
+    """One prompt of a batch, and the requests that it answers: several, if they sample."""
+
+    prompt: Prompt
+    bucket: Bucket
+    requests: Sequence[int]
+
+
+def placement_for(config: ModelConfig, dtype: str) -> Placement:
+    """This host's devices, over which the model is sharded if it is too large for one."""
+    count = sum(weight.size for weight in VLM(config).weights().values())
+    return choose_placement("auto", count * np.dtype(dtype).itemsize)
+
+
+class JaxModel:
+    """Groups requests by size, so that a few compiled programs serve them all.
+
+    Requests that sample from one prompt and the same image objects share that prompt's pass and its cache.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Mapping[str, Any],
+        processor: Processor,
+        placement: Placement,
+        *,
+        batch_size: int = 8,
+        max_tokens: int | None = None,
+        buckets: Sequence[Bucket] = (),
+        identity: Json | None = None,
+        collate: Collate | None = None,
+    ) -> None:
+        """`batch_size` is per device. `max_tokens` caps every request's. `buckets` are tried before the usual.
+
+        `collate` is for a trainer, which knows what part of the tower is frozen. By default all of it is.
+        """
+        self._features = FeatureStore(config, processor.image_rules, placement, _FEATURE_BYTES, buckets=buckets)
+        self._collate = collate or self._features.collate
+        self.batch_size = batch_size * len(placement.devices)
+        self.settings = {
+            **(identity or {}),
+            "dtype": config.compute.dtype,
+            "decoding": "greedy",
+            "max_tokens": max_tokens,
+            "images": processor.image_rules.settings(),
+        }
+        self._config, self._processor, self.placement = config, processor, placement
+        self._max_tokens, self._buckets = max_tokens, buckets
+        self._prefill = _prefill_program(config, placement, max((bucket.tokens - 1 for bucket in buckets), default=0))
+        self._first_tokens = _first_tokens_program(config, placement)
+        self._decode = functools.cache(functools.partial(_decode_program, config, placement))
+        self.replace_weights(weights)
+
+    @classmethod
+    def load(cls, pretrained: Pretrained, name: str, **options: Any) -> "JaxModel":
+        dtype = pretrained.config.compute.dtype
+        placement = placement_for(pretrained.config, dtype)
+        weights = pretrained.weights(lambda name, weight: placement.put({name: weight.astype(dtype)})[name])
+        identity = {"name": name, "weights": pretrained.fingerprint()}
+        return cls(pretrained.config, weights, pretrained.processor, placement, identity=identity, **options)
+
+    def replace_weights(self, weights: Mapping[str, Any], *, same_tower: bool = False) -> None:
+        """For a model that is being trained. The compiled programs stay, and with `same_tower` the features."""
+        self._weights = self._features.weights = weights
+        if not same_tower:
+            self._features.clear()
+
+    def input_pixels(self, size: tuple[int, int]) -> int:
+        tiles = self._processor.image_rules.layout(size)[1]
+        return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
+
+    def answer(self, requests: Sequence[Request]) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        for how, waiting in self._rows(requests):
+            while waiting:
+                count = self._batch_rows([row.bucket for row in waiting])
+                rows, waiting = waiting[:count], waiting[count:]
+                replies |= self._answer_batch(requests, rows, count, how)
+        return [replies[index] for index in range(len(requests))]
+
+    def _rows(self, requests: Sequence[Request]) -> list[tuple[_Decoding, list[_Row]]]:
+        """Each set of rows that may share a batch, smallest first."""
+        sharing: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
+        for index, request in enumerate(requests):
+            limit = min(request.max_tokens, self._max_tokens or request.max_tokens)
+            if request.sampling and not request.first_token:
+                how = _Decoding(limit, request.sampling.temperature)
+                sharing[how, as_messages(request.prompt, len(request.images)), *map(id, request.images)].append(index)
+            else:
+                sharing[_Decoding(_FIRST_TOKEN if request.first_token else limit, None), index].append(index)
+
+        def encode(indices: Sequence[int]) -> _Row:
+            prompt = self._processor.encode(requests[indices[0]].prompt, requests[indices[0]].images)
+            return _Row(prompt, bucket_for(prompt.size, self._buckets, self._processor.image_rules.padded), indices)
+
+        rows = map_ahead(encode, sharing.values(), workers=cores(), ahead=len(sharing))
+        alike = collections.defaultdict(list)
+        for (how, *_), row in sorted(zip(sharing, rows, strict=True), key=lambda pair: pair[1].prompt.size):
+            # The given buckets are nested, so the largest in a batch holds all. Others would make new sizes.
+            alike[how, None if row.bucket in self._buckets else row.bucket.image_tokens].append(row)
+        return [(how, own) for (how, _), own in alike.items()]
+
+    def _batch_rows(self, waiting: Sequence[Bucket]) -> int:
+        """The next batch's size, given the sizes in rising order. Powers of two keep the compiled shapes few."""
+        devices = len(self.placement.devices)
+        patches = max(waiting[: self.batch_size][-1].image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
+        most = max(self.batch_size // devices * _USUAL_PATCHES // patches, 1)
+        each = min(most, 1 << (-(-len(waiting) // devices) - 1).bit_length())
+        while self.placement.devices[0].platform == "cpu" and each > 1:
+            taken = waiting[: each * devices]
+            padded, real = each * taken[-1].tokens, sum(size.tokens for size in taken) / devices
+            if padded <= _CPU_TOKENS and padded - real <= _CPU_TOKENS / 8:
+                break
+            each //= 2
+        return devices * each
+
+    def _answer_batch(
+        self, requests: Sequence[Request], rows: Sequence[_Row], count: int, how: _Decoding
+    ) -> Iterator[tuple[int, Reply]]:
+        placement, padded = self.placement, [*rows, *[rows[-1]] * (count - len(rows))]
+        batch = placement.split(self._collate([row.prompt for row in padded], Bucket.around(r.bucket for r in rows)))
+        if how.max_tokens == _FIRST_TOKEN:
+            for row, *likeliest in zip(rows, *placement.join(self._first_tokens(self._weights, batch)), strict=False):
+                yield row.requests[0], self._first_token(row.prompt, *likeliest)
+            return
+        keys = placement.split(_keys(requests, padded)) if how.temperature else None
+        out = placement.join(self._decode(how)(self._weights, self._prefill(self._weights, batch), keys))
+        for row, *own in zip(rows, out.tokens, out.lengths, out.logp, strict=False):
+            for index, tokens, length, logp in zip(row.requests, *own, strict=False):
+                cut_off = length == how.max_tokens and tokens[-1] not in self._config.stop_tokens
+                yield (
+                    index,
+                    Reply(
+                        self._processor.decode(tokens[:length]),
+                        row.prompt.size.tokens,
+                        len(tokens[:length]),
+                        tokens=tuple(tokens[:length].tolist()),
+                        logp=tuple(logp[:length].tolist()),
+                        finish_reason="length" if cut_off else "stop",
+                        prompt=row.prompt if how.temperature else None,
+                    ),
+                )
+
+    def _first_token(self, prompt: Prompt, logp: np.ndarray, tokens: np.ndarray) -> Reply:
+        texts = [self._processor.decode(token) for token in tokens[:, None]]
+        likeliest = dict(zip(texts[::-1], logp[::-1].tolist(), strict=True))  # Of tokens that read alike, the best.
+        return Reply(texts[0], prompt.size.tokens, 1, first_token=likeliest)
+
+
+def _prefill_program(config: ModelConfig, placement: Placement, length: int) -> Program:
+    """Its caches have at least `length`, so that one decoding program serves several buckets."""
+
+    def prefill(weights: Weights, prompts: PromptBatch) -> generation.Prefix:
+        return generation.prefill(VLM.with_weights(config, weights), prompts, length)
+
+    return placement.program(prefill, (Spread.SHARED, Spread.BATCH), Spread.BATCH)
+
+
+def _decode_program(config: ModelConfig, placement: Placement, how: _Decoding) -> Program:
+    def decode(weights: Weights, prefix: generation.Prefix, words: Array | None) -> Replies:
+        keys = None if words is None else jax.random.wrap_key_data(words, impl="threefry2x32")
+        model = VLM.with_weights(config, weights)
+        return generation.decode(model, prefix, keys, max_tokens=how.max_tokens, temperature=how.temperature or 1.0)
+
+    return placement.program(decode, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
+
+
+def _first_tokens_program(config: ModelConfig, placement: Placement) -> Program:
+    def first_tokens(weights: Weights, prompts: PromptBatch) -> tuple[Array, Array]:
+        return likeliest_first_tokens(VLM.with_weights(config, weights), prompts, TOP_TOKENS)
+
+    return placement.program(first_tokens, (Spread.SHARED, Spread.BATCH), Spread.BATCH)
+
+
+def _keys(requests: Sequence[Request], rows: Sequence[_Row]) -> UInt32[np.ndarray, "prompts replies 2"]:
+    """Each request's seed as a key's two words. A row with fewer requests than others repeats its own."""
+    seeds = [sampling.seed % 2**64 if (sampling := request.sampling) else 0 for request in requests]
+    words = np.array([divmod(seed, 2**32) for seed in seeds], np.uint32)
+    return words[np.stack([np.resize(row.requests, max(len(one.requests) for one in rows)) for row in rows])]

@@ -1,0 +1,68 @@
+"""What the runner asks of a model. A request holds pixels and a prompt, and nothing else of its sample."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from PIL import Image
+
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
+from oddgrid.vlm import Prompt
+from oddgrid.vlm.messages import Conversation
+
+TOP_TOKENS = 20  # The most that OpenAI and vLLM return.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Draws from the whole distribution. A local model gives the same reply for the same seed, in any batch."""
+
+    temperature: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(
+            0 < self.temperature < math.inf, "A temperature must be above 0. Without `Sampling`, a reply is greedy."
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Conversation  # Text, which follows the images, or messages, which place them.
+    images: tuple[Image.Image, ...]
+    max_tokens: int
+    first_token: bool = False  # Asks for `Reply.first_token`. The text may then end after that token.
+    sampling: Sampling | None = None  # None is greedy.
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    error: str | None = None  # Why the call failed. A failed call is no wrong answer, and is tried again.
+    first_token: Mapping[str, float] = field(default_factory=dict)  # The likeliest, with their log-probabilities.
+    tokens: tuple[int, ...] = ()  # The stop token included. Endpoints give none.
+    logp: tuple[float, ...] = field(
+        default=(), compare=False
+    )  # Of each token, at the temperature that it was drawn at.
+    finish_reason: str = ""  # "stop", or "length" if it was cut off; empty if that is not known.
+    prompt: Prompt | None = field(default=None, compare=False, repr=False)  # As a local model read it, if it sampled.
+
+
+class Model(Protocol):
+    @property
+    def batch_size(self) -> int:
+        """How many requests keep it busy."""
+
+    @property
+    def settings(self) -> Json:
+        """Its `name`, and everything else that decides its replies."""
+
+    def input_pixels(self, size: tuple[int, int]) -> int:
+        """The area that a picture of this size has by the time that the model sees it, as far as is known."""
+
+    def answer(self, requests: Sequence[Request]) -> list[Reply]:
+        """The reply to each request."""

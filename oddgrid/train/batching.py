@@ -1,0 +1,142 @@
+"""From groups of replies to padded micro-batches, in shapes on which all hosts agree."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from oddgrid.distributed import hosts
+from oddgrid.io.errors import require
+from oddgrid.io.threads import in_groups
+from oddgrid.train.buckets import check_length, node_bucket
+from oddgrid.train.losses import token_mask
+from oddgrid.train.policy import Policy
+from oddgrid.train.settings import GrpoSettings
+from oddgrid.vlm import Bucket, Prompt, PromptBatch, TokenTree
+from oddgrid.vlm.prompts import round_up
+from oddgrid.vlm.trees import Tokens, count_nodes
+
+
+@dataclass(frozen=True)
+class BatchSplit:
+    """How a step's prompts divide into updates, and each update into micro-batches."""
+
+    prompts: int
+    updates: int
+    micro_batch: int  # Prompts on each device at a time.
+
+    @classmethod
+    def of(cls, key: str, prompts: int, updates: int, devices: int, micro_batch: int) -> "BatchSplit":
+        share, left = divmod(prompts, updates * devices)
+        require(
+            not left,
+            f"{key} ({prompts}) cannot be split evenly into {updates} update(s) on {devices} device(s). "
+            f"Make it a multiple of {updates * devices}.",
+        )
+        require(
+            share <= micro_batch or share % micro_batch == 0,
+            f"{key} ({prompts}) gives each device {share} prompts an update, which parallel.micro_batch "
+            f"({micro_batch}) does not divide.",
+        )
+        return cls(prompts, updates, min(share, micro_batch))
+
+    def deal(self, sizes: Sequence[Bucket], host: int, count: int) -> list[list[int]]:
+        """For each update, the places in the batch that one of `count` hosts takes. All get prompts of like sizes."""
+        updates = in_groups(range(self.prompts), self.prompts // self.updates)
+        return [sorted(places, key=sizes.__getitem__)[host::count] for places in updates]
+
+
+class Branch(NamedTuple):
+    """One reply of a group."""
+
+    tokens: Tokens
+    weight: float = 1.0  # Its advantage or its reward, as the method has it.
+    accuracy: float = 0.0
+    logp: Sequence[float] = ()  # The sampler's.
+
+
+@dataclass(frozen=True)
+class Group:
+    """Replies to one prompt, which become one token tree."""
+
+    example: str  # Its id.
+    prompt: Prompt
+    branches: list[Branch]
+
+    @functools.cached_property
+    def nodes(self) -> int:
+        return count_nodes([branch.tokens for branch in self.branches])
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt.size.tokens + sum(len(branch.tokens) for branch in self.branches)
+
+
+_PADDING = Group("", Prompt(np.zeros(2, np.int32), (), Bucket(0, 2)), [])
+
+
+class BatchShape(NamedTuple):
+    """Each is one compilation."""
+
+    bucket: Bucket
+    nodes: int
+    replies: int
+    tokens: int
+
+
+@struct.dataclass
+class TrainingBatch:
+    prompts: PromptBatch
+    tree: TokenTree
+    lengths: Int[Array, "prompts replies"]  # 0 for padding.
+    weights: Float[Array, "prompts replies"]
+    accuracies: Float[Array, "prompts replies"]
+    sampler_logp: Float[Array, "prompts replies tokens"]
+
+    @property
+    def mask(self) -> Bool[Array, "prompts replies tokens"]:
+        return token_mask(self.lengths, self.sampler_logp.shape[-1])
+
+    @classmethod
+    def of(
+        cls, groups: Sequence[Group], shape: BatchShape, collate: Callable[[Sequence[Prompt], Bucket], PromptBatch]
+    ) -> "TrainingBatch":
+        lengths = np.zeros((len(groups), shape.replies), np.int32)
+        weights, accuracies = np.zeros((2, *lengths.shape), np.float32)
+        logp = np.zeros((*lengths.shape, shape.tokens), np.float32)
+        for row, group in enumerate(groups):
+            for column, branch in enumerate(group.branches):
+                at = row, column
+                lengths[at], weights[at], accuracies[at] = len(branch.tokens), branch.weight, branch.accuracy
+                logp[at][: len(branch.logp)] = branch.logp
+        tree = TokenTree.of([[branch.tokens for branch in group.branches] for group in groups], *shape[1:])
+        arrays: Any = lengths, weights, accuracies, logp
+        return cls(collate([group.prompt for group in groups], shape.bucket), tree, *arrays)
+
+
+def plan_micro_batches(
+    groups: Sequence[Group], split: BatchSplit, policy: Policy, settings: GrpoSettings
+) -> list[tuple[list[Group], BatchShape]]:
+    """This host's rows of each micro-batch of an update. Sorting them by size saves padding and changes no sum.
+
+    Hosts must run the same programs, though their episodes may have made more or longer trees than the others'.
+    """
+    for group in groups:
+        check_length(group.example, group.prompt.size, settings.max_prompt_tokens)
+    rows = split.micro_batch * len(policy.placement.own_devices)
+    ordered = sorted(groups, key=lambda group: (policy.bucket(group.prompt.size), group.nodes), reverse=True)
+    batches = in_groups(ordered, rows)
+    needs = [np.max([(*g.prompt.size, g.nodes, len(g.branches)) for g in own], axis=0).tolist() for own in batches]
+    planned = []
+    for own, *everyones in itertools.zip_longest(batches, *hosts.gather(needs), fillvalue=[]):
+        image_tokens, tokens, nodes, replies = np.max(list(filter(None, everyones)), axis=0).tolist()
+        replies = round_up(replies, settings.replies) if replies > 1 else 1
+        nodes = min(node_bucket(nodes, policy.placement.devices[0].platform), replies * settings.max_reply_tokens)
+        shape = BatchShape(policy.bucket(Bucket(image_tokens, tokens)), nodes, replies, settings.max_reply_tokens)
+        planned.append(([*own, *[_PADDING] * (rows - len(own))], shape))
+    return planned

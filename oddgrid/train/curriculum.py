@@ -1,0 +1,62 @@
+"""Which examples a step trains on: a pure function of the seed and the step."""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    """Stage i draws from `pools[i]`, in shuffled passes, from step `starts[i]` on."""
+
+    pools: Sequence[np.ndarray]
+    starts: Sequence[int]
+    seed: tuple[int, ...]
+
+    @classmethod
+    def three_stage(cls, difficulties: Sequence[float], starts: Sequence[int], seed: tuple[int, ...]) -> "Curriculum":
+        """The paper's: easy; then medium; then hard. Each stage keeps the easiest part of those before."""
+        order = _by_difficulty(difficulties, seed)
+        easy, medium, hard = np.split(order, [(len(order) + 1) // 2, (len(order) * 5 + 5) // 6])
+        easiest = easy[: max(len(easy) // 3, 1)]
+        stages = [easy], [easiest, medium], [easiest, medium[: len(medium) // 2], hard]
+        pools = [np.sort(np.concatenate(parts)) for parts in stages]
+        return cls([pool[np.argsort(np.take(difficulties, pool), kind="stable")] for pool in pools], starts, seed)
+
+    @classmethod
+    def easiest(cls, difficulties: Sequence[float], share: float, seed: tuple[int, ...]) -> "Curriculum":
+        """One stage, of that share of the examples."""
+        return cls([np.sort(_by_difficulty(difficulties, seed)[: math.ceil(share * len(difficulties))])], [0], seed)
+
+    @classmethod
+    def uniform(cls, count: int, seed: tuple[int, ...]) -> "Curriculum":
+        return cls([np.arange(count)], [0], seed)
+
+    def stage(self, step: int) -> int:
+        """Counts from 1."""
+        return bisect.bisect_right(self.starts, step)
+
+    def batch(self, step: int, size: int) -> list[int]:
+        stage = self.stage(step)
+        pool, first = self.pools[stage - 1], (step - self.starts[stage - 1]) * size
+        draws = (divmod(draw, len(pool)) for draw in range(first, first + size))
+        return [int(pool[_shuffle((*self.seed, stage, epoch), len(pool))[place]]) for epoch, place in draws]
+
+    def substitute(self, step: int, place: int, attempt: int) -> int:
+        """An example of the step's stage, to take a place in its batch whose own example was of no use."""
+        pool = self.pools[self.stage(step) - 1]
+        return int(np.random.default_rng((*self.seed, 0, step, place, attempt)).choice(pool))
+
+
+def _by_difficulty(difficulties: Sequence[float], seed: tuple[int, ...]) -> np.ndarray:
+    """Easiest first. Ties are broken at random, since a file's order is often that of its sources or classes."""
+    return np.lexsort((np.random.default_rng(seed).permutation(len(difficulties)), np.asarray(difficulties)))
+
+
+@functools.lru_cache(maxsize=4)
+def _shuffle(seed: tuple[int, ...], count: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)

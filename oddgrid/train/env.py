@@ -1,0 +1,86 @@
+"""A task as the trainer runs it: an episode for each example, and rewards for its outcomes."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oddgrid.io.errors import require
+from oddgrid.rollout import Episode, Outcome
+from oddgrid.train.task import Example, Task, TaskData
+
+
+class Env(Protocol):
+    """Made from the keys of `config.task` other than `name`. The constructor only checks them, quickly.
+
+    For the `exact` method it also has `legal_replies(example)`, which lists every reply that can earn a reward.
+    """
+
+    def load(self) -> TaskData:
+        """Builds or reads the examples, which may take long."""
+
+    def episode(self, example: Example) -> Episode:
+        """It may make any calls, and holds nothing of the true answer."""
+
+    def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> Mapping[str, ArrayLike]:
+        """Named parts, each with a number for every outcome. An outcome's reward is the sum of its parts."""
+
+    def accuracy(self, example: Example, outcome: Outcome) -> float:
+        """From 0 to 1."""
+
+
+class TaskEnv:
+    """A `Task`, whose episodes are one question and one reply."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._reward = task, jax.jit(task.reward)
+        self.legal_replies = getattr(task, "legal_replies", None)
+
+    def load(self) -> TaskData:
+        return self._task.load()
+
+    def episode(self, example: Example) -> Episode:
+        return example.episode(max_tokens=sys.maxsize)  # The trainer's model has the limit.
+
+    def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, np.ndarray]:
+        parsed = np.array([[self._task.parse(example, outcome.response or "") for outcome in outcomes]], np.float32)
+        return {"reward": np.asarray(self._reward(parsed))[0]}
+
+    def accuracy(self, example: Example, outcome: Outcome) -> float:
+        return self._task.score(example, outcome.response or "")
+
+
+def as_env(task: Any, name: str) -> Env:
+    def lacks(*methods: str) -> list[str]:
+        return [method for method in methods if not callable(getattr(task, method, None))]
+
+    of_env, of_task = lacks("load", "episode", "rewards", "accuracy"), lacks("load", "parse", "reward", "score")
+    require(
+        not (of_env and of_task),
+        f"The task {name!r} lacks {', '.join(of_env)} to be an Env, and {', '.join(of_task)} to be a Task.",
+    )
+    return TaskEnv(task) if of_env else task
+
+
+class Grades(NamedTuple):
+    """Of one example's outcomes."""
+
+    rewards: np.ndarray
+    accuracies: np.ndarray
+    parts: dict[str, np.ndarray]
+
+
+def grade(env: Env, example: Example, outcomes: Sequence[Outcome]) -> Grades:
+    for outcome in outcomes:
+        require(not outcome.error, f"Example {example.id!r}: {outcome.error}")
+    parts = {name: np.asarray(part, np.float32) for name, part in env.rewards(example, outcomes).items()}
+    require(
+        parts and all(part.shape == (len(outcomes),) for part in parts.values()),
+        f"The task must give one reward for each of the {len(outcomes)} replies to example {example.id!r}.",
+    )
+    rewards = np.sum(list(parts.values()), axis=0)
+    require(np.isfinite(rewards).all(), f"The task gave a reward that is not finite, for example {example.id!r}.")
+    return Grades(rewards, np.array([env.accuracy(example, outcome) for outcome in outcomes], np.float32), parts)

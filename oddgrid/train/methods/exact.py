@@ -1,0 +1,83 @@
+"""The expected reward over all of a prompt's legal replies: what GRPO tends to as its group grows."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from oddgrid.io.errors import UserError, require
+from oddgrid.rollout import Episode, Outcome
+from oddgrid.train.advantages import EPSILON
+from oddgrid.train.batching import Branch, Group, TrainingBatch
+from oddgrid.train.env import grade
+from oddgrid.train.methods.base import Method, Rollout, Scores, Slot, StepContext, Sums
+from oddgrid.train.task import Example
+from oddgrid.vlm.trees import Tokens
+
+MOST_REPLIES = 1024
+# All other text has what the legal replies leave of 1, which below this is float32's rounding.
+_LEAST_OTHER = 1e-6
+
+
+class Exact(Method):
+    metrics = ("reward", "accuracy", "legal_share", "loss", "kl", "entropy")
+
+    def check(self, examples: Sequence[Example]) -> None:
+        self._legal_replies(examples[0])
+
+    def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
+        return [Rollout([self._group(example)]) for _, example in slots]
+
+    def loss(self, scores: Scores, batch: TrainingBatch, on_policy: Array) -> Sums:
+        """The outcomes are the legal replies, and all other text as one more, of reward 0."""
+        legal, rewards = batch.lengths > 0, batch.weights
+        logp, entropy, reference_logp = (per_token.sum(axis=-1, where=batch.mask) for per_token in scores)
+        p, reference_p = (jnp.where(legal, jnp.exp(own), 0) for own in (logp, reference_logp))
+        other, reference_other = (jnp.maximum(1 - own.sum(axis=1), _LEAST_OTHER) for own in (p, reference_p))
+
+        mean = jnp.sum(p * rewards, axis=1)
+        variance = jnp.sum(p * (rewards - mean[:, None]) ** 2, axis=1) + other * mean**2
+        policy = -mean / (jnp.sqrt(jax.lax.stop_gradient(variance)) + EPSILON)
+        kl = jnp.sum(p * (logp - reference_logp), axis=1) + other * jnp.log(other / reference_other)
+
+        # Per token, as GRPO's loss is, so that the two take the same learning rate and KL weight.
+        tokens, prompts = (
+            jnp.sum(batch.lengths.sum(axis=1) / jnp.maximum(legal.sum(axis=1), 1)),
+            legal.any(axis=1).sum(),
+        )
+        return {
+            "reward": (mean.sum(), prompts),
+            "accuracy": (jnp.sum(p * batch.accuracies), prompts),
+            "legal_share": (p.sum(), prompts),
+            "loss": (jnp.sum(policy + self.settings.objective.kl_weight * kl), tokens),
+            "kl": (kl.sum(), tokens),
+            "entropy": (jnp.sum(p * entropy), jnp.sum(p * batch.lengths)),
+        }
+
+    def _group(self, example: Example) -> Group:
+        episode, replies = self.env.episode(example), self._legal_replies(example)
+        grades = grade(self.env, example, [_outcome(episode, reply) for reply in replies.values()])
+        branches = list(map(Branch, replies, grades.rewards.tolist(), grades.accuracies.tolist()))
+        return Group(example.id, self._first_prompt(episode), branches)
+
+    def _legal_replies(self, example: Example) -> dict[Tokens, str]:
+        """By their tokens, since one that counted twice would make the probabilities add up to more than 1."""
+        listing = getattr(self.env, "legal_replies", None)
+        if listing is None:
+            raise UserError("objective.name=exact needs a task with a legal_replies(example) method. Use grpo.")
+        replies = {self._tokens(reply, "A legal reply", example): reply for reply in listing(example)}
+        require(
+            0 < len(replies) <= MOST_REPLIES,
+            f"Example {example.id!r} has {len(replies)} legal replies, and the exact method takes 1 to {MOST_REPLIES}.",
+        )
+        return replies
+
+
+def _outcome(episode: Episode, reply: str) -> Outcome:
+    answer = episode.step(episode.step(episode.state, ())[0], (reply,))[1]
+    require(
+        isinstance(answer, str),
+        f"The episode of example {episode.id!r} goes on after {reply!r}, but the exact method is for single replies.",
+    )
+    return Outcome(episode.id, str(answer))

@@ -1,0 +1,140 @@
+"""The model under training: which weights learn, and where they live."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from oddgrid.distributed.placement import Placement, Program, Spread
+from oddgrid.rollout import JaxModel
+from oddgrid.rollout.features import FeatureStore
+from oddgrid.train.settings import ModelSettings, Settings
+from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, collate
+from oddgrid.vlm.lora import is_adapter, new_adapters
+from oddgrid.vlm.model import Weights, part_of
+from oddgrid.vlm.prompts import bucket_for
+
+# Of a device's memory, what may be held while sampling. The rest is for the prompts' activations.
+_ROOM_FOR_SAMPLING = 0.85
+
+
+class Policy:
+    """All of the model that stays the same throughout a run.
+
+    Updates span all devices. Episodes run on each host's own, so hosts need not make the same calls.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        processor: Processor,
+        frozen: Weights,
+        placement: Placement,
+        settings: Settings,
+        buckets: Sequence[Bucket],
+    ) -> None:
+        self.config, self.processor, self.frozen, self.placement = config, processor, frozen, placement
+        self._settings, self._buckets = settings, buckets
+        self._gathers = placement.strategy == "fsdp" and _has_room_for_a_copy(config, settings, placement)
+        self.on_host = placement.on_host("pmap" if self._gathers else placement.strategy)
+        self._cast = cast_program(placement, config.compute.dtype, Spread.WHOLE if self._gathers else Spread.SHARED)
+        self._features: FeatureStore | None = None
+        if settings.model.training("encoder") == "frozen":
+            limit, connected = int(settings.parallel.feature_gb * 1e9), settings.model.training("connector") == "frozen"
+            self._features = FeatureStore(
+                config, processor.image_rules, self.on_host, limit, connected=connected, buckets=buckets
+            )
+            self._features.weights = self._on_host({name: frozen[name] for name in self._features.names})
+
+    def bucket(self, size: Bucket) -> Bucket:
+        return bucket_for(size, self._buckets, self.processor.image_rules.padded)
+
+    def collate(self, prompts: Sequence[Prompt], bucket: Bucket) -> PromptBatch:
+        """What is frozen of the vision tower has been run."""
+        return self._features.collate(prompts, bucket) if self._features else collate(prompts, self.config, bucket)
+
+    def model(self, batch_size: int, buckets: Sequence[Bucket] = ()) -> JaxModel:
+        """The policy as a `Model`, which has weights only while it is `serving`."""
+        return JaxModel(
+            self.config,
+            {},
+            self.processor,
+            self.on_host,
+            batch_size=batch_size,
+            max_tokens=self._settings.grpo.max_reply_tokens,
+            buckets=buckets or self._buckets,
+            collate=self.collate,
+        )
+
+    @contextlib.contextmanager
+    def serving(self, model: JaxModel, trainable: Weights) -> Iterator[None]:
+        """Every host must take part. The copy of the weights is freed afterwards."""
+        model.replace_weights(self._on_host(self.frozen | trainable))
+        try:
+            yield
+        finally:
+            model.replace_weights({})
+
+    def _on_host(self, weights: Weights) -> Weights:
+        """In the compute dtype. Only those that must change are copied."""
+        if self._gathers:
+            # One at a time: in a single program XLA holds every gathered array twice.
+            weights = {name: self._cast({name: x})[name] for name, x in weights.items()}
+        elif unfit := {name: x for name, x in weights.items() if x.dtype != self.config.compute.dtype}:
+            weights = weights | self._cast(unfit)
+        return self.on_host.adopt(weights, self.placement)
+
+
+def cast_program(placement: Placement, dtype: str, spread: Spread) -> Program:
+    def copy_weights(weights: Weights) -> Weights:
+        return {name: jax.numpy.array(weight, dtype, copy=True) for name, weight in weights.items()}
+
+    return placement.program(copy_weights, [Spread.SHARED], spread)
+
+
+def is_trainable(name: str, config: ModelConfig, settings: ModelSettings) -> bool:
+    training = settings.training(part_of(name, config))
+    return training == "whole" or (training == "lora" and is_adapter(name))
+
+
+def weight_shapes(config: ModelConfig, settings: ModelSettings) -> Weights:
+    return VLM(dataclasses.replace(config, lora=settings.lora)).weights()
+
+
+def state_bytes(config: ModelConfig, settings: Settings) -> int:
+    """The memory that weights, gradients, two moments and the reference take, from shapes alone."""
+    compute = np.dtype(settings.model.dtype).itemsize
+    trained = 4 * 4 + (compute if settings.objective.kl_weight else 0)
+    weights = weight_shapes(config, settings.model)
+    return sum(
+        x.size * (trained if is_trainable(name, config, settings.model) else compute) for name, x in weights.items()
+    )
+
+
+def _has_room_for_a_copy(config: ModelConfig, settings: Settings, placement: Placement) -> bool:
+    """Whether all the weights fit each device, beside its part of the state and the longest caches."""
+    decoder, grpo, devices = config.decoder, settings.grpo, len(placement.devices)
+    prompts = min(max(settings.parallel.sample_batch, settings.parallel.micro_batch), grpo.prompts // devices)
+    cached = prompts * (grpo.max_prompt_tokens + grpo.replies * grpo.max_reply_tokens)
+    values = sum(x.size for x in weight_shapes(config, settings.model).values())
+    values += cached * 2 * decoder.layers * decoder.key_heads * decoder.head_width
+    needed = state_bytes(config, settings) / devices + values * np.dtype(settings.model.dtype).itemsize
+    return needed <= _ROOM_FOR_SAMPLING * (placement.memory_limit() or math.inf)
+
+
+def load_weights(base: Pretrained, settings: Settings, placement: Placement) -> tuple[ModelConfig, Weights, Weights]:
+    """The model's config with its adapters, its frozen weights, and the first values of its trainable ones."""
+    model = settings.model
+    config = dataclasses.replace(base.config, lora=model.lora)
+
+    def place(name: str, weight: np.ndarray) -> jax.Array:
+        # Under bfloat16 compute a frozen weight stays as stored, which neither wastes memory nor rounds it.
+        widen = is_trainable(name, config, model) or model.dtype == "float32"
+        return placement.put({name: np.asarray(weight, np.float32) if widen else weight})[name]
+
+    weights = base.weights(place) | placement.put(new_adapters(config, settings.seed))
+    trainable = {name: weights.pop(name) for name in list(weights) if is_trainable(name, config, model)}
+    return config, weights, trainable

@@ -1,0 +1,169 @@
+"""Gathers what a run needs, with the quick checks first and the long work last."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from oddgrid.distributed import hosts
+from oddgrid.distributed.placement import Placement, choose_placement
+from oddgrid.io import files, registry, store
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike, digest, is_remote
+from oddgrid.train.batching import BatchSplit
+from oddgrid.train.buckets import choose_buckets, measure
+from oddgrid.train.env import Env, as_env
+from oddgrid.train.methods import METHODS, Method
+from oddgrid.train.policy import Policy, load_weights, state_bytes
+from oddgrid.train.settings import TINY, Settings
+from oddgrid.train.task import Example, TaskData
+from oddgrid.train.validation import Validator
+from oddgrid.train.workdir import Workdir
+from oddgrid.vlm import Bucket, Compute, ImageOptions, Pretrained, create_tiny, open_pretrained
+from oddgrid.vlm.messages import transcript
+from oddgrid.vlm.model import Weights
+from oddgrid.vlm.pretrained import peek_config
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that stays the same from the first step to the last."""
+
+    settings: Settings
+    base: Pretrained
+    policy: Policy
+    description: str
+    examples: Sequence[Example]
+    sizes: Sequence[Bucket]
+    methods: tuple[Method, Method]  # This and the next are of the warm-up and of the main phase.
+    splits: tuple[BatchSplit, BatchSplit]
+    planned_steps: int
+    validate: Validator
+
+
+def create_env(options: Json) -> Env:
+    options = dict(options)
+    factory = registry.find("task", name := options.pop("name"))
+    parameters = inspect.signature(factory).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in options.keys() - parameters.keys():
+            raise unknown("config key", f"task.{key}", [f"task.{known}" for known in parameters])
+    return as_env(factory(**options), name)
+
+
+def batch_splits(settings: Settings, devices: int) -> tuple[BatchSplit, BatchSplit]:
+    """For the warm-up and for the main phase."""
+    grpo, micro_batch = settings.grpo, settings.parallel.micro_batch
+    split = BatchSplit.of("grpo.prompts", grpo.prompts, grpo.updates, devices, micro_batch)
+    if not settings.warmup.steps:
+        return split, split
+    return BatchSplit.of("warmup.prompts", settings.warmup.prompts, 1, devices, micro_batch), split
+
+
+def open_base(settings: Settings, workdir: Workdir, compute: Compute, images: ImageOptions | None = None) -> Pretrained:
+    """The model that the run starts from. What is set in `images` overrides the run's."""
+    overrides = {key: value for key, value in vars(images or ImageOptions()).items() if value is not None}
+    return open_pretrained(_base_name(settings, workdir), replace(settings.model.images, **overrides), compute)
+
+
+def _base_name(settings: Settings, workdir: Workdir) -> PathLike:
+    name = settings.model.name
+    return workdir.base if name == TINY or workdir.holds_base(name) else name
+
+
+@dataclass(frozen=True)
+class Inputs:
+    env: Env
+    data: TaskData
+    base: Pretrained
+    methods: tuple[Method, Method]
+    sizes: list[Bucket]
+    validation_sizes: list[Bucket]
+
+
+def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
+    """Fetches the model, builds the data and checks that they go together. No weight is loaded."""
+    name, compute = settings.model.name, settings.model.compute(jax.default_backend())
+    env = hosts.together(lambda: create_env(settings.task))
+    base = None if name == TINY else hosts.together(lambda: open_base(settings, workdir, compute))
+    hosts.on_lead(lambda: workdir.claim(name))
+    data = hosts.together(env.load)
+    require(data.train and data.validation, "The task needs at least one training and one validation example.")
+    if base is None:
+        hosts.on_lead(lambda: _create_base(settings, workdir, data))
+        base = open_base(settings, workdir, compute)
+    warmup, main = (METHODS[name](settings, env, base.processor) for name in ("sft", settings.objective.name))
+    for method in [warmup, main] if settings.warmup.steps else [main]:
+        method.check(data.train)
+    limit = settings.grpo.max_prompt_tokens
+    sizes = (measure(part, base.processor, limit) for part in (data.train, data.validation))
+    return Inputs(env, data, base, (warmup, main), *sizes)
+
+
+def prepare(config: Any, workdir: PathLike) -> None:
+    """Does the downloading and building that a run starts with. A workdir in a bucket gets a copy of the model."""
+    folder = Workdir.at(workdir)
+    settings = folder.admit(config)
+    with files.exclusive(folder.root):
+        base = gather_inputs(settings, folder).base
+        if is_remote(folder.root) and not folder.holds_base(settings.model.name):
+            base.copy_to(folder.base)
+
+
+def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
+    """The run, and the first values of its trainable weights."""
+    splits = batch_splits(settings, jax.device_count())
+    # From the config alone, so that a model that cannot fit is refused before it is fetched.
+    config = None if settings.model.name == TINY else peek_config(_base_name(settings, workdir))
+    placement = _place(settings, state_bytes(config, settings) if config else 0)
+    inputs = gather_inputs(settings, workdir)
+    base, data = inputs.base, inputs.data
+    fingerprints = {"model": base.fingerprint(), "data": _fingerprint(data)}
+    _require_alike(fingerprints | {"config": digest(settings.to_config())})
+    config, frozen, trainable = load_weights(base, settings, placement)
+    buckets = choose_buckets(inputs.sizes, settings.parallel.buckets)
+    policy = Policy(config, base.processor, frozen, placement, settings, buckets)
+    planned = hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
+    validate = Validator(data.validation, inputs.validation_sizes, policy, inputs.env, settings.parallel)
+    run = Run(
+        settings, base, policy, data.description, data.train, inputs.sizes, inputs.methods, splits, planned, validate
+    )
+    return run, trainable
+
+
+def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:
+    if not workdir.holds_run():
+        store.remove_folder(workdir.base)
+        texts = (text for example in data.train for text in (transcript(example.prompt), example.target))
+        with files.staged_folder(workdir.base, last="config.json") as folder:
+            create_tiny(folder, texts, settings.model.tiny, settings.seed)
+
+
+def _place(settings: Settings, state: int) -> Placement:
+    placement = choose_placement(settings.parallel.strategy, state, jax.devices())
+    needed, limit = state / (len(placement.devices) if placement.strategy == "fsdp" else 1), placement.memory_limit()
+    if limit and needed > limit:
+        raise UserError(
+            f"By {placement.describe()}, {settings.model.name} needs {needed / 1e9:.1f} GB on each device before "
+            f"activations, and these have {limit / 1e9:.1f} GB. Shard it over more, or set model.lora_rank."
+        )
+    return placement
+
+
+def _require_alike(fingerprints: Json) -> None:
+    lead, *others = hosts.gather(fingerprints)
+    for host, own in enumerate(others, 1):
+        unlike = [name for name in lead if own[name] != lead[name]]
+        require(not unlike, f"Host {host} has another {' and '.join(unlike)} than host 0. Run one command on all.")
+
+
+def _fingerprint(data: TaskData) -> str:
+    return digest(
+        [
+            data.identity,
+            [(e.id, transcript(e.prompt), e.target, e.image_sizes) for e in [*data.train, *data.validation]],
+        ]
+    )

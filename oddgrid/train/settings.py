@@ -1,0 +1,244 @@
+"""A run's settings, checked. Each class is one section of a config file; docs/training.md lists the keys."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from oddgrid.distributed.placement import STRATEGIES
+from oddgrid.io.errors import require, unknown
+from oddgrid.io.files import Json
+from oddgrid.train.losses import Objective
+from oddgrid.vlm import Compute, ImageOptions, Lora, TinySize
+from oddgrid.vlm.config import PARTS
+from oddgrid.vlm.flash import KERNELS, kernel_for
+
+TINY = "tiny"
+_TRAINING = ("auto", "frozen", "lora", "whole")
+
+
+def _at_least(least: float, section: str, settings: object, *keys: str) -> None:
+    for key in keys:
+        value = getattr(settings, key)
+        require(least <= value < math.inf, f"{section}{key} must be at least {least}, not {value}.")
+
+
+@dataclass(frozen=True)
+class PartSettings:
+    """Of the vision encoder, the connector or the decoder."""
+
+    train: str = "auto"  # Or "frozen", "lora" or "whole". "auto" goes by `lora_rank` and `train_vision`.
+    lr_scale: float = 1.0  # The part's learning rate is this times the phase's.
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str = TINY  # A hub name, a folder, or "tiny" for a new model of the size below.
+    dtype: str = "float32"
+    remat: bool = False
+    attention: str = "auto"  # The devices' flash kernel, or one of `flash.KERNELS`.
+    train_vision: bool = True
+    lora_rank: int = 0  # 0 trains the weights themselves.
+    lora_alpha: float = 32.0
+    min_pixels: int = 0  # 0 keeps the checkpoint's limit.
+    max_pixels: int = 0
+    split_images: bool = False
+    tiny: TinySize = field(default_factory=TinySize)
+    image_side: int = 0  # Of SmolVLM's tiles, in pixels. 0 keeps the checkpoint's.
+    encoder: PartSettings = PartSettings()
+    connector: PartSettings = PartSettings()
+    decoder: PartSettings = PartSettings()
+
+    def __post_init__(self) -> None:
+        require(
+            self.dtype in ("float32", "bfloat16"),
+            f"model.dtype must be float32 or bfloat16, not {self.dtype!r}.",
+        )
+        if self.attention not in ("auto", *KERNELS):
+            raise unknown("model.attention", self.attention, ["auto", *KERNELS])
+        _at_least(0, "model.", self, "lora_rank", "lora_alpha", "min_pixels", "max_pixels", "image_side")
+        require(self.min_pixels <= (self.max_pixels or math.inf), "model.min_pixels is above model.max_pixels.")
+        for part in PARTS:
+            if self.part(part).train not in _TRAINING:
+                raise unknown(f"model.{part}.train", self.part(part).train, _TRAINING)
+            _at_least(0, f"model.{part}.", self.part(part), "lr_scale")
+            require(
+                self.training(part) != "lora" or self.lora_rank, f"model.{part}.train=lora needs a model.lora_rank."
+            )
+        require(
+            set(map(self.training, PARTS)) != {"frozen"}, "Every part of the model is frozen, so nothing could learn."
+        )
+
+    def part(self, name: str) -> PartSettings:
+        return getattr(self, name)
+
+    def training(self, part: str) -> str:
+        """Whether the part is "frozen", has adapters ("lora") or is trained "whole"."""
+        if self.part(part).train != "auto":
+            return self.part(part).train
+        if (part != "decoder" and not self.train_vision) or (part == "connector" and self.lora_rank):
+            return "frozen"
+        return "lora" if self.lora_rank else "whole"
+
+    @property
+    def images(self) -> ImageOptions:
+        return ImageOptions(
+            self.min_pixels or None, self.max_pixels or None, self.split_images, self.image_side or None
+        )
+
+    def compute(self, platform: str) -> Compute:
+        return Compute(self.dtype, self.remat, kernel_for(platform) if self.attention == "auto" else self.attention)
+
+    @property
+    def lora(self) -> Lora | None:
+        adapted = [self.training(part) == "lora" for part in PARTS]
+        return Lora(self.lora_rank, self.lora_alpha, *adapted) if any(adapted) else None
+
+
+@dataclass(frozen=True)
+class WarmupSettings:
+    steps: int = 0  # At most.
+    prompts: int = 32
+    learning_rate: float = 1e-5
+    validate_every: int = 10
+    stop_accuracy: float = 1.0  # Stops at the first validation that reaches this...
+    max_accuracy: float = 1.0  # ...and takes back steps that would pass this.
+    easiest: float = 1.0  # The share of the examples that it draws from.
+
+    def __post_init__(self) -> None:
+        _at_least(0, "warmup.", self, "steps", "learning_rate", "stop_accuracy")
+        _at_least(1, "warmup.", self, "prompts", "validate_every")
+        require(self.stop_accuracy <= self.max_accuracy, "warmup.stop_accuracy is above warmup.max_accuracy.")
+        require(0 < self.easiest <= 1, "warmup.easiest must be a share above 0, and at most 1.")
+
+
+@dataclass(frozen=True)
+class GrpoSettings:
+    """The main phase, whichever method `objective.name` gives it."""
+
+    steps: int = 100
+    prompts: int = 512
+    replies: int = 3
+    updates: int = 2  # Per step, each on its share of the prompts.
+    learning_rate: float = 1e-6
+    schedule: str = "constant"  # Or "cosine": a short ramp up, then down to a tenth.
+    temperature: float = 1.0
+    max_prompt_tokens: int = 2048
+    max_reply_tokens: int = 1024
+    curriculum: bool = True
+    stage_starts: tuple[float, ...] = (0.2, 0.6)  # Of stages 2 and 3, as shares of the steps.
+    validate_every: int = 10
+
+    def __post_init__(self) -> None:
+        require(self.replies >= 2, "grpo.replies must be at least 2: one reply has no group to be compared with.")
+        _at_least(0, "grpo.", self, "steps", "learning_rate")
+        _at_least(1, "grpo.", self, "prompts", "updates", "max_prompt_tokens", "max_reply_tokens", "validate_every")
+        _at_least(0.01, "grpo.", self, "temperature")
+        require(self.schedule in ("constant", "cosine"), "grpo.schedule must be constant or cosine.")
+        starts = self.stage_starts
+        require(
+            len(starts) == 2 and 0 <= starts[0] <= starts[1] <= 1,
+            "grpo.stage_starts must be two rising shares, as in (0.2, 0.6).",
+        )
+
+    @property
+    def stage_steps(self) -> list[int]:
+        """The first step of each stage."""
+        return [0, *(round(share * self.steps) for share in self.stage_starts)]
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """For both phases."""
+
+    name: str = "adamw"  # Or "muon" for the matrices, which suits a model that starts from random weights.
+    beta1: float = 0.9
+    beta2: float = 0.999
+    weight_decay: float = 0.01
+    clip_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.beta1 < 1 and 0 <= self.beta2 < 1,
+            "optimizer.beta1 and beta2 must be from 0 to below 1.",
+        )
+        _at_least(0, "optimizer.", self, "weight_decay")
+        require(self.name in ("adamw", "muon"), f"optimizer.name must be adamw or muon, not {self.name!r}.")
+        require(self.clip_norm > 0, "optimizer.clip_norm must be above 0.")
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    strategy: str = "auto"
+    micro_batch: int = 1  # Prompts on one device at a time, at most.
+    sample_batch: int = 8  # Likewise while decoding, which takes as long for a few as for one.
+    validation_batch: int = 8  # Likewise.
+    buckets: int = 8  # Prompt sizes to compile for, at most.
+    feature_gb: float = 4.0  # Of each host's memory, for a frozen vision encoder's output.
+
+    def __post_init__(self) -> None:
+        if self.strategy not in ("auto", *STRATEGIES):
+            raise unknown("parallel.strategy", self.strategy, ["auto", *STRATEGIES])
+        _at_least(1, "parallel.", self, "micro_batch", "sample_batch", "validation_batch", "buckets")
+        _at_least(0, "parallel.", self, "feature_gb")
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: int = 10
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        _at_least(1, "checkpoint.", self, "every", "keep")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's recipe, where it has one."""
+
+    preset: str = ""
+    seed: int = 0
+    profile_step: int = -1  # The step of the main phase to record a profile of, if any.
+    task: Json = field(default_factory=lambda: {"name": "oddgrid"})
+    model: ModelSettings = field(default_factory=ModelSettings)
+    warmup: WarmupSettings = field(default_factory=WarmupSettings)
+    grpo: GrpoSettings = field(default_factory=GrpoSettings)
+    objective: Objective = field(default_factory=Objective)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**31, f"seed must be from 0 to 2**31 - 1, not {self.seed}.")
+        require("name" in self.task, "The config lacks task.name.")
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Settings":
+        """Reads a `ConfigDict` or nested dicts. Keys that are left out keep their defaults."""
+        settings = cls.read(config)
+        require(not settings.objective.doubt, settings.objective.doubt)
+        return settings
+
+    @classmethod
+    def read(cls, config: Any) -> "Settings":
+        """`from_config` without what only a new run is refused, so that every stored run opens."""
+        return _read(cls, config if isinstance(config, Mapping) else config.to_dict(), "")
+
+    def to_config(self) -> Json:
+        return dataclasses.asdict(self)
+
+
+def _read(section: Any, values: Mapping[str, Any], prefix: str) -> Any:
+    types, checked = typing.get_type_hints(section), {}
+    for key, value in values.items():
+        if key not in types:
+            raise unknown("config key", prefix + key, [prefix + known for known in types])
+        kind: Any = typing.get_origin(types[key]) or types[key]
+        accepted = {float: (int, float), tuple: (tuple, list)}.get(
+            kind, dict if dataclasses.is_dataclass(kind) else kind
+        )
+        require(isinstance(value, accepted), f"{prefix}{key} must be of type {kind.__name__}, not {value!r}.")
+        checked[key] = _read(kind, value, f"{prefix}{key}.") if dataclasses.is_dataclass(kind) else kind(value)
+    return section(**checked)

@@ -1,0 +1,136 @@
+"""What a finished run shows: a before-and-after table, its curves, and how its replies changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from oddgrid.io import files
+from oddgrid.io.files import Json
+from oddgrid.io.terminal import Table
+from oddgrid.report import charts
+from oddgrid.report.page import Card, Figure, Gallery, Picture, Section, thumbnail, write_page
+from oddgrid.report.statistics import proportion
+from oddgrid.train.run import Run
+from oddgrid.train.task import Example
+from oddgrid.vlm.messages import transcript
+
+_HEALTH = {
+    "kl": "KL to the reference",
+    "entropy": "entropy per token",
+    "flat_groups": "share of zero-variance groups",
+    "reply_tokens": "tokens per reply",
+    "gradient_norm": "gradient norm",
+    "clipped": "share of clipped tokens",
+    "legal_share": "probability of a legal reply",
+    "loss": "loss",
+}
+
+
+def write_report(run: Run, rows: Sequence[Json], folder: epath.Path) -> Table:
+    """Writes `curve.png` and `report.html`, and returns the closing table."""
+    method = run.settings.objective.title
+    moments = _moments(rows, method)
+    table, curve = _before_and_after(moments, run.description), _learning_curve(rows, method)
+    files.write_atomically(folder / "curve.png", curve)
+    sections: list[Section] = [
+        table,
+        Picture("Learning curve", curve, "The band is the 95% interval of validation accuracy."),
+        Picture("Other metrics", _health(_phases(rows)[1], method), "Grey lines mark the curriculum's stages."),
+        _replies(moments, run.validate.samples),
+    ]
+    write_page(
+        folder / "report.html", f"Training {run.settings.model.name}", sections, settings=run.settings.to_config()
+    )
+    return table
+
+
+def _phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:
+    """The rows of the warm-up, and those of the main phase."""
+    return [row for row in rows if row["stage"] == "warmup"], [row for row in rows if row["stage"] != "warmup"]
+
+
+def _moments(rows: Sequence[Json], method: str) -> dict[str, Json]:
+    """Those that the rows still have: a cut-short file may have lost the others."""
+    warmup, main = _phases(rows)
+    moments = {"before training": rows[0]} if rows[0]["step"] == 0 else {}
+    if warmup and main[0]["step"] == 0:
+        moments[f"after warm-up ({warmup[-1]['step']} steps)"] = main[0]
+    return moments | {f"after {method} ({main[-1]['step']} steps)": main[-1]}
+
+
+def _before_and_after(moments: dict[str, Json], description: str) -> Table:
+    rows = [
+        [
+            name,
+            *(f"{100 * share:.1f}" for share in [*row["val_groups"].values(), row["val_accuracy"]]),
+            proportion(row["val_accuracy"], row["val_count"]).span(),
+            f"{row['val_reward']:.3f}",
+        ]
+        for name, row in moments.items()
+    ]
+    columns = ["", *next(iter(moments.values()))["val_groups"], "total", "95% interval", "reward"]
+    return Table(f"Greedy validation accuracy (%): {description}", columns, rows)
+
+
+def _learning_curve(rows: Sequence[Json], method: str) -> bytes:
+    """The warm-up lies left of step 0."""
+    warmup, main = _phases(rows)
+    offset = warmup[-1]["step"] if warmup else 0
+    figure, (axes,) = charts.panels(1, width=8, height=4)
+    _smoothed(axes, main, "reward", color="tab:orange", label="training reward")
+    validated = [row for row in rows if "val_accuracy" in row]
+    steps = [row["step"] - offset * (row["stage"] == "warmup") for row in validated]
+    value, low, high = zip(*(proportion(row["val_accuracy"], row["val_count"]) for row in validated), strict=True)
+    axes.plot(steps, value, ".-", color="tab:blue", label="validation accuracy")
+    axes.fill_between(steps, low, high, color="tab:blue", alpha=0.15, linewidth=0)
+    for name, step in (_stages(axes, main) | ({"warm-up": -offset} if offset else {})).items():
+        above = {"xycoords": axes.get_xaxis_transform(), "xytext": (0, 4), "textcoords": "offset points"}
+        axes.annotate(name, (step, 1), color="0.35", fontsize=9, **above)
+    rewards = [row["reward"] for row in main if row["reward"] is not None]
+    axes.set(xlabel=f"{method} step", ylim=(min([0, *rewards]), max([1, *rewards])))
+    axes.legend(frameon=False, loc="best")
+    return charts.png(figure)
+
+
+def _health(main: Sequence[Json], method: str) -> bytes:
+    """The first six that the method has. A policy loss says little, so the loss comes last."""
+    logged = [key for key in _HEALTH if any(row.get(key) is not None for row in main)][:6] or ["loss"]
+    figure, panels = charts.panels(min(len(logged), 3), -(-len(logged) // 3), width=3.3, height=2.2)
+    for spare in panels[len(logged) :]:
+        spare.remove()
+    for axes, key in zip(panels, logged, strict=False):
+        _smoothed(axes, main, key, color="tab:blue")
+        _stages(axes, main)
+        axes.set_title(_HEALTH[key], fontsize=10)
+    figure.supxlabel(f"{method} step", fontsize=10)
+    return charts.png(figure)
+
+
+def _smoothed(axes: Any, rows: Sequence[Json], key: str, *, color: str, label: str = "") -> None:
+    if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+        steps, values = zip(*points, strict=True)
+        window = np.ones(len(points) // 50 + 1)
+        smooth = np.convolve(values, window, "same") / np.convolve(np.ones(len(points)), window, "same")
+        axes.plot(steps, values, color=color, alpha=0.2, linewidth=0.8)
+        axes.plot(steps, smooth, color=color, label=label)
+
+
+def _stages(axes: Any, main: Sequence[Json]) -> dict[str, int]:
+    """Marks where each stage starts, and returns those steps."""
+    starts = {f"stage {row['stage']}": row["step"] for row in reversed(main)}
+    for step in starts.values():
+        axes.axvline(step, color="0.75", linewidth=0.8, zorder=0)
+    return starts
+
+
+def _replies(moments: dict[str, Json], examples: Sequence[Example]) -> Gallery:
+    cards = []
+    for index, example in enumerate(examples):
+        replies = {name.partition(" (")[0]: row["val_samples"][index]["reply"] for name, row in moments.items()}
+        figures = [Figure(thumbnail(load(), 300)) for load in example.images]
+        cards.append(
+            Card(example.id, {}, {"prompt": transcript(example.prompt), "target": example.target, **replies}, figures)
+        )
+    return Gallery("Replies before and after", cards, "Greedy replies to a few validation examples.", wide=True)

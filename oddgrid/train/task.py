@@ -1,0 +1,56 @@
+"""Examples, and the simplest kind of task: one reply to each, with a reward that runs under `jit`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jaxtyping import Array, Float
+from PIL import Image
+
+from oddgrid.rollout import Call, Episode, Message, single_call
+
+
+@dataclass(frozen=True)
+class Example:
+    """The model is shown `images` and `prompt`. The rest is for the curriculum, SFT and the reward."""
+
+    id: str
+    prompt: str | tuple[Message, ...]  # Messages say where the images stand. Bare text follows them.
+    images: tuple[Callable[[], Image.Image], ...]  # Loaders, called when a batch needs the pixels.
+    image_sizes: tuple[tuple[int, int], ...]  # Width and height, so that batches are planned unread.
+    target: str  # The reply that SFT teaches.
+    answer: Any = None
+    difficulty: float = 0.0
+    group: str = ""  # Validation accuracy is also reported by group.
+
+    def episode(self, max_tokens: int) -> Episode:
+        """The shortest episode: one call, whose reply is the answer."""
+        views = tuple(f"{self.id}/{number}" if number else self.id for number in range(len(self.images)))
+        loaders = dict(zip(views, self.images, strict=True))
+        return Episode(
+            self.id, Call("answer", self.prompt, views, max_tokens), single_call, lambda view: loaders[view]()
+        )
+
+
+@dataclass(frozen=True)
+class TaskData:
+    train: Sequence[Example]
+    validation: Sequence[Example]
+    description: str  # Says what data this is, wherever its figures appear.
+    identity: Any = None  # JSON that changes with the data. A run is not resumed on other data.
+
+
+class Task(Protocol):
+    """Made from the keys of `config.task` other than `name`. The constructor only checks them, quickly."""
+
+    def load(self) -> TaskData:
+        """Builds or reads the examples, which may take long."""
+
+    def parse(self, example: Example, reply: str) -> Sequence[float]:
+        """On the host: a fixed count of numbers that hold all that the reward needs."""
+
+    def reward(self, parsed: Float[Array, "prompts replies numbers"]) -> Float[Array, "prompts replies"]:
+        """Runs under `jit`."""
+
+    def score(self, example: Example, reply: str) -> float:
+        """From 0 to 1. Its mean is reported as accuracy."""

@@ -1,0 +1,33 @@
+"""Opens a workdir as a model."""
+
+from typing import Any
+
+from oddgrid.distributed import hosts
+from oddgrid.distributed.checkpoints import Checkpoints
+from oddgrid.io import terminal
+from oddgrid.io.errors import UserError
+from oddgrid.rollout import JaxModel
+from oddgrid.rollout.jax_model import placement_for
+from oddgrid.train.policy import load_weights
+from oddgrid.train.run import open_base
+from oddgrid.train.workdir import Workdir
+from oddgrid.vlm import Compute, ImageOptions, open_pretrained
+
+
+def load_trained(workdir: Workdir, images: ImageOptions, compute: Compute, **options: Any) -> JaxModel:
+    """The export of a finished run; else the newest checkpoint. `options` go to `JaxModel`."""
+    if damage := hosts.on_lead(workdir.export_damage):
+        terminal.warn(f"The export is not whole, so the newest checkpoint is read instead. {damage}")
+    elif hosts.on_lead(workdir.holds_export):
+        return JaxModel.load(open_pretrained(workdir.export, images, compute), str(workdir.root), **options)
+    settings = workdir.settings()
+    base = open_base(settings, workdir, compute, images)
+    workdir.check_inputs({"model": base.fingerprint()})
+    placement = placement_for(base.config, "float32")
+    config, frozen, trainable = load_weights(base, settings, placement)
+    like = {"trainable": placement.shapes(trainable)}
+    del trainable
+    if not (saved := Checkpoints(workdir.checkpoints).restore_newest(lambda _: like)):
+        raise UserError(f"{workdir.root} has neither an export nor a checkpoint yet.")
+    identity = {"name": str(workdir.root), "weights": f"step {saved.notes['step']} of {saved.notes['phase']}"}
+    return JaxModel(config, frozen | saved.state["trainable"], base.processor, placement, identity=identity, **options)

@@ -1,0 +1,186 @@
+"""A run's folder: what it holds, and whether a command may continue it."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+
+from oddgrid.io import files, store, terminal
+from oddgrid.io.errors import UserError, require
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike, digest, is_remote
+from oddgrid.train.settings import Settings
+from oddgrid.vlm import Pretrained, open_pretrained
+
+FORMAT_VERSION = 2  # Version 1 has fewer keys, and no `planned_steps`.
+
+# These change how a run is computed or stored, and not what it computes.
+_MAY_CHANGE = ("parallel.", "checkpoint.", "model.remat", "model.attention", "task.data_dir", "profile_step")
+# Keys that version 1 lacks. At their defaults they leave a default workdir the name that it had.
+_LATER_KEYS = (
+    *("model.image_side", "model.encoder.", "model.connector.", "model.decoder."),
+    *("warmup.easiest", "objective.max_resamples"),
+)
+
+
+def fixed_keys(settings: Settings) -> Json:
+    """The keys that make a run the run that it is."""
+    return {key: value for key, value in files.flatten(settings.to_config()).items() if not key.startswith(_MAY_CHANGE)}
+
+
+def name_suffix(settings: Settings) -> str:
+    """Tells the default workdirs of one preset apart."""
+    defaults = fixed_keys(Settings())
+    keys = fixed_keys(settings).items()
+    return digest({key: value for key, value in keys if not key.startswith(_LATER_KEYS) or value != defaults[key]})[:6]
+
+
+@dataclass(frozen=True)
+class Workdir:
+    root: epath.Path
+
+    @classmethod
+    def at(cls, path: PathLike) -> "Workdir":
+        return cls(files.resolve(path))
+
+    @property
+    def base(self) -> epath.Path:
+        """Where a new tiny model is kept, or the copy of a model that `--prepare` made in a bucket."""
+        return self.root / "base"
+
+    @property
+    def data(self) -> epath.Path:
+        """The default place for prepared data, if the workdir is in a bucket."""
+        return self.root / "data"
+
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.root / "checkpoints"
+
+    @property
+    def export(self) -> epath.Path:
+        return self.root / "export"
+
+    @property
+    def metrics(self) -> epath.Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def _config(self) -> epath.Path:
+        return self.root / "config.json"
+
+    @property
+    def _mark(self) -> epath.Path:
+        return self.root / ".prepared"
+
+    def claim(self, model: str) -> None:
+        """Marks `base` and `data` as ours, so that a run can begin in this folder after they are made."""
+        if self.holds_run():
+            return
+        if not self.holds_base(model):
+            store.remove_folder(self.base)
+        files.write_atomically(self._mark, model)
+
+    def holds_base(self, model: str) -> bool:
+        return (self.base / "config.json").exists() and self._mark.exists() and self._mark.read_text() == model
+
+    def holds_export(self) -> bool:
+        return (self.export / "config.json").exists()
+
+    def export_damage(self, base: Pretrained | None = None) -> str:
+        """What is wrong with an export that was begun or copied and is not whole; else empty."""
+        names = files.visible_names(self.export)
+        missing = [name for name in (base.exported_files() if base else ["config.json"]) if name not in names]
+        if not names or missing:
+            return f"{self.export} lacks {', '.join(missing)}." if names else ""
+        try:
+            open_pretrained(self.export)
+        except UserError as error:
+            return str(error)
+        return ""
+
+    def keep_export(self, base: Pretrained) -> bool:
+        """Whether there is a whole export. If not, this makes way for one."""
+        if damage := self.export_damage(base):
+            terminal.warn(f"The export is not whole, so it is written again from the checkpoint. {damage}")
+            self._set_export_aside("damaged")
+        return self.holds_export()
+
+    def _set_export_aside(self, label: str) -> None:
+        """A bucket cannot rename a folder, so there it is removed."""
+        if is_remote(self.export):
+            store.remove_folder(self.export)
+        elif self.export.exists():
+            names = (self.root / f"export-{label}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+            self.export.rename(next(name for name in names if not name.exists()))
+
+    def holds_run(self) -> bool:
+        """False also for a model folder, which has a config.json of another kind."""
+        return self._config.exists() and "format_version" in files.read_object(self._config)
+
+    def settings(self) -> Settings:
+        stored = files.read_object(self._config)
+        files.check_version(stored, FORMAT_VERSION, self._config)
+        return Settings.read(
+            {k: v for k, v in stored.items() if k not in ("format_version", "inputs", "planned_steps")}
+        )
+
+    def admit(self, config: Any) -> Settings:
+        """The config's settings, if they may run here."""
+        settings = Settings.read(config) if self.holds_run() else Settings.from_config(config)
+        self.check(settings)
+        if settings.objective.doubt:
+            terminal.warn(f"{settings.objective.doubt} This run goes on with the bound that it began with.")
+        return settings
+
+    def check(self, settings: Settings) -> None:
+        """Refuses a folder that holds anything but this run, which may be given more steps."""
+        if not self.holds_run():
+            others = set(files.visible_names(self.root)) - (
+                {self.base.name, self.data.name} if self._mark.exists() else set()
+            )
+            require(
+                not others,
+                f"{self.root} holds other files ({files.describe_contents(self.root)}). Choose another --workdir.",
+            )
+            return
+        fixed = self._conflicts(settings)
+        more = f", and {len(fixed) - 3} more" if len(fixed) > 3 else ""
+        require(
+            not fixed,
+            f"{self.root} holds a run with another config: {'; '.join(fixed[:3])}{more}. "
+            "Repeat its --config.KEY flags to resume it, or choose another --workdir.",
+        )
+
+    def continues(self, settings: Settings) -> bool:
+        return self.holds_run() and not self._conflicts(settings)
+
+    def _conflicts(self, settings: Settings) -> list[str]:
+        stored = fixed_keys(self.settings())
+        stored["grpo.steps"] = max(stored["grpo.steps"], settings.grpo.steps)
+        return files.differences(stored, fixed_keys(settings))
+
+    def check_inputs(self, inputs: Json) -> None:
+        """Refuses a model or data that has changed under the same name since the run began."""
+        stored = files.read_object(self._config)["inputs"]
+        changed = [name for name in inputs if inputs[name] != stored[name]]
+        require(
+            not changed,
+            f"The {' and '.join(changed)} changed after the run in {self.root} began. Choose another --workdir.",
+        )
+
+    def begin(self, settings: Settings, inputs: Json) -> int:
+        """Returns the steps that the run's stages and learning rates are laid out over: those that it began with."""
+        planned = settings.grpo.steps
+        if self.holds_run():
+            self.check_inputs(inputs)
+            steps = self.settings().grpo.steps
+            planned = files.read_object(self._config).get("planned_steps", steps) or planned
+            if steps == settings.grpo.steps:
+                return planned
+            terminal.say(f"The run goes on from {steps} steps to {settings.grpo.steps}.")
+            self._set_export_aside(f"step{steps}")
+        stored = {"format_version": FORMAT_VERSION, **settings.to_config(), "planned_steps": planned, "inputs": inputs}
+        files.write_json(self._config, stored)
+        return planned

@@ -1,0 +1,96 @@
+"""Small runs, and a step that is taken by hand."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from oddgrid.distributed.placement import STRATEGIES
+from oddgrid.train import Settings, speed
+from oddgrid.train.batching import BatchSplit
+from oddgrid.train.buckets import choose_buckets, measure
+from oddgrid.train.env import as_env
+from oddgrid.train.methods import METHODS
+from oddgrid.train.methods.base import Slot
+from oddgrid.train.optimizer import main_optimizer
+from oddgrid.train.policy import Policy, load_weights
+from oddgrid.train.step import Step
+from oddgrid.vlm import open_pretrained
+from tests.helpers import read_rows
+
+
+def config(**changes):
+    sections = {
+        "task": {"name": "tests.train.tasks:Digits"},
+        "model": {"tiny": {"width": 16, "layers": 1, "vision_layers": 1, "heads": 2, "patch": 8}},
+        "warmup": {"steps": 0, "prompts": 4, "validate_every": 2, "learning_rate": 1e-3},
+        "grpo": {"steps": 5, "prompts": 4, "updates": 1, "max_reply_tokens": 4, "learning_rate": 1e-3},
+        "objective": {},
+        "parallel": {"buckets": 1},
+        "checkpoint": {"every": 2},
+    }
+    return {name: section | changes.get(name, {}) for name, section in sections.items()}
+
+
+def timeless(workdir):
+    return [{k: v for k, v in row.items() if k not in speed.TIMED} for row in read_rows(workdir / "metrics.jsonl")]
+
+
+def exported(workdir, folder="export"):
+    return safetensors.numpy.load_file(workdir / folder / "model.safetensors")
+
+
+def assert_same_run(found, expected):
+    assert timeless(found) == timeless(expected)
+    jax.tree.map(np.testing.assert_array_equal, exported(found), exported(expected))
+
+
+class Trainer:
+    def __init__(
+        self, folder, task, devices=1, micro_batch=8, updates=1, buckets=1, strategy="pmap", stops=None, **sections
+    ):
+        grpo = {"prompts": 8 * updates, "updates": updates, "max_reply_tokens": 12, "temperature": 0.7}
+        settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
+        base = open_pretrained(folder, compute=settings.model.compute("cpu"))
+        if stops:
+            base = dataclasses.replace(base, config=dataclasses.replace(base.config, stop_tokens=tuple(stops)))
+        placement = STRATEGIES[strategy](jax.devices()[:devices])
+        model, frozen, trainable = load_weights(base, settings, placement)
+        self.examples = task.load().train
+        self.sizes = measure(self.examples, base.processor, 99)
+        self.policy = Policy(model, base.processor, frozen, placement, settings, choose_buckets(self.sizes, buckets))
+        self.method = METHODS[settings.objective.name](settings, as_env(task, ""), base.processor)
+        split = BatchSplit.of("prompts", settings.grpo.prompts, updates, devices, micro_batch)
+        self.runner = Step(self.policy, self.method, main_optimizer(settings.grpo, settings.optimizer), split)
+        self.initial = jax.tree.map(np.array, trainable)
+        self.state = self.runner.programs.start(trainable)
+
+    def collect(self, step, indices=None):
+        indices = indices or [(step * 5 + n) % 24 for n in range(self.runner.split.prompts)]
+        dealt = self.runner.split.deal([self.sizes[index] for index in indices], 0, 1)
+        slots = [[Slot(place, self.examples[indices[place]]) for place in update] for update in dealt]
+        return self.runner.collect(self.state.trainable, step, slots, lambda place, n: self.examples[place + n])
+
+    def learn(self, rollouts):
+        self.state, metrics = self.runner.learn(self.state, rollouts)
+        return {k: v for k, v in (rollouts.metrics | metrics).items() if k not in {*speed.TIMED, "padding"}}
+
+    def step(self, step):
+        return self.learn(self.collect(step))
+
+    def moved(self):
+        return {name for name, weight in self.initial.items() if (weight != self.state.trainable[name]).any()}
+
+    def moments(self):
+        """Adam's first moment is linear in the gradients, where the weights would only show their signs."""
+        return jax.device_get(self.state.optimizer[0].mu)
+
+
+def groups(rollouts):
+    return [group for update in rollouts.updates for rollout in update for group in rollout.groups]
+
+
+def assert_same_gradients(found, expected):
+    for name, moment in expected.moments().items():
+        np.testing.assert_allclose(found.moments()[name], moment, atol=2e-3 * np.abs(moment).max(), err_msg=name)

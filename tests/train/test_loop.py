@@ -1,0 +1,121 @@
+import json
+import os
+import shutil
+import stat
+
+import numpy as np
+import pytest
+
+from oddgrid import UserError
+from oddgrid.train import Settings, loop, train
+from oddgrid.train.trained import load_trained
+from oddgrid.train.workdir import Workdir
+from oddgrid.vlm import Compute, ImageOptions
+from tests.train.runs import assert_same_run, config, exported, timeless
+
+
+def test_ctrl_c_saves_and_the_run_ends_as_an_uninterrupted_one(tmp_path, signal_at):
+    settings = config(task={"name": "tests.train.tasks:Lengths"}, model={"lora_rank": 2}, warmup={"steps": 4})
+    train(settings, tmp_path / "whole")
+    for step, stage, phase in [(2, "warmup", "warmup"), (2, 2, "grpo")]:
+        signal_at(step, stage)
+        with pytest.raises(KeyboardInterrupt, match=f"saved at step 3 of {phase}"):
+            train(settings, tmp_path / "cut")
+    unfinished = load_trained(Workdir.at(tmp_path / "cut"), ImageOptions(), Compute())
+    assert unfinished.settings["weights"] == "step 3 of grpo"
+    (tmp_path / "cut/metrics.jsonl").write_text('{"step": 0, "sta')
+    train(settings, tmp_path / "cut")
+
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    stages = [(row["step"], row["stage"]) for row in timeless(tmp_path / "cut")]
+    assert stages == [*((n, "warmup") for n in range(5)), *enumerate([1, 2, 2, 3, 3, 3])]
+    base, cut = exported(tmp_path / "cut", "base"), exported(tmp_path / "cut")
+    moved = {name for name in base if not np.array_equal(base[name], cut[name])}
+    assert moved and all(name.endswith("weight") and ("layers" in name or "blocks" in name) for name in moved)
+
+
+def sft(**grpo):
+    return config(objective={"name": "sft"}, grpo={"curriculum": False, "validate_every": 1, **grpo})
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train(sft(), workdir := tmp_path_factory.mktemp("finished"))
+    return workdir
+
+
+def test_a_finished_run_takes_more_steps_and_no_fewer(finished, tmp_path, signal_at):
+    train(sft(steps=2), tmp_path)
+    earlier = exported(tmp_path)
+    (tmp_path / "checkpoints/2.best").mkdir()
+    signal_at(2, 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(sft(), tmp_path)
+    assert not (tmp_path / "export").exists(), "it would pass for the longer run's"
+    train(sft(), tmp_path)
+    assert_same_run(tmp_path, finished)
+    assert all(np.array_equal(weight, earlier[name]) for name, weight in exported(tmp_path, "export-step2").items())
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2.best", "4", "6"]
+    with pytest.raises(UserError, match=r"grpo\.steps is 5 there and 4 now"):
+        train(sft(steps=4), tmp_path)
+    with pytest.raises(UserError, match=r"grpo\.learning_rate is 0.001 there and 0.5 now"):
+        train(sft(steps=9, learning_rate=0.5), tmp_path)
+
+
+@pytest.mark.parametrize("damaged", ["model.safetensors", "config.json", "generation_config.json"])
+def test_a_cut_short_export_is_not_believed_and_is_written_again(finished, tmp_path, damaged, capsys):
+    workdir = shutil.copytree(finished, tmp_path / "run")
+    path = workdir / "export" / damaged
+    if damaged == "model.safetensors":
+        path.write_bytes(path.read_bytes()[:-9])
+        assert load_trained(Workdir.at(workdir), ImageOptions(), Compute()).settings["weights"] == "step 6 of grpo"
+    else:
+        path.unlink()
+    train(sft(), workdir)
+    assert "The export is not whole" in capsys.readouterr().err
+    assert path.read_bytes() == (finished / "export" / damaged).read_bytes()
+
+
+def test_the_exported_weights_are_as_readable_as_any_file(finished):
+    umask = os.umask(0)
+    os.umask(umask)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (finished / "export").iterdir()} == {0o666 & ~umask}
+
+
+def test_an_epsilon_for_a_bound_is_refused_but_a_run_that_has_one_still_opens(finished, tmp_path, capsys):
+    mistaken = sft() | {"objective": {"name": "sft", "clip_low": 0.2}}
+    with pytest.raises(UserError, match=r"For an epsilon of 0\.2, give 0\.8"):
+        train(mistaken, tmp_path / "new")
+    workdir = shutil.copytree(finished, tmp_path / "old")
+    stored = json.loads((workdir / "config.json").read_text())
+    stored["objective"]["clip_low"] = 0.2
+    (workdir / "config.json").write_text(json.dumps(stored))
+    assert len(train(mistaken, workdir)) == 6 and "not an epsilon" in capsys.readouterr().err
+
+
+def test_warm_up_never_passes_its_ceiling_and_flat_groups_are_reported(tmp_path, capsys):
+    warmup = {"steps": 200, "validate_every": 100, "learning_rate": 1e-2, "stop_accuracy": 0.3, "max_accuracy": 0.6}
+    task = {"name": "tests.train.tasks:Lengths", "flat": True}
+    rows = train(config(task=task, warmup=warmup, grpo={"steps": loop._FLAT_STEPS}, checkpoint={"every": 99}), tmp_path)
+    warm = [row for row in rows if row["stage"] == "warmup"]
+    assert 1 < len(warm) < 100 and [row["step"] for row in warm] == [*range(len(warm))]
+    assert max(row.get("val_accuracy", 0) for row in warm) <= 0.6
+    assert rows[-1]["flat_groups"] == 1 and "replies have tied" in capsys.readouterr().err
+
+
+def test_a_long_prompt_is_refused_by_name_and_the_workdir_stays_usable(tmp_path):
+    with pytest.raises(UserError, match=r"Example 'e\d+' has \d+ prompt tokens"):
+        train(config(grpo={"max_prompt_tokens": 5}), tmp_path)
+    Workdir.at(tmp_path).check(Settings.from_config(config()))
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "base").mkdir()
+    with pytest.raises(UserError, match="holds other files"):
+        train(config(), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["base"]
+
+
+def test_an_object_that_is_no_task_is_told_what_it_lacks(tmp_path):
+    with pytest.raises(UserError, match="lacks load, episode, rewards, accuracy to be an Env"):
+        train(config(task={"name": "argparse:Namespace"}), tmp_path)

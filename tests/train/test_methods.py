@@ -1,0 +1,114 @@
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+from oddgrid import Stopped, UserError
+from oddgrid.train import Objective, loss_sums, train
+from oddgrid.train.methods import METHODS
+from oddgrid.vlm import VLM, collate, score
+from tests.distributed.commands import assert_close
+from tests.train.runs import Trainer, assert_same_run, config, exported, groups, timeless
+from tests.train.tasks import Digits, Lengths
+
+# No step and no clipping, so that Adam's first moment is a plain sum of the gradients at the first weights.
+STILL = {"optimizer": {"beta1": 0.0, "clip_norm": 1e9}}
+
+
+def trainer(folder, name, objective=(), task=None, **grpo):
+    grpo = {"learning_rate": 0.0, "max_reply_tokens": 4, "temperature": 1.0, **grpo}
+    return Trainer(folder, task or Digits(), objective={"name": name, **dict(objective)}, grpo=grpo, **STILL)
+
+
+def gradient(trainer, step=0):
+    """For one example, since those of all four targets would nearly cancel."""
+    trainer.learn(trainer.collect(step, [0] * 8))
+    return np.concatenate([moment.ravel() for moment in trainer.moments().values()])
+
+
+def test_the_mean_grpo_gradient_tends_to_the_exact_one_as_the_group_grows(warm):
+    exact, errors = gradient(trainer(warm, "exact", {"kl_weight": 0.0})), []
+    for replies in (2, 16, 128):
+        sampled = trainer(warm, "grpo", {"kl_weight": 0.0}, replies=replies)
+        mean = np.mean([gradient(sampled, step) for step in range(4)], axis=0)
+        errors.append(1 - mean @ exact / np.linalg.norm(mean) / np.linalg.norm(exact))
+    assert errors[0] > 2 * errors[1] > 4 * errors[2] and errors[2] < 0.01
+    assert np.linalg.norm(mean) == pytest.approx(np.linalg.norm(exact), rel=0.1)
+
+
+def test_exact_gives_the_expectations_of_scoring_each_reply_alone(warm):
+    run = trainer(warm, "exact", {"kl_weight": 0.5}, learning_rate=3e-3)
+    config, processor = run.policy.config, run.policy.processor
+    replies = np.broadcast_to(np.stack([processor.encode_reply(reply) for reply in Digits.LEGAL]), (8, 4, 3))
+    prompts = collate([processor.encode(one.prompt, [one.images[0]()]) for one in run.examples[:8]], config)
+
+    def outcomes():
+        logp = jax.jit(score)(VLM.with_weights(config, jax.device_get(run.state.trainable)), prompts, replies)[0]
+        legal = np.exp(np.float64(logp).sum(axis=-1))
+        return np.column_stack([legal, 1 - legal.sum(axis=1)])
+
+    reference = outcomes()
+    gradient(run)
+    p, rollouts = outcomes(), run.collect(0, list(range(8)))
+    assert {group.nodes for group in groups(rollouts)} == {7}, "12 tokens, of which equal prefixes count once"
+    rewards = np.array(
+        [[Digits().parse(one, reply)[0] / 4 for reply in (*Digits.LEGAL, "")] for one in run.examples[:8]]
+    )
+    mean, kl = (p * rewards).sum(axis=1), (p * np.log(p / reference)).sum(axis=1)
+    deviation = np.sqrt((p * (rewards - mean[:, None]) ** 2).sum(axis=1))
+    expected = {"reward": mean, "accuracy": p[rewards == 1], "legal_share": 1 - p[:, -1], "kl": kl / 3}
+    expected["loss"] = (0.5 * kl - mean / deviation) / 3
+    found = run.learn(rollouts)
+    assert kl.mean() > 1e-3
+    assert {key: found[key] for key in expected} == pytest.approx({k: v.mean() for k, v in expected.items()}, rel=2e-3)
+
+
+def test_exact_is_refused_for_a_task_that_cannot_list_its_replies(tmp_path):
+    with pytest.raises(UserError, match="needs a task with a legal_replies"):
+        train(config(task={"name": "tests.train.tasks:Lengths"}, objective={"name": "exact"}), tmp_path)
+
+
+def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_off(warm):
+    assert Objective("dapo") == Objective("dapo", 0.8, 1.28, kl_weight=0.0)
+    plain, dapo = trainer(warm, "grpo", replies=2).collect(0), trainer(warm, "dapo", replies=2).collect(0)
+    tied = [not any(branch.weight for branch in group.branches) for group in groups(plain)]
+    assert 0 < sum(tied) < 8 and dapo.metrics["flat_groups"] == plain.metrics["flat_groups"] == np.mean(tied)
+    for was_tied, before, after in zip(tied, plain.updates[0], dapo.updates[0], strict=True):
+        assert all(branch.weight for group in after.groups for branch in group.branches)
+        assert (after.metrics["resamples"] > 0) == was_tied
+        assert all((group.example != before.groups[0].example) == was_tied for group in after.groups)
+    assert len(groups(dapo)) > 8 - sum(tied)
+
+    cut_off = trainer(warm, "dapo", task=Lengths(), replies=2, temperature=2.0)
+    rollouts = cut_off.collect(0)
+    kept = [branch.tokens for group in groups(rollouts) for branch in group.branches]
+    assert kept and all(tokens[-1] in cut_off.policy.config.stop_tokens for tokens in kept)
+    assert len(kept) < 16 * (1 - rollouts.metrics["dropped_groups"])
+
+
+def test_dr_grpo_divides_by_neither_the_deviation_nor_the_lengths(warm):
+    rollout = next(
+        one for one in trainer(warm, "dr_grpo", replies=2).collect(0).updates[0] if one.groups[0].branches[0].weight
+    )
+    rewards = np.array([sample["reward"] for sample in rollout.samples])
+    assert [branch.weight for branch in rollout.groups[0].branches] == pytest.approx(rewards - rewards.mean())
+    logp, advantages, lengths = np.zeros((1, 3, 10)), np.array([[1.0, -1.0, 5.0]]), np.array([[2, 6, 0]])
+    sums = loss_sums(logp, logp, logp, advantages, lengths, Objective("dr_grpo"))
+    assert sums.policy / sums.weight == pytest.approx((6 - 2) / 20)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "exact" else pytest.param(name, marks=pytest.mark.slow) for name in METHODS]
+)
+def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, warm, tmp_path, signal_at):
+    for strategy in ("pmap", "fsdp"):
+        settings = config(model={"name": warm}, objective={"name": name}, parallel={"strategy": strategy})
+        train(settings, tmp_path / strategy)
+        signal_at(2, 2, signal.SIGTERM)
+        with pytest.raises(Stopped, match="step 3 of grpo"):
+            train(settings, tmp_path / f"{strategy}-cut")
+        train(settings, tmp_path / f"{strategy}-cut")
+        assert_same_run(tmp_path / f"{strategy}-cut", tmp_path / strategy)
+    assert_close(*((timeless(tmp_path / strategy), exported(tmp_path / strategy)) for strategy in ("fsdp", "pmap")))
+    assert all(row["gradient_norm"] > 1e-3 for row in timeless(tmp_path / "pmap")[:-1])

@@ -1,0 +1,88 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oddgrid.vlm import VLM, Compute, TokenTree, collate, score, score_tree
+from oddgrid.vlm.trees import count_nodes, sees
+from tests.helpers import noise_image
+
+replies = st.lists(st.integers(1, 3), min_size=1, max_size=5).map(tuple)
+
+
+@given(st.lists(replies, max_size=8))
+def test_a_tree_has_one_node_for_each_prefix_which_sees_only_its_ancestors(group):
+    prefixes = {reply[:depth] for reply in group for depth in range(len(reply))}
+    assert count_nodes(group) == len(prefixes)
+    tree = jax.tree.map(lambda x: x[0], TokenTree.of([group], nodes=40, replies=8, tokens=5))
+    visible = np.asarray(jax.vmap(sees, (0, None))(np.arange(40), tree.ends[None]))[:, 0]
+    for reply, padded, path in zip(group, tree.replies, tree.paths, strict=False):
+        assert tuple(padded[: len(reply)]) == reply
+        for depth, node in enumerate(path[: len(reply)]):
+            assert tree.depths[node] == depth and tuple(tree.inputs[visible[node]][1:]) == reply[:depth]
+            assert np.flatnonzero(visible[node]).tolist() == path[: depth + 1].tolist()
+
+
+def alone(model, batch, row, reply):
+    """One whole causal sequence, with the prompt repeated in it and no padding."""
+    length = int(batch.lengths[row])
+    embedded, deepstack = model.embed(batch)
+    inputs = jnp.concatenate([batch.last_token[row, None], reply[:-1]])
+    x = jnp.concatenate([embedded[row, :length], model.decoder.embed(inputs)])
+    later = np.repeat(batch.last_position[row] + np.arange(len(reply))[:, None], 3, axis=1)
+    positions = np.concatenate([batch.positions[row, :length], later])
+
+    def attend(q, k, v, cache, _):
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True), cache
+
+    hidden, _ = model.decoder(x[None], positions[None], attend, deepstack=deepstack[:, row, None, :length])
+    return model.log_probabilities(hidden[0, length:], 1.0)[jnp.arange(len(reply)), reply]
+
+
+GROUPS = [
+    [(9, 8, 7, 6, 2), (9, 8, 30, 2), (9, 8, 7, 6, 2), (9, 8)],
+    [(40, 2), (9, 50, 51, 52, 2), (2,), (9, 50, 60)],
+]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    turns = [
+        ("Which one is odd?", [noise_image(40, 16)]),
+        ("And here?", [noise_image(16, 24, 1), noise_image(8, 8, 2)]),
+    ]
+    model, batch = tiny.model(), collate([tiny.processor.encode(*turn) for turn in turns], tiny.config)
+    batch, tree = dataclasses.replace(batch, images=jax.device_put(batch.images)), TokenTree.of(GROUPS, 11, 4, 5)
+    weights = np.random.default_rng(0).normal(size=(2, 4, 5)) * (tree.replies > 0)
+
+    def each_alone(model):
+        return jnp.stack([jax.lax.map(functools.partial(alone, model, batch, n), tree.replies[n]) for n in (0, 1)])
+
+    def values_and_gradients(scorer, model):
+        logp, back = jax.vjp(scorer, model)
+        return jnp.where(weights != 0, logp, 0), back(np.float32(weights))[0].weights()
+
+    run = jax.jit(values_and_gradients, static_argnums=0)
+    return model, batch, tree, run, run(each_alone, model)
+
+
+@pytest.mark.parametrize("how", ["tree", "tree in blocks", "array"])
+def test_tree_scoring_equals_scoring_each_reply_alone_in_value_and_gradient(expected, monkeypatch, how):
+    model, batch, tree, run, (values, gradients) = expected
+    if how == "tree in blocks":
+        monkeypatch.setattr("oddgrid.vlm.attention._NODE_BLOCK", 4)
+        monkeypatch.setattr("oddgrid.vlm.scoring._LOGIT_BLOCK", 3)
+        model = VLM.with_weights(dataclasses.replace(model.config, compute=Compute(remat=True)), model.weights())
+    found, found_gradients = run(
+        lambda model: (score(model, batch, tree.replies) if how == "array" else score_tree(model, batch, tree))[0],
+        model,
+    )
+    np.testing.assert_allclose(found, values, atol=1e-4)
+    for name, gradient in gradients.items():
+        assert np.abs(gradient).max() > 0, name
+        np.testing.assert_allclose(found_gradients[name], gradient, atol=1e-4 * np.abs(gradient).max(), err_msg=name)
