@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection
 
 from oddgrid.cli import config_file
-from oddgrid.io.files import Json, flatten
+from oddgrid.io.files import Json, differences, flatten
 
 # What each preset of grpo_curriculum.py gave in earlier releases, where that is not what it gives now.
 EARLIER: dict[str, list[Json]] = {
@@ -43,15 +43,23 @@ EARLIER: dict[str, list[Json]] = {
 }
 
 
-def earlier_configs(config: Json, overridden: Collection[str]) -> list[Json]:
-    """What the same file and flags gave under each earlier definition. What either sets itself is left as it is."""
+def earlier_configs(config: Json, overridden: Collection[str], stored: Json | None = None) -> list[Json]:
+    """What the same file and flags gave under each earlier definition.
+
+    A value that differs from today's preset was set by the file, and stays. So does one that a `stored` run has too.
+    """
     if config["preset"] not in EARLIER:
         return []
     today, own = flatten(config_file.load(*config_file.locate(f"grpo_curriculum:{config['preset']}"))), flatten(config)
+    kept = {*overridden, *(key for key, value in flatten(stored or {}).items() if _same(own.get(key), value))}
     configs = []
     for definition in EARLIER[config["preset"]]:
         configs.append(copy.deepcopy(config))
         for key, value in definition.items():
-            if key not in overridden and key in own and own[key] == today[key]:
+            if key not in kept and key in own and own[key] == today[key]:
                 config_file.put(configs[-1], key, value)
     return configs
+
+
+def _same(a: object, b: object) -> bool:
+    return not differences({"": a}, {"": b})

@@ -1,9 +1,10 @@
 """Trains a vision-language model, by GRPO or another method. Run the same command again to resume."""
 
 import argparse
+import contextlib
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from oddgrid.cli import config_file, presets
 from oddgrid.cli.command import as_command
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import terminal
-from oddgrid.io.errors import require
+from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json, flatten
 from oddgrid.io.paths import is_remote
 
@@ -53,7 +54,10 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     for_pod = bool(flags.plan) or (flags.prepare and is_remote(flags.workdir or ""))
     stored = Workdir.at(flags.workdir).settings() if flags.workdir and Workdir.at(flags.workdir).holds_run() else None
     loaded = config_file.load(path, named, fallback=stored.preset if stored else "", for_accelerator=for_pod)
-    plain = Settings.read(loaded).to_config()
+    # The objective as the file has it, before its name decides other values: a flag may change that name.
+    plain = Settings.read(loaded).to_config() | {
+        "objective": Settings().to_config()["objective"] | loaded.get("objective", {})
+    }
     config = _overridden(plain, overrides)
     why = "the default for an accelerator" if for_pod else "the default for this machine"
     why = "as named" if named else "as the workdir has it" if stored else why
@@ -64,12 +68,15 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         return
 
     workdir = flags.workdir or _default_workdir(path, plain, config)
-    earlier = zip(presets.earlier_configs(plain, ()), presets.earlier_configs(config, overrides), strict=True)
-    for old_plain, old in earlier if not Workdir.at(workdir).continues(Settings.read(config)) else ():
-        old_workdir = flags.workdir or _default_workdir(path, old_plain, old)
-        if Workdir.at(old_workdir).continues(Settings.read(old)):
-            workdir, config, title = old_workdir, old, f"Preset {old['preset']} (as it was when this run began)"
-            break
+    if not Workdir.at(workdir).continues(Settings.read(config)):
+        if earlier := _earlier_run(path, plain, config, overrides, flags.workdir):
+            (workdir, config), title = earlier, f"Preset {config['preset']} (as it was when this run began)"
+        elif not flags.workdir and "grpo.steps" in overrides:
+            shorter = _default_workdir(
+                path, plain, config | {"grpo": config["grpo"] | {"steps": plain["grpo"]["steps"]}}
+            )
+            if Workdir.at(shorter).continues(Settings.read(config)):
+                terminal.warn(f"This is a new run. To give the one in {shorter} more steps, add --workdir={shorter}.")
     if is_remote(workdir) and config["task"].get("data_dir") == "":
         config["task"]["data_dir"] = str(Workdir.at(workdir).data)
     terminal.say(f"{title}; workdir {workdir}")
@@ -98,6 +105,25 @@ def _default_workdir(path: Path, plain: Json, config: Json) -> Path:
 
     before, after = (name_suffix(Settings.read(own)) for own in (plain, config))
     return Path("runs", "-".join(filter(None, [path.stem, config["preset"], after * (after != before)])))
+
+
+def _earlier_run(
+    path: Path, plain: Json, config: Json, overridden: Collection[str], named: str | None
+) -> tuple[str | Path, Json] | None:
+    """The workdir and the config of a run that this command began under an earlier definition of its preset."""
+    from oddgrid.train import Settings
+    from oddgrid.train.workdir import Workdir
+
+    pairs = zip(presets.earlier_configs(plain, ()), presets.earlier_configs(config, overridden), strict=True)
+    for old_plain, old in pairs:
+        with contextlib.suppress(UserError):  # Today's flags may make no sense under that definition.
+            folder = Workdir.at(workdir := named or _default_workdir(path, old_plain, old))
+            for own in (
+                presets.earlier_configs(config, overridden, folder.settings().to_config()) if folder.holds_run() else ()
+            ):
+                if folder.continues(Settings.read(own)):
+                    return workdir, own
+    return None
 
 
 def _plan(settings: "Settings", topology: str) -> None:

@@ -101,7 +101,11 @@ class EndpointModel:
         if request.first_token:
             body |= {"logprobs": True, "top_logprobs": TOP_TOKENS}
         elif request.sampling:
-            body |= {"temperature": request.sampling.temperature, "seed": request.sampling.seed % _SEEDS}
+            body |= {
+                "temperature": request.sampling.temperature,
+                "seed": request.sampling.seed % _SEEDS,
+                "logprobs": True,
+            }
         body |= self._extra_body
         messages = _chat(request, urls)
         try:

@@ -44,6 +44,9 @@ class FeatureStore:
         self.weights: Mapping[str, Any] = {}
         self._config, self._rules, self._placement, self._buckets = config, rules, placement, buckets
         self._stage = Features if connected else Encoded
+        self._like = lambda tokens: jax.eval_shape(
+            lambda *inputs: encode_images(*inputs)[0], shapes, collate_patches([[]], config, tokens)
+        )
         self._program = placement.program(encode_images, (Spread.SHARED, Spread.BATCH), Spread.BATCH)
         self._known: cachetools.LRUCache[bytes, np.ndarray] = cachetools.LRUCache(limit, lambda x: x.nbytes)
 
@@ -53,12 +56,13 @@ class FeatureStore:
     def collate(self, prompts: Sequence[Prompt], bucket: Bucket) -> PromptBatch:
         """As `vlm.collate`, with features in place of pixels."""
         tiles = {key: tile for prompt in prompts for key, tile in zip(prompt.tile_keys, prompt.tiles, strict=True)}
-        if not tiles:
+        if not bucket.image_tokens:
             return collate(prompts, self._config, bucket)
         found = {key: self._known[key] for key in tiles if key in self._known}
         found |= self._encode({key: tile for key, tile in tiles.items() if key not in found})
-        any_tile = next(iter(found.values()))
-        levels = np.zeros((len(prompts), len(any_tile), bucket.image_tokens, any_tile.shape[-1]), any_tile.dtype)
+        # Features even for prompts without images, since other hosts run the same program on prompts with some.
+        any_tile = next(iter(found.values())) if found else self._like(bucket.image_tokens)
+        levels = np.zeros((len(prompts), any_tile.shape[0], bucket.image_tokens, any_tile.shape[-1]), any_tile.dtype)
         for row, prompt in zip(levels, prompts, strict=True):
             if prompt.tiles:
                 row[:, : prompt.size.image_tokens] = np.concatenate([found[key] for key in prompt.tile_keys], axis=1)

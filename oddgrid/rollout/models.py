@@ -44,11 +44,9 @@ class Reply:
     reply_tokens: int = 0
     error: str | None = None  # Why the call failed. A failed call is no wrong answer, and is tried again.
     first_token: Mapping[str, float] = field(default_factory=dict)  # The likeliest, with their log-probabilities.
-    tokens: tuple[int, ...] = ()  # The stop token included. Endpoints give none.
-    logp: tuple[float, ...] = field(
-        default=(), compare=False
-    )  # Of each token, at the temperature that it was drawn at.
-    finish_reason: str = ""  # "stop", or "length" if it was cut off; empty if that is not known.
+    tokens: tuple[int, ...] = field(default=(), compare=False)  # The stop token included. Endpoints give none.
+    logp: tuple[float, ...] = field(default=(), compare=False)  # Of each token, at the temperature of its draw.
+    finish_reason: str = field(default="", compare=False)  # "stop", "length" if it was cut off, or empty if unknown.
     prompt: Prompt | None = field(default=None, compare=False, repr=False)  # As a local model read it, if it sampled.
 
 

@@ -55,8 +55,9 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
 
         with stop_requests() as stop_signal:
             if at.phase == WARMUP:
-                state, at = _run_phase(phase[WARMUP], state, at, records, stop_signal), Position(MAIN, 0)
-                state = phase[MAIN].step.programs.start(state.trainable)
+                # The warm-up's optimiser state is freed before the next is made.
+                state = _run_phase(phase[WARMUP], state, at, records, stop_signal)._replace(optimizer=())
+                state, at = phase[MAIN].step.programs.start(state.trainable), Position(MAIN, 0)
                 records.save(state, at)
             if at.step <= settings.grpo.steps:
                 state = _run_phase(phase[MAIN], state, at, records, stop_signal)
@@ -95,6 +96,7 @@ def _run_phase(
                 row |= (
                     rollouts.metrics | learned | ({"samples": rollouts.samples} if scores and rollouts.samples else {})
                 )
+                del rollouts  # They hold the step's pixels.
             metrics.write(row | scores)
             _warn_of_trouble(metrics.rows)
             if last:

@@ -18,6 +18,8 @@ from oddgrid.train.step import Rollouts, Step
 from oddgrid.train.task import Example
 from oddgrid.vlm.model import Weights
 
+_PIXELS_AHEAD = 400_000_000  # The images of a step with more are read as they are needed, and not all held at once.
+
 WARMUP, MAIN = "warmup", "grpo"  # As checkpoints name them, whatever the main phase's method is.
 
 
@@ -42,7 +44,7 @@ class Phase:
 
     def collect(self, trainable: Weights, step: int, slots: list[list[Slot]]) -> Rollouts:
         def substitute(place: int, attempt: int) -> Example:
-            return _with_images_read(self.run.examples[self.order.substitute(step, place, attempt)])
+            return _checked(self.run.examples[self.order.substitute(step, place, attempt)], read=False)
 
         return self.step.collect(trainable, step, slots, substitute)
 
@@ -51,8 +53,12 @@ class Phase:
         indices = self.order.batch(step, split.prompts)
         dealt = split.deal([self.run.sizes[index] for index in indices], *self.run.policy.placement.host)
         places = [place for update in dealt for place in update]
-        read = map_ahead(_with_images_read, (examples[indices[n]] for n in places), workers=cores(), ahead=len(places))
-        return in_groups(list(map(Slot, places, read)), len(dealt[0]))
+        own = [examples[indices[place]] for place in places]
+        pixels = sum(width * height for example in own for width, height in example.image_sizes)
+        checked = functools.partial(_checked, read=pixels <= _PIXELS_AHEAD)
+        return in_groups(
+            list(map(Slot, places, map_ahead(checked, own, workers=cores(), ahead=len(own)))), len(dealt[0])
+        )
 
 
 def phases(run: Run) -> dict[str, Phase]:
@@ -92,15 +98,21 @@ def phases(run: Run) -> dict[str, Phase]:
     }
 
 
-def _with_images_read(example: Example) -> Example:
-    images = [load() for load in example.images]
-    found = tuple(image.size for image in images)
+def _checked(example: Example, *, read: bool) -> Example:
+    """Its loaders refuse an image of another size than it declares. With `read`, they have read the images already."""
+
+    def load(index: int) -> Image.Image:
+        image, declared = example.images[index](), example.image_sizes[index]
+        require(
+            image.size == declared,
+            f"Example {example.id!r} declares a size of {declared}, but its image has {image.size}.",
+        )
+        return image
+
     require(
-        found == example.image_sizes,
-        f"Example {example.id!r} declares sizes {example.image_sizes}, but its images have {found}.",
+        len(example.images) == len(example.image_sizes),
+        f"Example {example.id!r} has {len(example.images)} image(s) and {len(example.image_sizes)} size(s).",
     )
-    return dataclasses.replace(example, images=tuple(functools.partial(_same, image) for image in images))
-
-
-def _same(image: Image.Image) -> Image.Image:
-    return image
+    indices = range(len(example.images))
+    loader = [load(index) for index in indices].__getitem__ if read else load
+    return dataclasses.replace(example, images=tuple(functools.partial(loader, index) for index in indices))

@@ -72,7 +72,10 @@ class Policy:
     @contextlib.contextmanager
     def serving(self, model: JaxModel, trainable: Weights) -> Iterator[None]:
         """Every host must take part. The copy of the weights is freed afterwards."""
-        model.replace_weights(self._on_host(self.frozen | trainable))
+        there = dict(self._features.weights if self._features else {})
+        model.replace_weights(
+            there | self._on_host({k: v for k, v in (self.frozen | trainable).items() if k not in there})
+        )
         try:
             yield
         finally:

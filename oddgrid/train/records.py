@@ -55,6 +55,8 @@ def open_records(
         if saved := checkpoints.restore_newest(lambda notes: shapes(notes["phase"])):
             position, rows, lost = _resume(saved, run, folder)
             resumed.append((saved.state, position))
+        else:
+            hosts.on_lead(lambda: folder.give_steps(run.settings.grpo.steps, None))
         del saved
         with contextlib.closing(Metrics(folder.root, rows)) as metrics:
             yield Records(folder, metrics, checkpoints, lost), resumed.pop() if resumed else None
@@ -65,7 +67,10 @@ def _resume(saved: Saved, run: Run, folder: Workdir) -> tuple[Position, list[Jso
     notes, count = saved.notes, saved.number
     position = Position(notes["phase"], notes["step"], notes.get("validate_at"))
     # Version 1 of the checkpoint has neither of these.
-    final = notes.get("final", position.phase == MAIN and position.step > run.planned_steps)
+    final = notes.get("final", position.phase == MAIN and position.step > hosts.on_lead(folder.steps_given)[0])
+    hosts.on_lead(
+        lambda: folder.give_steps(run.settings.grpo.steps, (position.step - final) * (position.phase == MAIN))
+    )
     rows = notes["rows"] if "rows" in notes else hosts.on_lead(lambda: read_journal(folder.metrics))
     if final and (position.step <= run.settings.grpo.steps or len(rows) < count):
         position, count = Position(MAIN, position.step - 1), count - 1

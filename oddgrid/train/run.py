@@ -21,7 +21,7 @@ from oddgrid.train.policy import Policy, load_weights, state_bytes
 from oddgrid.train.settings import TINY, Settings
 from oddgrid.train.task import Example, TaskData
 from oddgrid.train.validation import Validator
-from oddgrid.train.workdir import Workdir
+from oddgrid.train.workdir import Workdir, planned_steps
 from oddgrid.vlm import Bucket, Compute, ImageOptions, Pretrained, create_tiny, open_pretrained
 from oddgrid.vlm.messages import transcript
 from oddgrid.vlm.model import Weights
@@ -126,7 +126,8 @@ def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
     config, frozen, trainable = load_weights(base, settings, placement)
     buckets = choose_buckets(inputs.sizes, settings.parallel.buckets)
     policy = Policy(config, base.processor, frozen, placement, settings, buckets)
-    planned = hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
+    hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
+    planned = planned_steps([*hosts.on_lead(workdir.steps_given), settings.grpo.steps])
     validate = Validator(data.validation, inputs.validation_sizes, policy, inputs.env, settings.parallel)
     run = Run(
         settings, base, policy, data.description, data.train, inputs.sizes, inputs.methods, splits, planned, validate

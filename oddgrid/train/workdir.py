@@ -1,6 +1,7 @@
 """A run's folder: what it holds, and whether a command may continue it."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from oddgrid.io.paths import PathLike, digest, is_remote
 from oddgrid.train.settings import Settings
 from oddgrid.vlm import Pretrained, open_pretrained
 
-FORMAT_VERSION = 2  # Version 1 has fewer keys, and no `planned_steps`.
+FORMAT_VERSION = 2  # Version 1 has fewer keys, and no `earlier_steps`.
 
 # These change how a run is computed or stored, and not what it computes.
 _MAY_CHANGE = ("parallel.", "checkpoint.", "model.remat", "model.attention", "task.data_dir", "profile_step")
@@ -34,6 +35,11 @@ def name_suffix(settings: Settings) -> str:
     defaults = fixed_keys(Settings())
     keys = fixed_keys(settings).items()
     return digest({key: value for key, value in keys if not key.startswith(_LATER_KEYS) or value != defaults[key]})[:6]
+
+
+def planned_steps(given: Sequence[int]) -> int:
+    """A run's stages and learning rates stay laid out over the first steps that it was given."""
+    return next(filter(None, given), 0)
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,7 @@ class Workdir:
         stored = files.read_object(self._config)
         files.check_version(stored, FORMAT_VERSION, self._config)
         return Settings.read(
-            {k: v for k, v in stored.items() if k not in ("format_version", "inputs", "planned_steps")}
+            {k: v for k, v in stored.items() if k not in ("format_version", "inputs", "earlier_steps")}
         )
 
     def admit(self, config: Any) -> Settings:
@@ -158,7 +164,8 @@ class Workdir:
 
     def _conflicts(self, settings: Settings) -> list[str]:
         stored = fixed_keys(self.settings())
-        stored["grpo.steps"] = max(stored["grpo.steps"], settings.grpo.steps)
+        if settings.grpo.steps >= planned_steps(self.steps_given()):
+            stored["grpo.steps"] = settings.grpo.steps
         return files.differences(stored, fixed_keys(settings))
 
     def check_inputs(self, inputs: Json) -> None:
@@ -170,17 +177,29 @@ class Workdir:
             f"The {' and '.join(changed)} changed after the run in {self.root} began. Choose another --workdir.",
         )
 
-    def begin(self, settings: Settings, inputs: Json) -> int:
-        """Returns the steps that the run's stages and learning rates are laid out over: those that it began with."""
-        planned = settings.grpo.steps
+    def begin(self, settings: Settings, inputs: Json) -> None:
         if self.holds_run():
             self.check_inputs(inputs)
-            steps = self.settings().grpo.steps
-            planned = files.read_object(self._config).get("planned_steps", steps) or planned
-            if steps == settings.grpo.steps:
-                return planned
-            terminal.say(f"The run goes on from {steps} steps to {settings.grpo.steps}.")
-            self._set_export_aside(f"step{steps}")
-        stored = {"format_version": FORMAT_VERSION, **settings.to_config(), "planned_steps": planned, "inputs": inputs}
-        files.write_json(self._config, stored)
-        return planned
+        else:
+            files.write_json(self._config, {"format_version": FORMAT_VERSION, **settings.to_config(), "inputs": inputs})
+
+    def steps_given(self) -> list[int]:
+        """Each value that `grpo.steps` has had, in turn."""
+        return [*files.read_object(self._config).get("earlier_steps", ()), self.settings().grpo.steps]
+
+    def give_steps(self, steps: int, taken: int | None) -> None:
+        """`taken` is the main phase's steps in the checkpoint that was read, or None if there is none."""
+        given, stored = self.steps_given(), files.read_object(self._config)
+        if steps == given[-1]:
+            return
+        require(
+            taken is not None or not self.holds_export(),
+            f"{self.root} has no checkpoint to go on from. Start a new run with --config.model.name={self.export}.",
+        )
+        require(
+            steps >= (taken or 0), f"The run in {self.root} has taken {taken} steps, so grpo.steps cannot be {steps}."
+        )
+        terminal.say(f"The run now has {steps} steps, in place of {given[-1]}.")
+        self._set_export_aside(f"step{given[-1]}")
+        changes = {"format_version": FORMAT_VERSION, "grpo": stored["grpo"] | {"steps": steps}, "earlier_steps": given}
+        files.write_json(self._config, stored | changes)

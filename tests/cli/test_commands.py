@@ -127,6 +127,7 @@ def test_a_config_that_builds_on_a_preset_and_takes_no_argument_resumes(tmp_path
     (tmp_path / "mine.py").write_text("\n".join(lines))
     keys = {"task.icons": "icons", "task.train_images": 7, "task.validation_images": 4, "model.tiny.width": 16}
     keys |= {"warmup.steps": 0, "grpo.steps": 0, "objective.name": "sft", "objective.kl_weight": 0.5}
+    keys |= {"warmup.stop_accuracy": 0.5}  # The preset's first definition would have refused it.
     command = ["--config=mine.py", "--workdir=run", *(f"--config.{key}={value}" for key, value in keys.items())]
     train.main(command)
     train.main(command)

@@ -72,7 +72,7 @@ def test_a_second_sigterm_ends_a_run_whose_reward_hangs(tmp_path):
     time.sleep(1)
     assert process.poll() is None
     process.terminate()
-    assert "Signal again to end at once" in finish([process], -signal.SIGTERM)
+    assert "Signal again to end at once" in finish([process], 143)
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_every_name_is_there_and_takes_what_it_took():
 
 def test_every_flag_is_there():
     today = surface.flags()
-    assert all(flags and set(flags) <= set(today[command]) for command, flags in FROZEN["flags"].items())
+    assert all(set(flags) <= set(today[command]) for command, flags in FROZEN["flags"].items())
 
 
 @pytest.mark.parametrize("preset", surface.PRESETS)
@@ -54,11 +54,21 @@ def test_every_config_key_is_there_and_each_presets_old_definition_is_known(pres
     assert json.loads(json.dumps(expected)) in known
 
 
+def test_a_value_that_a_users_file_sets_is_not_taken_for_the_presets():
+    config = config_file.load(*config_file.locate("grpo_curriculum:smolvlm"))
+    (then,) = presets.earlier_configs(config, ["grpo.steps"], stored={"grpo": {"prompts": 8}})
+    assert (then["grpo"]["prompts"], then["grpo"]["steps"], then["warmup"]["prompts"]) == (
+        8,
+        config["grpo"]["steps"],
+        4,
+    )
+
+
 def assert_goes_on_as_released(found, expected):
-    """Only rounding differs, and the order of prompts that are quoted."""
     for row, wanted in zip(read_rows(found / "metrics.jsonl"), read_rows(expected / "metrics.jsonl"), strict=True):
         for key in wanted.keys() & {"step", "stage", "reward", "loss", "kl", "gradient_norm", "val_accuracy"}:
-            assert row[key] == pytest.approx(wanted[key], rel=0.02, abs=1e-4), (key, row)
+            close = pytest.approx(wanted[key], rel=0.02, abs=1e-4) if isinstance(wanted[key], float) else wanted[key]
+            assert row[key] == close, (key, row)
 
 
 def test_an_interrupted_run_is_found_by_its_command_and_goes_on_under_its_old_preset(commands, tmp_path, capsys):

@@ -1,8 +1,9 @@
 """Tasks that have nothing to do with grids."""
 
 import functools
-import time
 from pathlib import Path
+
+import jax
 
 from oddgrid.rollout import IMAGE, Call, Episode, Message
 from oddgrid.train import Example, TaskData
@@ -91,12 +92,11 @@ class Chat:
 
 
 class Hanging(Lengths):
-    """Its reward never returns, and says so by making a file."""
+    """Its reward never returns from compiled code, and says that it has begun by making a file."""
 
     def __init__(self, mark):
         self.mark = Path(mark)
 
-    def parse(self, example, reply):
-        self.mark.touch()
-        while True:
-            time.sleep(1)
+    def reward(self, parsed):
+        jax.debug.callback(self.mark.touch, ordered=True)
+        return jax.lax.while_loop(lambda x: x.min() >= 0, abs, parsed[..., 0])

@@ -56,10 +56,16 @@ def test_a_finished_run_takes_more_steps_and_no_fewer(finished, tmp_path, signal
     assert_same_run(tmp_path, finished)
     assert all(np.array_equal(weight, earlier[name]) for name, weight in exported(tmp_path, "export-step2").items())
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2.best", "4", "6"]
-    with pytest.raises(UserError, match=r"grpo\.steps is 5 there and 4 now"):
+    with pytest.raises(UserError, match=r"has taken 5 steps, so grpo\.steps cannot be 4"):
         train(sft(steps=4), tmp_path)
+    with pytest.raises(UserError, match=r"grpo\.steps is 5 there and 1 now"):
+        train(sft(steps=1), tmp_path)
     with pytest.raises(UserError, match=r"grpo\.learning_rate is 0.001 there and 0.5 now"):
         train(sft(steps=9, learning_rate=0.5), tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoint to go on from"):
+        train(sft(steps=9), tmp_path)
+    assert_same_run(tmp_path, finished)
 
 
 @pytest.mark.parametrize("damaged", ["model.safetensors", "config.json", "generation_config.json"])

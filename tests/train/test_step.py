@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from oddgrid.rollout.features import FeatureStore
+from oddgrid.vlm import Bucket
 from oddgrid.vlm.model import part_of
+from oddgrid.vlm.prompts import Encoded
 from tests.train.runs import Trainer, assert_same_gradients, groups
 from tests.train.tasks import Chat, Lengths
 
@@ -107,6 +109,9 @@ def test_a_frozen_encoder_runs_once_for_each_image_within_its_bound(tiny_folder,
     assert [cramped.step(step) for step in (0, 1, 0)] == rows, "what was stored changes no bit"
     assert len(tiles) > 26 and 0 < cramped.policy._features._known.currsize <= 30_000
 
+    padding = roomy.policy.collate([roomy.policy.processor.encode("No image.")], Bucket(4, 40)).images
+    assert isinstance(padding, Encoded) and padding.levels.shape == (1, 3, 4, 192), "as on the other hosts"
+
     whole, stored = sft(tiny_folder), sft(tiny_folder, model=model)
     assert stored.step(0)["loss"] == pytest.approx(whole.step(0)["loss"], rel=1e-5)
 
@@ -120,7 +125,7 @@ def test_a_chat_of_two_turns_is_trained_on_the_tokens_that_it_sampled(warm):
         sampled = [(*first.prompt.tokens, *branch.tokens) for branch in first.branches]
         assert all(any(tuple(group.prompt.tokens[: len(own)]) == own for own in sampled) for group in later)
     assert len(groups(rollouts)) > 16
-    rows = [trainer.learn(rollouts), *map(trainer.step, range(1, 12))]
+    rows = [trainer.learn(rollouts), *map(trainer.step, range(1, 24))]
     assert all(row["sampler_gap"] < 1e-4 for row in rows)
     assert rows[0]["reward"] == pytest.approx(rows[0]["reward_first"] + rows[0]["reward_second"])
     assert rows[-1]["reward_first"] > rows[0]["reward_first"] + 0.2 and rows[-1]["reward"] > rows[0]["reward"] + 0.3

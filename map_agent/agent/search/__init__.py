@@ -19,16 +19,16 @@ LEAST_BUDGET = 8
 class SearchState:
     contract: Contract
     budget: int = DEFAULT_BUDGET
-    observation: tuple[tuple[Any, ...], ...] = ()  # The replies to each round of calls.
+    heard: tuple[tuple[Any, ...], ...] = ()  # The replies to each round of calls.
 
 
 def search_step(state: SearchState, replies: tuple[Any, ...]) -> tuple[SearchState, tuple[Call, ...] | str]:
     """Takes the replies to the last calls. Returns the next calls, or the final answer."""
-    state = replace(state, observation=(*state.observation, replies)) if replies else state
+    state = replace(state, heard=(*state.heard, replies)) if replies else state
     plan = solve(state.contract, state.budget)
     try:
         calls = next(plan)
-        for earlier in state.observation:
+        for earlier in state.heard:
             calls = plan.send(earlier)
     except StopIteration as end:
         return state, end.value

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from oddgrid.io.errors import UserError, require
-from oddgrid.rollout import Episode, Outcome
+from oddgrid.rollout import Call, Episode, Outcome, Reply, Turn
 from oddgrid.train.advantages import EPSILON
 from oddgrid.train.batching import Branch, Group, TrainingBatch
 from oddgrid.train.env import grade
@@ -24,7 +24,8 @@ class Exact(Method):
     metrics = ("reward", "accuracy", "legal_share", "loss", "kl", "entropy")
 
     def check(self, examples: Sequence[Example]) -> None:
-        self._legal_replies(examples[0])
+        for example in {tuple(self._listed(example)): example for example in examples}.values():
+            self._legal_replies(example)
 
     def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
         return [Rollout([self._group(example)]) for _, example in slots]
@@ -57,16 +58,21 @@ class Exact(Method):
 
     def _group(self, example: Example) -> Group:
         episode, replies = self.env.episode(example), self._legal_replies(example)
-        grades = grade(self.env, example, [_outcome(episode, reply) for reply in replies.values()])
+        prompt = self._first_prompt(episode)
+        grades = grade(self.env, example, [_outcome(episode, reply, tokens) for tokens, reply in replies.items()])
         branches = list(map(Branch, replies, grades.rewards.tolist(), grades.accuracies.tolist()))
-        return Group(example.id, self._first_prompt(episode), branches)
+        return Group(example.id, prompt, branches)
+
+    def _listed(self, example: Example) -> Sequence[str]:
+        if (listing := getattr(self.env, "legal_replies", None)) is None:
+            raise UserError(
+                "The exact method needs a task with a legal_replies(example) method. Set objective.name to grpo."
+            )
+        return listing(example)
 
     def _legal_replies(self, example: Example) -> dict[Tokens, str]:
         """By their tokens, since one that counted twice would make the probabilities add up to more than 1."""
-        listing = getattr(self.env, "legal_replies", None)
-        if listing is None:
-            raise UserError("objective.name=exact needs a task with a legal_replies(example) method. Use grpo.")
-        replies = {self._tokens(reply, "A legal reply", example): reply for reply in listing(example)}
+        replies = {self._tokens(reply, "A legal reply", example): reply for reply in self._listed(example)}
         require(
             0 < len(replies) <= MOST_REPLIES,
             f"Example {example.id!r} has {len(replies)} legal replies, and the exact method takes 1 to {MOST_REPLIES}.",
@@ -74,10 +80,13 @@ class Exact(Method):
         return replies
 
 
-def _outcome(episode: Episode, reply: str) -> Outcome:
-    answer = episode.step(episode.step(episode.state, ())[0], (reply,))[1]
+def _outcome(episode: Episode, reply: str, tokens: Tokens) -> Outcome:
+    """What the episode would have come to, had the model given this reply."""
+    state, calls = episode.step(episode.state, ())
+    answer = episode.step(state, (reply,))[1]
     require(
         isinstance(answer, str),
         f"The episode of example {episode.id!r} goes on after {reply!r}, but the exact method is for single replies.",
     )
-    return Outcome(episode.id, str(answer))
+    given = Reply(reply, reply_tokens=len(tokens), tokens=tokens, finish_reason="stop")
+    return Outcome(episode.id, str(answer), tuple(Turn(call, given, 0.0) for call in calls if isinstance(call, Call)))

@@ -105,6 +105,10 @@ class DrGrpo(Grpo):
     def _advantages(self, rewards: Float[np.ndarray, "prompts replies"]) -> Float[Array, "prompts replies"]:
         return centred_rewards(rewards)
 
+    def loss(self, scores: Scores, batch: TrainingBatch, on_policy: Array) -> Sums:
+        sums = super().loss(scores, batch, on_policy)
+        return sums | {name: (sums[name][0], batch.mask.sum()) for name in ("kl", "clipped")}  # Logged per real token.
+
 
 class Dapo(Grpo):
     """A zero-variance group gives its place to a new prompt, and an episode that was cut off carries no loss."""
