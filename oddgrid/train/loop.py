@@ -24,9 +24,11 @@ from oddgrid.train.run import Run, assemble
 from oddgrid.train.summary import write_report
 from oddgrid.train.workdir import Workdir
 from oddgrid.vlm import VLM
+from oddgrid.vlm.config import PARTS
 from oddgrid.vlm.model import Weights
 
 _FLAT_STEPS, _FLAT_SHARE = 10, 0.95
+_LEAST_LEGAL_SHARE = 0.001
 
 
 def train(config: Any, workdir: PathLike) -> list[Json]:
@@ -37,6 +39,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
         run, trainable = assemble(settings, folder)
         count = sum(weight.size for weight in trainable.values())
         terminal.say(f"Training {count:,} parameters of {settings.model.name}, by {run.policy.placement.describe()}.")
+        terminal.say(f"Its parts: {', '.join(f'{part} {settings.model.training(part)}' for part in PARTS)}.")
         phase, shapes = phases(run), run.policy.placement.shapes(trainable)
         records, resumed = stack.enter_context(
             open_records(run, folder, lambda name: phase[name].step.programs.shapes(shapes), trainable.clear)
@@ -45,7 +48,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
             state, at = resumed
             finished = at.phase == MAIN and at.step > settings.grpo.steps
             terminal.say(
-                "This run has taken all its steps." if finished else f"Resuming at step {at.step} of {at.phase}."
+                "This run has taken all its steps." if finished else f"Resuming at {phase[at.phase].at(at.step)}."
             )
         else:
             at = Position(WARMUP if settings.warmup.steps else MAIN, 0)
@@ -78,7 +81,7 @@ def _run_phase(
     with terminal.progress(phase.title, phase.steps, start.step) as show:
         for step, slots in phase.batches(range(start.step, phase.steps + 1)):
             scores, last = Json(), step == phase.steps
-            if last or (step == due if capped else step % phase.validate_every == 0):
+            if last or (step == due if capped else phase.validates(step)):
                 # The warm-up's last row is of the same weights as the main phase's first.
                 known = metrics.rows[-1] if step == 0 and metrics.rows and not records.lost_rows else {}
                 scores = {k: v for k, v in known.items() if k.startswith("val_")} or run.validate(state.trainable)
@@ -108,7 +111,7 @@ def _run_phase(
             if number:
                 records.checkpoints.wait()
                 cause, stop = ("Ctrl-C", KeyboardInterrupt) if number == signal.SIGINT else ("SIGTERM", Stopped)
-                raise stop(f"Stopped by {cause}, and saved at step {step + 1} of {phase.name}.")
+                raise stop(f"Stopped by {cause}, and saved at {phase.at(step + 1)}.")
             if phase.name == MAIN and (step - 1) % phase.validate_every == 0:  # Not step 0, which compiles.
                 terminal.say(speed.describe(row), stderr=True)
             show(step + 1, _status(metrics.rows))
@@ -163,6 +166,10 @@ def _warn_of_trouble(rows: list[Json]) -> None:
     row = rows[-1]
     if row.get("skipped_updates"):
         terminal.warn(f"Step {row['step']} skipped {row['skipped_updates']} update(s) whose gradient was not finite.")
+    if row["step"] == 0 and row.get("legal_share", 1) < _LEAST_LEGAL_SHARE:
+        terminal.warn(
+            "The model hardly ever gives a legal reply, so the exact method has little to go on. Add a warm-up."
+        )
     flat = itertools.takewhile(lambda row: row.get("flat_groups", 0) >= _FLAT_SHARE, reversed(rows))
     if sum(1 for _ in flat) == _FLAT_STEPS:
         terminal.warn(

@@ -16,6 +16,7 @@ from oddgrid.train.optimizer import main_optimizer, warmup_optimizer
 from oddgrid.train.run import Run
 from oddgrid.train.step import Rollouts, Step
 from oddgrid.train.task import Example
+from oddgrid.train.workdir import planned_steps
 from oddgrid.vlm.model import Weights
 
 _PIXELS_AHEAD = 400_000_000  # The images of a step with more are read as they are needed, and not all held at once.
@@ -37,6 +38,13 @@ class Phase:
 
     def stage(self, step: int) -> int | str:
         return WARMUP if self.name == WARMUP else self.order.stage(step)
+
+    def validates(self, step: int) -> bool:
+        """Also where the run once ended, so that the steps added since can be judged."""
+        return step % self.validate_every == 0 or (self.name == MAIN and step in self.run.steps_given)
+
+    def at(self, step: int) -> str:
+        return f"step {step} of {self.run.settings.objective.name if self.name == MAIN else self.name}"
 
     def batches(self, steps: range) -> Iterator[tuple[int, list[list[Slot]]]]:
         """Each step's slots on this host, by update. Their images are read while the step before runs."""
@@ -65,7 +73,7 @@ def phases(run: Run) -> dict[str, Phase]:
     settings, seed = run.settings, run.settings.seed
     warmup, main = settings.warmup, settings.grpo
     # A run that was given more steps keeps the stages and the schedule that it began with.
-    planned = dataclasses.replace(main, steps=run.planned_steps)
+    planned = dataclasses.replace(main, steps=planned_steps(run.steps_given))
     difficulties = [example.difficulty for example in run.examples]
     graded = len(set(difficulties)) > 1
     if main.curriculum and graded:

@@ -67,7 +67,7 @@ def _resume(saved: Saved, run: Run, folder: Workdir) -> tuple[Position, list[Jso
     notes, count = saved.notes, saved.number
     position = Position(notes["phase"], notes["step"], notes.get("validate_at"))
     # Version 1 of the checkpoint has neither of these.
-    final = notes.get("final", position.phase == MAIN and position.step > hosts.on_lead(folder.steps_given)[0])
+    final = notes.get("final", position.phase == MAIN and position.step > run.steps_given[0])
     hosts.on_lead(
         lambda: folder.give_steps(run.settings.grpo.steps, (position.step - final) * (position.phase == MAIN))
     )

@@ -21,7 +21,7 @@ from oddgrid.train.policy import Policy, load_weights, state_bytes
 from oddgrid.train.settings import TINY, Settings
 from oddgrid.train.task import Example, TaskData
 from oddgrid.train.validation import Validator
-from oddgrid.train.workdir import Workdir, planned_steps
+from oddgrid.train.workdir import Workdir
 from oddgrid.vlm import Bucket, Compute, ImageOptions, Pretrained, create_tiny, open_pretrained
 from oddgrid.vlm.messages import transcript
 from oddgrid.vlm.model import Weights
@@ -40,7 +40,7 @@ class Run:
     sizes: Sequence[Bucket]
     methods: tuple[Method, Method]  # This and the next are of the warm-up and of the main phase.
     splits: tuple[BatchSplit, BatchSplit]
-    planned_steps: int
+    steps_given: Sequence[int]  # Each value that `grpo.steps` has had, in turn.
     validate: Validator
 
 
@@ -127,10 +127,10 @@ def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
     buckets = choose_buckets(inputs.sizes, settings.parallel.buckets)
     policy = Policy(config, base.processor, frozen, placement, settings, buckets)
     hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
-    planned = planned_steps([*hosts.on_lead(workdir.steps_given), settings.grpo.steps])
+    given = [*hosts.on_lead(workdir.steps_given), settings.grpo.steps]
     validate = Validator(data.validation, inputs.validation_sizes, policy, inputs.env, settings.parallel)
     run = Run(
-        settings, base, policy, data.description, data.train, inputs.sizes, inputs.methods, splits, planned, validate
+        settings, base, policy, data.description, data.train, inputs.sizes, inputs.methods, splits, given, validate
     )
     return run, trainable
 

@@ -41,7 +41,7 @@ def float32_product(subscripts: str, a: Array, b: Array) -> Array:
     product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
     if a.dtype == jnp.float32:
         return product(a, b)
-    # XLA has no mixed product for a CPU without bfloat16 instructions. Widening first gives the same values.
+    # On a CPU, XLA lacks a mixed product for some shapes and instruction sets. Widening first gives the same values.
     return jax.lax.platform_dependent(
         a, b, cpu=lambda a, b: product(a.astype(jnp.float32), b.astype(jnp.float32)), default=product
     )

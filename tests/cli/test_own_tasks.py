@@ -62,6 +62,12 @@ def test_the_example_trains_on_a_users_file_with_their_reward(tmp_path, capsys):
     assert len(rows) == 3 and all(10 < row["reward"] < 11 for row in rows) and rows[0]["gradient_norm"] > 0
     assert "Replies before and after" in (tmp_path / "run/report.html").read_text()
 
+    given = [f"--config.{key}={value}" for key, value in (keys | {"grpo.prompts": 4, "grpo.steps": 0}).items()]
+    train.main([f"--config={ROOT}/examples/own_env.py", "--workdir=chat", *given])
+    (row,) = read_rows(tmp_path / "chat/metrics.jsonl")
+    assert row["reply_tokens"] > 16 and {"reward_right", "reward_brief"} < set(row)
+    assert "there is no curriculum" in capsys.readouterr().out
+
     (tmp_path / "3.png").unlink()
     with pytest.raises(UserError, match=r"train.jsonl, line 7: .*3.png: cannot be read"):
         read_examples("train.jsonl")

@@ -106,7 +106,7 @@ def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, w
         settings = config(model={"name": warm}, objective={"name": name}, parallel={"strategy": strategy})
         train(settings, tmp_path / strategy)
         signal_at(2, 2, signal.SIGTERM)
-        with pytest.raises(Stopped, match="step 3 of grpo"):
+        with pytest.raises(Stopped, match=f"step 3 of {name}"):
             train(settings, tmp_path / f"{strategy}-cut")
         train(settings, tmp_path / f"{strategy}-cut")
         assert_same_run(tmp_path / f"{strategy}-cut", tmp_path / strategy)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from oddgrid.vlm import VLM, Bucket, Compute, collate, generate, open_pretrained, score
-from oddgrid.vlm.attention import self_attention
+from oddgrid.vlm.attention import reply_attention, self_attention
 from tests.helpers import noise_image
 
 jit_score = jax.jit(score, static_argnames="temperature")
@@ -64,8 +64,17 @@ def test_placeholders_are_never_sampled_even_by_a_model_that_wants_them(model, p
     assert (forced[0][..., 0] < -1e8).all() and np.isfinite(forced).all()
 
 
+def test_bfloat16_decodes_at_a_shape_that_xla_has_no_mixed_product_for():
+    q, k, v, own = (
+        jnp.ones(shape, jnp.bfloat16)
+        for shape in [(2, 1, 1, 9, 64), (2, 3, 64, 127), (2, 3, 127, 64), (2, 1, 32, 3, 64)]
+    )
+    out = jax.jit(reply_attention)(q, (k, v), np.ones((2, 127), bool), (own, own), np.ones((1, 1, 32), bool))
+    np.testing.assert_allclose(np.float32(out), 1, atol=0.02)
+
+
 def test_bfloat16_asks_a_cpu_for_no_mixed_product(model, prompts):
-    """XLA has none for a CPU without bfloat16 instructions, so the program is read and not only run."""
+    """Which shapes XLA fails on depends on the CPU, so the whole program is read."""
     half = VLM.with_weights(dataclasses.replace(model.config, compute=Compute("bfloat16")), model.weights())
     batch, replies = collate(prompts, model.config), np.ones((2, 1, 2), np.int32)
 
