@@ -95,6 +95,7 @@ class Hanging(Lengths):
     """Its reward never returns from compiled code, and says that it has begun by making a file."""
 
     def __init__(self, mark):
+        super().__init__()
         self.mark = Path(mark)
 
     def reward(self, parsed):
