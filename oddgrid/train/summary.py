@@ -31,7 +31,7 @@ _HEALTH = {
 def write_report(run: Run, rows: Sequence[Json], folder: epath.Path) -> Table:
     """Writes `curve.png` and `report.html`, and returns the closing table."""
     method = run.settings.objective.title
-    moments = _moments(rows, method)
+    moments = _moments(rows, method, bool(run.settings.warmup.steps))
     table, curve = _before_and_after(moments, run.description), _learning_curve(rows, method)
     files.write_atomically(folder / "curve.png", curve)
     sections: list[Section] = [
@@ -51,11 +51,11 @@ def _phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:
     return [row for row in rows if row["stage"] == "warmup"], [row for row in rows if row["stage"] != "warmup"]
 
 
-def _moments(rows: Sequence[Json], method: str) -> dict[str, Json]:
+def _moments(rows: Sequence[Json], method: str, warmed_up: bool) -> dict[str, Json]:
     """Those that the rows still have: a cut-short file may have lost the others."""
     warmup, main = _phases(rows)
-    moments = {"before training": rows[0]} if rows[0]["step"] == 0 else {}
-    if warmup and main[0]["step"] == 0:
+    moments = {"before training": rows[0]} if rows[0]["step"] == 0 and warmed_up == bool(warmup) else {}
+    if warmup and "val_accuracy" in warmup[-1] and main[0]["step"] == 0:
         moments[f"after warm-up ({warmup[-1]['step']} steps)"] = main[0]
     return moments | {f"after {method} ({main[-1]['step']} steps)": main[-1]}
 
