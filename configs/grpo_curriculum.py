@@ -4,7 +4,8 @@
 
 paper    The paper's recipe on Qwen3-VL-2B, for accelerators. Add --config.task.data=hub (or a folder) to
          train on the released data, with which the authors report 82.64%.
-smolvlm  SmolVLM-256M's real weights with LoRA, within an hour on two CPU cores.
+smolvlm  SmolVLM-256M's real weights on 4 x 4 grids, by SFT and then the exact method: about 90%, within an hour
+         on two CPU cores.
 cpu      A tiny Qwen3-VL from random weights on small grids, in minutes on two cores. Downloads nothing.
 
 With no preset named: paper on an accelerator, else cpu. docs/training.md has the keys and measured scores.
