@@ -1,6 +1,6 @@
 """GRPO, the exact method and continued SFT from one warm-up of the tiny model, at equal steps and at equal time.
 
-    python benchmarks/methods.py [--seeds 0 1 2] [--steps=200] [--out=runs/methods]
+    python benchmarks/methods.py [--seeds 0 1 2] [--steps=150] [--out=runs/methods]
 
 Every run is the cpu preset but for `objective.name` and `grpo.steps`, so each lays its curriculum and its learning
 rate out over its own steps. For equal time, a method gets as many steps as it takes in the time of GRPO's. Time is
@@ -26,6 +26,7 @@ class _Result(NamedTuple):
 
 
 def _train(workdir: Path, seed: int, steps: int, base: Path | None = None, method: str = "grpo") -> _Result:
+    import jax
     from oddgrid.configs.grpo_curriculum import get_config
 
     from oddgrid.train import train
@@ -35,6 +36,7 @@ def _train(workdir: Path, seed: int, steps: int, base: Path | None = None, metho
     if base:
         config.model.name, config.warmup.steps = str(base / "export"), 0
     rows = train(config, workdir)
+    jax.clear_caches()  # Or the programs of so many runs use up the memory mappings that a process may have.
     each = [row["seconds"] for row in rows if row["stage"] != "warmup" and "seconds" in row]
     return _Result(steps, steps * statistics.median(each or [0]), rows[-1]["val_accuracy"])
 
@@ -42,7 +44,7 @@ def _train(workdir: Path, seed: int, steps: int, base: Path | None = None, metho
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
     flags = parser.parse_args()
     process.configure()

@@ -5,6 +5,7 @@ import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
 
+import jax
 from etils import epath
 
 from oddgrid.cli import config_file, evaluate, train
@@ -38,6 +39,7 @@ def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
         batch = f"--batch_size={settings.parallel.validation_batch}"
         limits = [f"--max_tokens={settings.grpo.max_reply_tokens}", *[f"--limit={flags.limit}"] * bool(flags.limit)]
         evaluate.main(["--bench=oddgrid", f"--model={folder}", f"--out={folder}-test", batch, *limits])
+        jax.clear_caches()  # Or the programs of so many runs use up the memory mappings that a process may have.
         return Evaluation.read(f"{folder}-test")
 
     found: dict[str, list[Evaluation]] = {name: [] for name in ["base model", *METHODS]}
