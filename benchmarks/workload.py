@@ -13,7 +13,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 def grids(count: int) -> list[tuple[str, Image.Image]]:
     """Grids of the paper's distribution, each with its training prompt."""
     from oddgrid.bench import Generated, prompts
-    from oddgrid.io.images import decode_image
+    from oddgrid.io.image_file import decode_image
 
     solid = Path(str(importlib.resources.files("fontawesomefree")), "static/fontawesomefree/svgs/solid")
     with tempfile.TemporaryDirectory() as icons:  # A few, since rasterising them all takes seconds.

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import rasterio
 import safetensors.numpy
 from PIL import Image
 
@@ -18,6 +19,17 @@ def vectors(name, kind):
 
 def noise_image(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def write_geotiff(path, pixels, mask=None, **options):
+    """`pixels` is (bands, rows, columns). Unless told otherwise, it lies in UTM zone 16 at half a metre a pixel."""
+    place = {"driver": "GTiff", "crs": "EPSG:32616", "transform": rasterio.Affine(0.5, 0, 733_600, 0, -0.5, 3_725_000)}
+    shape = dict(zip(("count", "height", "width"), pixels.shape, strict=True))
+    with rasterio.open(path, "w", dtype=pixels.dtype, **shape, **place | options) as dataset:
+        dataset.write(pixels)
+        if mask is not None:
+            dataset.write_mask(mask)
+    return path
 
 
 def noisy_tiny(folder, tied=False):

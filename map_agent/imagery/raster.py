@@ -4,40 +4,54 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pyvips
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from map_agent.imagery import views
-from map_agent.imagery.decoding import damaged, open_rgb, read_size
+from map_agent.imagery.geography import MapFrame
 from map_agent.imagery.geometry import Rect, remap
 from map_agent.imagery.views import View
 from oddgrid.io import store
-from oddgrid.io.errors import UserError
+from oddgrid.io.image_file import ImageFile
+from oddgrid.io.images import Box, Size
 from oddgrid.io.paths import PathLike, is_remote
+
+if TYPE_CHECKING:
+    import pyvips
 
 
 class Raster:
     """Opening one reads its header. Its pixels are decoded at most once, however many views are drawn."""
 
-    def __init__(self, path: PathLike, bands: Sequence[int] = ()) -> None:
-        self.path, self._bands = store.local_file(path) if is_remote(path) else Path(path).expanduser(), bands
-        self.size = read_size(self.path)
-        self._damage: UserError | None = None
+    def __init__(self, path: PathLike, bands: Sequence[int] = (), *, upright: bool = True) -> None:
+        """Without `upright`, EXIF rotation is ignored, and coordinates refer to the pixels as they are stored."""
+        self.path = store.local_file(path) if is_remote(path) else Path(path).expanduser()
+        self._file = ImageFile(self.path, bands, upright=upright)
+        self.size, self.is_turned = self._file.size, self._file.is_turned
 
     @functools.cached_property
-    def rgb(self) -> pyvips.Image:
-        return open_rgb(self.path, self._bands)
+    def map_frame(self) -> MapFrame | None:
+        """Where its pixels lie on the ground. None if the file does not say."""
+        return None if self.is_turned else MapFrame.of(self._file.reader.dataset)
+
+    @functools.cached_property
+    def rgb(self) -> "pyvips.Image":
+        """The whole image for libvips, which can draw on it and save it without holding it in memory."""
+        import pyvips
+
+        pyvips.cache_set_max(0)  # Or it would keep the pixels after this object is gone.
+        pixels = np.ascontiguousarray(self._file.pixels())
+        return pyvips.Image.new_from_memory(pixels.data, *self.size, 3, "uchar").copy(interpretation="srgb")
+
+    def read(self, box: Box, size: Size) -> Image.Image:
+        """The pixels of a box that lies within the image, shrunk to that size."""
+        return self._file.read(box, size)
 
     def draw(self, view: View) -> Image.Image:
-        if self._damage:  # libvips reports a failed decode only the first time.
-            raise self._damage
-        try:
-            # Every view of the whole image comes from one pass over it.
-            picture = self._overview if view.frame == Rect.of(self.size) else self._read(view)
-        except pyvips.Error as error:
-            self._damage = damaged(self.path, error)
-            raise self._damage from error
+        # Every view of the whole image comes from one pass over it.
+        picture = self._overview if view.frame == Rect.of(self.size) else self._read(view)
         if picture.size == view.canvas and not view.marks:
             return picture
         canvas, numbered = picture.resize(view.canvas, Image.Resampling.BILINEAR), view.kind == "marked"
@@ -51,24 +65,28 @@ class Raster:
 
     def _read(self, view: View) -> Image.Image:
         frame, real = view.frame, view.footprint(self.size)
-        crop = self.rgb.crop(real.left, real.top, real.width, real.height)
-        crop = crop.embed(real.left - frame.left, real.top - frame.top, frame.width, frame.height)
-        scales = [side / length for side, length in zip(view.canvas, (frame.width, frame.height), strict=True)]
-        if min(scales) < 1:  # libvips shrinks while it streams. Pillow enlarges, since it keeps pixel centres exact.
-            crop = crop.resize(min(scales[0], 1), vscale=min(scales[1], 1), kernel="linear")
-        image = Image.frombuffer("RGB", (crop.width, crop.height), crop.write_to_memory(), "raw", "RGB", 0, 1)
+        # The part that is image is shrunk while it is read. Padding and enlarging come afterwards.
+        canvas = Rect.of((min(view.canvas[0], int(frame.width)), min(view.canvas[1], int(frame.height))))
+        image = Image.new("RGB", (int(canvas.width), int(canvas.height)))
+        left, top, right, bottom = map(round, remap(real, frame, canvas))
+        if right > left and bottom > top:
+            box = int(real.left), int(real.top), int(real.right), int(real.bottom)
+            image.paste(self.read(box, (right - left, bottom - top)), (left, top))
         return image if image.size == view.canvas else image.resize(view.canvas, Image.Resampling.BILINEAR)
 
 
 class Rasters:
-    """The images that are open now. Questions come grouped by image, so each is opened once."""
+    """A benchmark's images that are open now. Questions come grouped by image, so each is opened once.
+
+    A benchmark's coordinates refer to the stored pixels, as in the official code.
+    """
 
     def __init__(self) -> None:
         self._open: dict[Path, Raster] = {}
 
     def open(self, path: Path, bands: Sequence[int] = ()) -> Raster:
         if path not in self._open:
-            self._open[path] = Raster(path, bands)
+            self._open[path] = Raster(path, bands, upright=False)
         return self._open[path]
 
     def keep(self, paths: Iterable[Path]) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from map_agent.imagery.decoding import read_size
 from map_agent.imagery.geometry import Size
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
 from map_agent.uhr_micro.scoring import read_truth
@@ -15,6 +14,7 @@ from map_agent.uhr_micro.tasks import TASKS, WITH_COORDINATES
 from oddgrid.io import files, store
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
+from oddgrid.io.image_file import ImageFile
 from oddgrid.io.paths import PathLike
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
@@ -113,7 +113,7 @@ def _rows_of_index(path: Path) -> list[tuple[str, Json]]:
 
 def _header_size(root: Path, image: str) -> Size | None:
     with contextlib.suppress(UserError):  # Reported when its questions are asked, which fail alone.
-        return read_size(root / image)
+        return ImageFile(root / image).stored_size
     return None
 
 

@@ -16,7 +16,7 @@ from oddgrid.bench.sampling import SPLITS
 from oddgrid.bench.sources import GENERATED, HUB_DATASET, Generated, Released, Source
 from oddgrid.evaluation.datasets import LocalBuilder
 from oddgrid.io import terminal
-from oddgrid.io.images import decode_image
+from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import digest
 from oddgrid.io.threads import cores, map_ahead
 

@@ -17,7 +17,8 @@ from oddgrid.bench.sampling import SPLITS, draw
 from oddgrid.io import files, hub, store
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
-from oddgrid.io.images import decode_image, encode_png
+from oddgrid.io.image_file import decode_image
+from oddgrid.io.images import encode_png
 from oddgrid.io.paths import digest
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
@@ -161,8 +162,7 @@ class Released:
         return self._listing(split).records
 
     def image(self, split: str, index: int) -> Image.Image:
-        path = self._listing(split).paths[index]
-        return decode_image(files.read_bytes(path), path)
+        return decode_image(self._listing(split).paths[index])
 
     def sample(self, split: str, index: int) -> tuple[Record, bytes]:
         """Decodes the image, so that a damaged one stops the build and not a step hours into training."""

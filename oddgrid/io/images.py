@@ -1,37 +1,32 @@
-"""Opening image files of ordinary size."""
+"""Pictures in memory."""
 
 import io
 
 import numpy as np
 from PIL import Image
 
+from oddgrid.io.contrast import Stretch
 from oddgrid.io.errors import UserError, first_line
 
+Size = tuple[int, int]  # Width and height.
+Box = tuple[int, int, int, int]  # Left, top, right and bottom.
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """8-bit RGB, with transparent parts laid over white."""
-    if image.mode == "RGB":
-        return image
-    if image.mode.startswith("I;16"):  # Pillow would clip these at 255, not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+
+def to_rgb(image: Image.Image, background: str = "white") -> Image.Image:
+    """8-bit RGB, with deeper pixels stretched and transparent parts laid over the background."""
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+        pixels = np.asarray(image)[None]
+        image = Image.fromarray(Stretch.fit(pixels, np.ones(pixels.shape, bool))(pixels)[0])
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def decode_image(data: bytes, name: object) -> Image.Image:
-    """`name` is for the message."""
-    try:
-        image = Image.open(io.BytesIO(data))
-        image.load()
-    except Image.UnidentifiedImageError as error:
-        raise UserError(f"{name}: not an image file.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{name}: the image cannot be read ({first_line(error)}).") from error
-    return to_rgb(image)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def encode_png(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "PNG", compress_level=3)
     return buffer.getvalue()
+
+
+def damaged(name: object, error: BaseException) -> UserError:
+    return UserError(f"{name}: the image is damaged, cut short or of an unsupported kind ({first_line(error)}).")

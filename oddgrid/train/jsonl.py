@@ -4,12 +4,10 @@ import functools
 import math
 from pathlib import Path
 
-from PIL import Image
-
 from oddgrid.io import files
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
-from oddgrid.io.images import decode_image
+from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import PathLike, is_remote
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.train.task import Example
@@ -44,7 +42,7 @@ def _example(number: str, record: Json, folder: PathLike) -> Example:
     paths = [
         name if is_remote(name) else files.resolve(folder) / Path(name.strip().replace("\\", "/")) for name in names
     ]
-    loaders = tuple(functools.partial(_load, path) for path in paths)
+    loaders = tuple(functools.partial(decode_image, path) for path in paths)
     return Example(
         id=str(record.get("id", number)),
         prompt=record["prompt"],
@@ -55,7 +53,3 @@ def _example(number: str, record: Json, folder: PathLike) -> Example:
         difficulty=difficulty,
         group=str(record.get("group") or ""),
     )
-
-
-def _load(path: PathLike) -> Image.Image:
-    return decode_image(files.read_bytes(path), path)
