@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from oddgrid.bench import Generated, write_released
-from oddgrid.bench.icons import IconSet, rasterise
+from oddgrid.bench.icons import IconSet
+from oddgrid.bench.svg import rasterise
 from oddgrid.io.threads import cores, map_ahead
 
 _BASELINE_IMAGES = 28

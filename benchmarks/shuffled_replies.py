@@ -18,17 +18,18 @@ from typing import Any
 
 import numpy as np
 
+from map_agent.asking.replaying import replay_folder
 from map_agent.imagery import View
 from map_agent.uhr_micro import TASKS, Frame, aggregate, judge
 from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.metrics import GATES
-from map_agent.uhr_micro.replaying import replay_folder
 from oddgrid.cli.command import as_command, positive
 from oddgrid.evaluation import Call, Table
 from oddgrid.evaluation.comparison import Evaluation
 from oddgrid.io import terminal
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
+from oddgrid.rollout.episodes import stored_observation
 
 Replier = Callable[[str, str, Call], Any]  # From a scene, one of its images, and a call.
 
@@ -51,7 +52,7 @@ class _OtherScenes:
                 views, choices = tuple(map(View.from_stored, turn["views"])), tuple(turn.get("choices", ()))
                 call = Call(turn["purpose"], turn["prompt"], views, turn["max_tokens"], choices)
                 for key in _likenesses(call):
-                    self._observed[key][_scene(row), row["image"], call] = turn.get("odds", turn["reply"])
+                    self._observed[key][_scene(row), row["image"], call] = stored_observation(turn)
         self._pool = functools.cache(self._elsewhere)
 
     def _elsewhere(self, scene: str, key: object) -> list[Any]:
@@ -63,7 +64,7 @@ class _OtherScenes:
 
         def reply(scene: str, image: str, call: Call) -> Any:
             pools = (self._pool(scene, key) for key in _likenesses(call))
-            return choose(next(filter(None, pools), [[1 / len(call.choices) for _ in call.choices] or ""]))
+            return choose(next(filter(None, pools), [() if call.choices else ""]))
 
         return functools.cache(reply)
 
@@ -88,7 +89,7 @@ def beside_blind(folder: str, draws: int) -> Table:
     # The other agents' prompts quote the question, so no other scene has been asked the like.
     require(settings.get("agent") == "search", f"{folder} is not an evaluation of --agent=search.")
     require(not settings["sam"], f"{folder} has SAM's masks, which the blind runs would lack. Use --sam=none.")
-    require(replay_folder(folder) == len(rows), f"{folder} has questions that failed or have no trace.")
+    require(replay_folder(folder).repeated == len(rows), f"{folder} has questions that failed or do not replay.")
     require(len(set(map(_scene, rows))) > 1, f"{folder} has only one scene.")
     agent, others = Agent.from_settings(settings), _OtherScenes(rows)
     blind = [_by_task(rows, functools.partial(_score, agent, others.replier(seed))) for seed in range(draws)]

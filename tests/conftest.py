@@ -61,6 +61,15 @@ def tiny(tiny_folder):
     return open_pretrained(tiny_folder)
 
 
+@pytest.fixture
+def server():
+    from tests.endpoint import Server
+
+    with Server() as server:
+        yield server
+        server.shutdown()
+
+
 def _forbid_skip(report):
     if os.environ.get("ODDGRID_NO_SKIPS") and report.skipped and "accelerator" not in str(report.longrepr):
         report.outcome = "failed"

@@ -6,7 +6,10 @@ from map_agent.agent.search import SearchState, search_step
 from map_agent.agent.state import Observation, State
 from map_agent.agent.wording import read_contract
 
+VERSION = 2  # Raised when the same question and replies lead to other calls or another answer.
+
 __all__ = [
+    "VERSION",
     "AnswerType",
     "Contract",
     "Observation",

@@ -1,9 +1,11 @@
 """What a question asks for, as plain data, and the procedure that follows from it."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from map_agent.imagery.geometry import Rect, Size
+from map_agent.imagery.geometry import Rect, Size, bracketed
 
 
 class AnswerType(enum.StrEnum):
@@ -44,6 +46,35 @@ class Contract:
             raise ValueError(f"A {self.situation} needs exactly one rectangle, not {len(self.given)}.")
         if not all(rect.area and Rect.of(self.size).covers(rect) for rect in self.given):
             raise ValueError("Given rectangles must have an area and lie within the image.")
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """As JSON. A trace keeps it, so that it replays whatever becomes of the wording rules."""
+        return asdict(self)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Contract":
+        kinds = {"answer": AnswerType(stored["answer"]), "situation": Situation(stored["situation"])}
+        places = {"size": tuple(stored["size"]), "given": tuple(Rect(*rect) for rect in stored["given"])}
+        return cls(**{**stored, **kinds, **places})
+
+    def describe(self) -> str:
+        """How the question was read, in a phrase."""
+        wanted = {
+            AnswerType.CHOICE: f"a choice of {self.letters[0]} to {self.letters[-1]}",
+            AnswerType.BOXES: "a box for each object",
+            AnswerType.COUNT: "a count",
+            AnswerType.BOX: "one box",
+            AnswerType.TEXT: "free text",
+        }[self.answer]
+        places = " and ".join(map(bracketed, self.given))
+        about = {
+            Situation.REGION: f", inside the pixels {places}",
+            Situation.TARGET: f", about the pixels {places}",
+            Situation.SCENE: ", over the whole image",
+            Situation.DIFFERENCE: f", the difference between {places or 'two places'}",
+        }
+        return wanted + about.get(self.situation, "")
 
     @property
     def paired(self) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 from map_agent.agent.contract import AnswerType, Contract
 from map_agent.imagery.geometry import Point, Rect, Shape, is_proper
 from map_agent.imagery.views import View
+from oddgrid.rollout.reading import after_thinking, declines
 
 FINAL = "Final answer:"
+UNANSWERED = "Unanswered."  # Opens the response of an agent that has found nothing to go on. The reason follows.
 
 _LABEL = re.compile(r"final\s+answer\s*:", re.IGNORECASE)
 _NOTHING = re.compile(
@@ -27,8 +29,8 @@ Value = int | str | tuple[Shape, ...] | Missing  # Shapes are in source pixels.
 
 
 def payload(reply: str) -> str:
-    """What follows the last final-answer label, or else the whole reply, without a code fence."""
-    text = _LABEL.split(reply)[-1].strip()
+    """What follows the last final-answer label, or else all that follows any reasoning, without a code fence."""
+    text = _LABEL.split(after_thinking(reply))[-1].strip()
     if len(text) >= 6 and text.startswith("```") and text.endswith("```"):
         text = text[3:-3].removeprefix("json").strip()
     return text
@@ -80,7 +82,7 @@ def read_value(reply: str, view: View, contract: Contract) -> Value:
         return int(bare) if re.fullmatch("[0-9]{1,9}", bare) else Missing.INVALID
     if contract.answer is AnswerType.TEXT:
         return Missing.ABSENT if bare.lower() == "null" else text or Missing.INVALID
-    if _NOTHING.fullmatch(bare):
+    if _NOTHING.fullmatch(bare) and not declines(bare):
         return Missing.ABSENT
     if contract.answer is AnswerType.CHOICE:
         return bare.upper() if len(bare) == 1 and bare.upper() in contract.letters else Missing.INVALID

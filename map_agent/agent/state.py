@@ -42,5 +42,10 @@ class State:
         ]
 
     @property
+    def unreadable(self) -> int:
+        """How many replies about a view could not be read. The composer is given their text."""
+        return sum(one.value is Missing.INVALID for one in (*self.observations, self.glance) if one)
+
+    @property
     def tiles(self) -> list[Observation]:
         return [observation for observation in self.observations if observation.view.kind == "tile"]

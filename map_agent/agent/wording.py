@@ -1,54 +1,51 @@
-"""Reads a contract from a question's wording. No model and no task label is consulted."""
+"""Reads a contract from a question's wording. Where that is in doubt, the model gets the words as they are."""
 
 import re
 
+from map_agent.agent.answer_types import answer_type, words
 from map_agent.agent.contract import AnswerType, Contract, Situation
+from map_agent.agent.options import OPTION, on_own_lines, read_options
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Size
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 COORDINATES = re.compile(rf"\[\s*{NUMBER}(?:\s*,\s*{NUMBER})+\s*\]")
-OPTION = re.compile(r"^[ \t]*\(?([A-H])[.:)][ \t]*(\S.*)$", re.MULTILINE)
 
-
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE)
-
-
-_SEVERAL = _words(
-    r"(?:find|detect|locate|list|identify|mark|box|retrieve|return|output|give|show)\s+(?:me\s+)?(?:all|every|each)"
-    r"|(?:bounding\s+)?boxes|locations|positions|where\s+are"
-)
-_COUNT = _words(r"how\s+many|count|counts|number\s+of|numerals?|integer|(?:a|single|one)\s+number")
-_BOX = _words(r"box|bbox|hbb|obb|locate|find|where\s+is|segment|outline|location|coordinates|x1|x_?min")
-_ORIENTED = _words(r"oriented|rotated\s+(?:bounding\s+)?box(?:es)?|obbs?|(?:four|4)\s+(?:corners?|vertices)|x4")
-_UPRIGHT = _words(r"(?:horizontal|axis-aligned|upright)\s+(?:bounding\s+)?box(?:es)?|hbbs?")
-_DIFFERENCE = _words(r"difference|how\s+many\s+(?:more|fewer)|differ")
-_LAYOUT = _words(
+_ORIENTED = words(r"oriented|rotated\s+(?:bounding\s+)?box(?:es)?|obbs?|(?:four|4)\s+(?:corners?|vertices)|x4")
+_UPRIGHT = words(r"(?:horizontal|axis-aligned|upright)\s+(?:bounding\s+)?box(?:es)?|hbbs?")
+_DIFFERENCE = words(r"difference|how\s+many\s+(?:more|fewer)|differ")
+_LAYOUT = words(
     r"nearest|closest|farthest|furthest|distribut\w+|arrange\w+|concentrated|densest|layout|(?:holds?|has|contains?)\s+the\s+(?:most|fewest)"
 )
-_DIRECTION = _words(r"direction|relative\s+to|relative\s+position|with\s+respect\s+to")
-_SCENE = _words(
-    r"(?:whole|entire|full)\s+(?:image|scene|picture)|in\s+(?:the|this)\s+(?:image|scene|picture)|in\s+total|altogether"
-)
-_PLACE = _words(
+_DIRECTION = words(r"direction|relative\s+to|relative\s+position|with\s+respect\s+to")
+_PLACE = words(
     r"(?:left|right|top|bottom|upper|lower|north\w*|south\w*|east\w*|west\w*|central)[\s-]+(?:of|half|side|part|corner|quarter|quadrant|area)"
     r"|above|below|near|beside|next\s+to|adjacent\s+to|along|around|between"
-    r"|(?:in|on|at|inside|within)\s+the\s+(?!image|scene|picture|whole|entire|full|form)\w+"
 )
-_REGION = _words(r"region|area|rectangle|zone|inside|within|in(?=\s*\[)")
-_ANCHOR = _words(
+SOMEWHERE = words(r"(?:in|on|at|inside|within) the (?!image|scene|picture|whole|entire|full|form)\w+")
+_REGION = words(r"region|area|rectangle|zone|inside|within|in(?=\s*\[)")
+_ANCHOR = words(
     r"(?:nearest|closest|farthest|furthest|next|adjacent)\s+(?:to|from)|near|(?:left|right|north|south|east|west)\s+of"
 )
-_CORNERS = _words(r"corners?|(?:top|upper)[\s-]+left|rectangle|from\s*(?=\[)")
-_SUBTYPE = _words(r"model|sub-?types?|variant|sub-?category|sub-?class|fine-grained|specific\s+type")
-_PART = _words(
+_EXCLUDING = words(
+    "outside|out of|beyond|except|exclud\\w+|other than|apart from|rest of|ignor\\w+|not (?:\\w+ )?(?:in|inside|within)"
+)
+# What stands before a place that is only a landmark, as in "north of the region [" and "within 50 m of [".
+_BESIDE = re.compile(
+    r"\b(?:(?:left|right|north\w*|south\w*|east\w*|west\w*|m|km|meters|metres|pixels|px|edges?|border)\s+of|away\s+from"
+    r"|(?:next|adjacent|close|nearest|closest)\s+to|f[au]rthest\s+from|near|around|above|below|beside|behind|surrounding"
+    r"|bordering)\s+(?:(?:the|this|that|given|bounding|region|area|rectangle|zone|box)\s+)*\[[^\],]+,[^\],]+,",
+    re.IGNORECASE,
+)
+_CORNERS = words(r"corners?|(?:top|upper)[\s-]+left|rectangle|from\s*(?=\[)")
+_SUBTYPE = words(r"model|sub-?types?|variant|sub-?category|sub-?class|fine-grained|specific\s+type")
+_PART = words(
     r"wings?|engines?|bow|stern|cab|cabin|tail|nose|fuselage|deck|hull|trailer|rotors?|wheels?|windshield|bridge\s+of"
 )
 
 # A sentence that is made of these words alone is about the form of the answer, and not about the image.
-_FORMAT_VERB = _words(r"answer|reply|respond|give|return|output|provide|write|use|format|report|express|select|choose")
-_FORMAT_WORD = _words(
+_FORMAT_VERB = words(r"answer|reply|respond|give|return|output|provide|write|use|format|report|express|select|choose")
+_FORMAT_WORD = words(
     r"a|an|the|your|its?|them|their|one|single|each|only|just|final|correct|best|exactly|please|must|should|be|is"
     r"|with|as|in|of|or|and|for|from|using|like|such|e|g|no|not|non|without|more|other|any|this|following|above|below"
     r"|forms?|results?|options?|choices?|letters?|numbers?|numerals?|arabic|integers?|digits?|negative|whole|values?"
@@ -81,11 +78,15 @@ def coordinates(listing: str) -> list[float]:
     return [float(value) for value in listing[1:-1].split(",")]
 
 
-def read_contract(question: str, size: Size) -> Contract:
-    """Never fails: wording that matches no rule gets the default, one or two proposed windows."""
-    letters = "".join(match[1] for match in OPTION.finditer(question))
-    stem = OPTION.sub("", without_format_request(question)) if len(letters) > 1 else without_format_request(question)
-    answer = _answer_type(question, stem, letters)
+def read_contract(question: str, size: Size, answer: AnswerType | None = None) -> Contract:
+    """`answer` is the answer's type, where the caller knows it. Wording that matches no rule asks for free text.
+
+    Raises `ValueError` for more options than there are letters.
+    """
+    question = on_own_lines(question) if answer in (None, AnswerType.CHOICE) else question
+    letters = "".join(read_options(question)) if answer in (None, AnswerType.CHOICE) else ""
+    stem = OPTION.sub("", without_format_request(question)) if letters else without_format_request(question)
+    answer = answer or (AnswerType.CHOICE if letters else answer_type(question, stem))
     situation, given = _situation(stem, answer, _geometry(question, size))
     names_part = bool(_PART.search(stem))
     return Contract(
@@ -97,23 +98,20 @@ def read_contract(question: str, size: Size) -> Contract:
         oriented=bool(_ORIENTED.search(question)) and not _UPRIGHT.search(question),
         fine=names_part or (answer is AnswerType.CHOICE and bool(_SUBTYPE.search(stem))),
         names_part=names_part,
-        letters=letters if answer is AnswerType.CHOICE else "ABCD",
+        letters=letters or "ABCD",
     )
 
 
-def _answer_type(question: str, stem: str, letters: str) -> AnswerType:
-    if len(letters) > 1:
-        return AnswerType.CHOICE
-    # "How many ships are in the boxes [..] and [..]" names boxes without asking for them.
-    if _SEVERAL.search(question) and not re.search(r"\bhow\s+many\b|\bnumber\s+of\b", stem, re.IGNORECASE):
-        return AnswerType.BOXES
-    # "Give [x1,y1,x2,y2] as integers" asks for no count.
-    if _COUNT.search(stem) or (_COUNT.search(question) and not _BOX.search(question)):
-        return AnswerType.COUNT
-    return AnswerType.BOX if _BOX.search(question) else AnswerType.TEXT
+def outside_image(question: str, size: Size) -> list[str]:
+    """The lists of coordinates in the question that lie wholly outside the image."""
+    lists = {match[0]: coordinates(match[0]) for match in COORDINATES.finditer(question)}
+    seen = {text: Rect.around(values).clip(Rect.of(size)) for text, values in lists.items() if len(values) % 2 == 0}
+    return [text for text, rect in seen.items() if min(rect.width, rect.height) < 0]
 
 
 def _geometry(question: str, size: Size) -> tuple[Rect, ...]:
+    if outside_image(question, size):
+        return ()
     lists = [values for match in COORDINATES.finditer(question) if len(values := coordinates(match[0])) % 2 == 0]
     if len(lists) % 2 == 0 and all(len(values) == 2 for values in lists) and _CORNERS.search(question):
         lists = [first + second for first, second in zip(lists[::2], lists[1::2], strict=True)]
@@ -125,6 +123,9 @@ def _geometry(question: str, size: Size) -> tuple[Rect, ...]:
 
 
 def _situation(stem: str, answer: AnswerType, given: tuple[Rect, ...]) -> tuple[Situation, tuple[Rect, ...]]:
+    if given and (_EXCLUDING.search(stem) or (len(given) == 1 and _BESIDE.search(stem))):
+        # What is asked about is not in the given place, so a view of that place would answer another question.
+        return Situation.SCENE if answer in (AnswerType.COUNT, AnswerType.BOXES) else Situation.OTHER, ()
     pair = given if len(given) == 2 else ()
     if answer is AnswerType.COUNT and _DIFFERENCE.search(stem):
         return Situation.DIFFERENCE, pair
@@ -141,8 +142,7 @@ def _situation(stem: str, answer: AnswerType, given: tuple[Rect, ...]) -> tuple[
             return Situation.OTHER, ()
         return Situation.REGION if _REGION.search(stem) else Situation.TARGET, given
     elif answer in (AnswerType.COUNT, AnswerType.BOXES) and not given:
-        if _PLACE.search(stem):
-            return Situation.PLACE, ()
-        if answer is AnswerType.BOXES or _SCENE.search(stem):
-            return Situation.SCENE, ()
+        # "At the airport" may well be the whole scene, and a count from one or two windows would then be too low.
+        is_narrow = _PLACE.search(stem) or (answer is AnswerType.BOXES and SOMEWHERE.search(stem))
+        return Situation.PLACE if is_narrow else Situation.SCENE, ()
     return Situation.OTHER, given

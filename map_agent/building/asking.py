@@ -68,13 +68,18 @@ class QuestionGenerator:
         ]
 
     @functools.cached_property
-    def _unknown(self) -> list[Annotation]:
-        return [annotation for annotation in self.scene.annotations if annotation.name not in self.families]
+    def _family_names(self) -> set[str]:
+        return set(self.families.values())
 
     def fully_labelled(self, name: str, region: Rect | None = None) -> bool:
         """False where one of that class could hide: in an ignored region, or under its family's own name."""
-        hiding = (t for t in self._unknown if t.name == self.families.get(name) or t.name not in self.families.values())
-        return name in self.families and not any(region is None or t.box.clip(region).area for t in hiding)
+        unknown = (
+            {one.name for one in self.scene.near(region) if one.box.clip(region).area} if region else self.scene.classes
+        )
+        family, families = self.families.get(name), self._family_names
+        return family is not None and not any(
+            other not in self.families and (other == family or other not in families) for other in unknown
+        )
 
     def classes(self) -> list[tuple[str, list[Annotation]]]:
         """Those about which something can be said for the whole scene, in a random order."""
@@ -90,8 +95,8 @@ class QuestionGenerator:
             region = Rect.centred((x, y), *sides).clip(Rect.of(self.scene.size)).outward()
             near = [
                 annotation
-                for annotation in self.scene.classes[target.name]
-                if annotation.box.grown(2).clip(region).area
+                for annotation in self.scene.near(region.grown(2))
+                if annotation.name == target.name and annotation.box.grown(2).clip(region).area
             ]
             if (
                 self.small(near)

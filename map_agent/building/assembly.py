@@ -4,19 +4,17 @@ import collections
 import hashlib
 import itertools
 import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyvips
-from PIL import Image, ImageDraw
 
-from map_agent.building.asking import Draft, QuestionGenerator, ring
+from map_agent.building import copies
+from map_agent.building.asking import Draft, QuestionGenerator
 from map_agent.building.labels import read_scenes
+from map_agent.building.labels.geojson import Naming
 from map_agent.building.questions import MAKERS
 from map_agent.building.scene import Scene
-from map_agent.imagery.decoding import damaged, open_rgb
 from map_agent.uhr_micro import tasks as task_table
 from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, split_name
 from oddgrid.io import files, terminal
@@ -41,6 +39,8 @@ def build_benchmark(
     seed: int = 0,
     bands: Sequence[int] = (),
     description: str | None = None,
+    class_field: str | None = None,
+    class_name: str | None = None,
 ) -> Json:
     """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds."""
     out, selected = local_path(out).resolve(), task_table.select(tasks)
@@ -50,7 +50,11 @@ def build_benchmark(
         0 < max_share <= 1, f"A target's largest share of the image must be above 0 and at most 1, not {max_share}."
     )
     scenes = read_scenes(
-        Path(images).expanduser(), Path(labels).expanduser(), format, Path(classes).expanduser() if classes else None
+        Path(images).expanduser(),
+        Path(labels).expanduser(),
+        format,
+        Path(classes).expanduser() if classes else None,
+        Naming(class_field, class_name),
     )
     families = _families(scenes)
 
@@ -144,16 +148,17 @@ class _Writer:
             drafts += [(task, draft) for draft in itertools.islice(_distinct(MAKERS[task][0](generator)), per_scene)]
         (self._root / "Datasource").mkdir(exist_ok=True)
         # With the digest, since images in different folders can have one name.
-        stem, suffix = f"{scene.image.stem}_{digest[:6]}", scene.image.suffix.lower()
-        plain, marked = f"Datasource/{stem}{suffix}", f"Datasource/{stem}_marked{suffix}"
-        digests = {plain: digest}
+        stem, suffix = f"Datasource/{scene.image.stem}_{digest[:6]}", copies.drawn_suffix(scene)
+        plain, marked = stem + (suffix if scene.is_turned else scene.image.suffix.lower()), f"{stem}_marked{suffix}"
+        digests = {}
         if any(not draft.marked for _, draft in drafts):
-            shutil.copyfile(scene.image, self._root / plain)
+            copies.write_plain(scene, self._root / plain)
+            digests[plain] = _sha256(self._root / plain) if scene.is_turned else digest
         if any(draft.marked for _, draft in drafts):
-            _write_marked(generator, self._root / marked, self._bands)
+            copies.write_marked(scene, generator.marks, self._root / marked, self._bands)
             digests[marked] = _sha256(self._root / marked)
         for number, (task, draft) in enumerate(drafts):
-            name, image = f"{self._split}/{task}/{stem}_{number:03}.json", marked if draft.marked else plain
+            name, image = f"{self._split}/{task}/{Path(stem).name}_{number:03}.json", marked if draft.marked else plain
             question = self._question(task, draft, scene)
             files.write_json(self._root / name, question)
             self._rows.append(
@@ -203,22 +208,3 @@ def _distinct(drafts: Iterator[Draft]) -> Iterator[Draft]:
         if key not in seen:
             seen.add(key)
             yield draft
-
-
-def _write_marked(generator: QuestionGenerator, path: Path, bands: Sequence[int]) -> None:
-    """A copy of the image with a ring around each marked target, written without holding it in memory."""
-    source = generator.scene.image
-    try:
-        image = open_rgb(source, bands)
-        for color, annotation in generator.marks.items():
-            side = 2 * ring(annotation)
-            overlay = Image.new("RGBA", (side, side))
-            ImageDraw.Draw(overlay).ellipse((0, 0, side - 1, side - 1), outline=color, width=6)
-            x, y = (round(middle - side / 2) for middle in annotation.box.centre)
-            layer = pyvips.Image.new_from_array(np.asarray(overlay)).embed(x, y, *generator.scene.size)
-            image = layer[3].ifthenelse(layer[:3], image).copy(interpretation="srgb")
-        options = {".png": {"compression": 3}, ".jpg": {"Q": 95}, ".jpeg": {"Q": 95}}
-        tiff = {"tile": True, "compression": "deflate", "bigtiff": True}
-        image.write_to_target(pyvips.Target.new_to_file(str(path)), path.suffix, **options.get(path.suffix, tiff))
-    except pyvips.Error as error:
-        raise damaged(source, error) from error

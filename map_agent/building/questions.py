@@ -75,10 +75,17 @@ def _complex_grounding(generator: QuestionGenerator) -> Drafts:
             round(target.box.centre[0] + reach * math.cos(angle)),
             round(target.box.centre[1] + reach * math.sin(angle)),
         )
-        others = [annotation for annotation in generator.scene.classes[target.name] if annotation is not target]
+        near = generator.scene.near(Rect(*point, *point).grown(_CLEAR_RATIO * reach + 1))
+        others = [annotation for annotation in near if annotation.name == target.name and annotation is not target]
         # Even the nearest edge of any other is well beyond the target's centre.
         clear = all(not annotation.box.grown(_CLEAR_RATIO * reach).contains(point) for annotation in others)
-        if others and clear and generator.fully_labelled(target.name) and Rect.of(generator.scene.size).contains(point):
+        is_one_of_several = len(generator.scene.classes[target.name]) > 1
+        if (
+            is_one_of_several
+            and clear
+            and generator.fully_labelled(target.name)
+            and Rect.of(generator.scene.size).contains(point)
+        ):
             text = f"Locate the {target.name} nearest to the point {bracketed(point)}. {_ONE_BOX}"
             yield Draft(text, bracketed(target.box, 2), [target])
 
@@ -90,9 +97,14 @@ def _naming(
     by_class = collections.defaultdict(list)
     for target in generator.shuffled(generator.targets):
         by_class[target.name].append(target)
+    rivals = {
+        truth: [name for name in generator.families if name != truth and rival(name, truth)] for truth in by_class
+    }
     for target in filter(None, itertools.chain(*itertools.zip_longest(*by_class.values()))):
-        there = {annotation.name for annotation in generator.scene.annotations if annotation.box.clip(target.box).area}
-        wrong = [name for name in generator.families if name not in there and rival(name, target.name)]
+        if len(rivals[target.name]) < 3:
+            continue
+        there = {one.name for one in generator.scene.near(target.box) if one.box.clip(target.box).area}
+        wrong = [name for name in rivals[target.name] if name not in there]
         if len(wrong) >= 3:
             yield Draft(question(target), target.name, [target], generator.shuffled(wrong)[:3])
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+import shapely
+
 from map_agent.imagery.geometry import Rect, Shape, Size, is_proper
 
 _LEAST_VISIBLE = 0.7
@@ -33,6 +36,7 @@ class Scene:
     image: Path
     size: Size
     annotations: Sequence[Annotation]
+    is_turned: bool = False  # The labels are on the picture after its EXIF rotation.
 
     @classmethod
     def of(cls, image: Path, size: Size, annotations: Sequence[Annotation]) -> "Scene":
@@ -56,6 +60,14 @@ class Scene:
         for annotation in sorted(self.annotations, key=lambda annotation: annotation.name):
             classes.setdefault(annotation.name, []).append(annotation)
         return classes
+
+    def near(self, region: Rect) -> list[Annotation]:
+        """Those whose boxes touch the region, in their usual order."""
+        return [self.annotations[index] for index in sorted(self._index.query(shapely.box(*region)))]
+
+    @functools.cached_property
+    def _index(self) -> shapely.STRtree:
+        return shapely.STRtree(shapely.box(*np.reshape([annotation.box for annotation in self.annotations], (-1, 4)).T))
 
     def share(self, annotation: Annotation) -> float:
         """Of the image's area, that its upright box covers."""

@@ -1,38 +1,32 @@
 """Ask about tiny objects in very large images, and build benchmarks of such questions."""
 
 import argparse
-import re
 from collections.abc import Sequence
-from datetime import datetime
 
-from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, bands
+from map_agent.cli import ask
+from map_agent.cli.flags import bands
 from oddgrid.cli.command import as_command, names, natural, positive
-from oddgrid.cli.models import add_model_flags, open_model
-from oddgrid.io import files, terminal
-from oddgrid.io.errors import require
-from oddgrid.io.paths import local_path
+from oddgrid.io import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="map-agent", description=__doc__)
     commands = parser.add_subparsers(required=True)
 
-    ask = commands.add_parser("ask", help="answer one question about one image", allow_abbrev=False)
-    ask.set_defaults(run=_ask)
-    ask.add_argument("image", help="a PNG, JPEG, TIFF or GeoTIFF")
-    ask.add_argument("question", help="coordinates in it are source pixels, as in [x1,y1,x2,y2]")
-    ask.add_argument("--out", metavar="DIR", help="default: a new folder under runs/ask/")
-    add_agent_flags(ask)
-    add_model_flags(ask)
+    asking = commands.add_parser("ask", help="answer questions about your images", allow_abbrev=False)
+    asking.set_defaults(run=ask.run)
+    ask.add_flags(asking)
 
     build = commands.add_parser("build", help="make a benchmark from detection labels", allow_abbrev=False)
     build.set_defaults(run=_build)
     add = build.add_argument
     add("--images", required=True, metavar="DIR")
-    add("--labels", required=True, metavar="PATH", help="a folder of DOTA or YOLO files, or a COCO or xView file")
+    add("--labels", required=True, metavar="PATH", help="DOTA, YOLO, Pascal VOC, COCO, xView or GeoJSON labels")
     add("--out", required=True, metavar="DIR")
-    add("--format", type=str.lower, choices=("dota", "yolo", "coco", "xview"), help="default: told from the labels")
+    add("--format", type=str.lower, help="dota, yolo, voc, coco, xview or geojson (default: told from the labels)")
     add("--classes", metavar="FILE", help="names for YOLO's or xView's class ids (default: a file beside the labels)")
+    add("--class_field", metavar="PROPERTY", help="the GeoJSON property that holds the class (default: the usual ones)")
+    add("--class_name", metavar="NAME", help="one class for all GeoJSON footprints")
     add("--max_share", type=_share, default=1e-4, help="of the image that a target may cover (default: 0.01%%)")
     add("--per_scene", type=positive, default=4, metavar="N", help="questions of a task, at most (default: 4)")
     add("--splits", type=_splits, metavar="NAME=SHARE,..", help="such as Validation=0.2,Test=0.8 (default: Test)")
@@ -44,7 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     replay.set_defaults(run=_replay)
     replay.add_argument("folder", help="written by map-agent ask or by eval.py --bench=uhr_micro")
 
-    flags = parser.parse_args(arguments)
+    flags, others = parser.parse_known_args(arguments)
+    if others and (flags.run is not ask.run or any(other.startswith("-") for other in others)):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if others:  # argparse leaves over the questions that follow a flag.
+        flags.question += others
     with as_command():
         flags.run(flags)
 
@@ -58,27 +56,6 @@ def _share(text: str) -> float:
 
 def _splits(text: str) -> dict[str, float]:
     return {name: _share(share or "1") for name, _, share in (part.partition("=") for part in names(text))}
-
-
-def _ask(flags: argparse.Namespace) -> None:
-    from map_agent.imagery import Raster
-    from map_agent.uhr_micro.single import ask
-
-    require(flags.question.strip(), "The question is empty.")
-    raster = Raster(flags.image, flags.bands)
-    stem = re.sub(r"[^\w-]+", "_", raster.path.stem)
-    out = local_path(flags.out or f"runs/ask/{stem}-{datetime.now():%Y%m%d-%H%M%S}")
-    require(not files.visible_names(out), f"{out} is not empty. Choose another --out.")
-    apply_pixel_limits(flags)
-    with files.exclusive(out):
-        answer = ask(raster, flags.question, open_model(flags), flags.agent, flags.budget)
-        answer.save(out)
-    require(not answer.outcome.error, f"{answer.outcome.error}")
-    if answer.caveat:
-        terminal.warn(answer.caveat)
-    terminal.say(answer.text)
-    calls, model = len(answer.outcome.turns), answer.model.get("name", "the model")
-    terminal.say(f"{calls} call(s) to {model}. The picture is {out / 'answer.png'}.", stderr=True)
 
 
 def _build(flags: argparse.Namespace) -> None:
@@ -103,6 +80,10 @@ def _build(flags: argparse.Namespace) -> None:
 
 
 def _replay(flags: argparse.Namespace) -> None:
-    from map_agent.uhr_micro.replaying import replay_folder
+    from map_agent.agent import VERSION
+    from map_agent.asking.replaying import replay_folder
 
-    terminal.say(f"{replay_folder(flags.folder)} trace(s) replayed to the same calls and answers.")
+    count, outdated = replay_folder(flags.folder)
+    terminal.say(f"{count} trace(s) replayed to the same calls and answers.")
+    for id, version in outdated.items():
+        terminal.say(f"{id} was made by version {version} of the agent. Version {VERSION} asks or answers otherwise.")

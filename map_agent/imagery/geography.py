@@ -38,7 +38,9 @@ class MapFrame:
 
         Raises `ValueError` for coordinates that mean nothing in that CRS.
         """
-        return shapely.transform(geometry, lambda xy: _apply(~self.transform, _reproject(xy, crs or self.crs, self.crs)))
+        return shapely.transform(
+            geometry, lambda xy: _apply(~self.transform, _reproject(xy, crs or self.crs, self.crs))
+        )
 
     def to_map(self, geometry: Any, crs: CRS | None = None) -> Any:
         """The reverse of `to_pixels`."""

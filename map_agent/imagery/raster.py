@@ -34,7 +34,7 @@ class Raster:
     @functools.cached_property
     def map_frame(self) -> MapFrame | None:
         """Where its pixels lie on the ground. None if the file does not say."""
-        return None if self.is_turned else MapFrame.of(self._file.reader.dataset)
+        return MapFrame.of(self._file.reader.dataset) if self._file.may_have_map and not self.is_turned else None
 
     @functools.cached_property
     def rgb(self) -> "pyvips.Image":
@@ -44,6 +44,10 @@ class Raster:
         pyvips.cache_set_max(0)  # Or it would keep the pixels after this object is gone.
         pixels = np.ascontiguousarray(self._file.pixels())
         return pyvips.Image.new_from_memory(pixels.data, *self.size, 3, "uchar").copy(interpretation="srgb")
+
+    def decode(self) -> None:
+        """Reads all the pixels now, so that `rgb` has no more to do."""
+        self._file.pixels()
 
     def read(self, box: Box, size: Size) -> Image.Image:
         """The pixels of a box that lies within the image, shrunk to that size."""

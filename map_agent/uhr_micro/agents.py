@@ -1,13 +1,13 @@
-"""The agents, by name. Each starts from a question's text and its image's size, and nothing else."""
+"""The agents, by name. Each starts from a question's text, its answer's type and its image's size."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from map_agent.agent import SearchState, State, map_step, read_contract, search_step
+from map_agent.agent import Contract, SearchState, State, map_step, read_contract, search_step
 from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
 from map_agent.uhr_micro.protocols import Frame
-from map_agent.uhr_micro.tasks import Kind
+from map_agent.uhr_micro.tasks import ANSWER_TYPES, Kind
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.rollout import single_call
@@ -40,11 +40,13 @@ class Agent:
         budget = self.budget or DEFAULT_BUDGET if self.name == "search" else None
         return {"agent": self.name, "budget": budget, "template": self.template}
 
-    def start(self, question: str, kind: Kind | None, frame: Frame) -> tuple[Any, Step]:
-        """The first state and the step function. `kind` picks the direct prompt's output rule; no other sees it."""
+    def start(
+        self, question: str, kind: Kind | None, frame: Frame, contract: Contract | None = None
+    ) -> tuple[Any, Step]:
+        """The first state and the step function. `contract` is the question's reading, if it has been read already."""
         if self.name == "direct":
             return direct_call(question, kind, frame, self.template or TEMPLATE), single_call
-        contract = read_contract(question, frame.size)
+        contract = contract or read_contract(question, frame.size, ANSWER_TYPES[kind] if kind else None)
         return (
             (State(contract), map_step)
             if self.name == "map"

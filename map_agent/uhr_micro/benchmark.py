@@ -1,10 +1,13 @@
 """UHR-Micro for the evaluation runner."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from PIL import Image
 
+from map_agent.agent import VERSION
+from map_agent.agent.wording import outside_image
 from map_agent.imagery import Raster, View
 from map_agent.imagery.geometry import Shape
 from map_agent.imagery.raster import Rasters
@@ -29,6 +32,7 @@ from oddgrid.io.paths import PathLike, digest
 from oddgrid.rollout import Episode, Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
+_OPEN_PIXELS = 170_000_000  # Of the scenes that are decoded at one time, which is 510 MB. A larger one is alone.
 
 
 class UhrMicroBenchmark:
@@ -82,8 +86,7 @@ class UhrMicroBenchmark:
         }
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
-        for batch in batches:
-            questions = [self._questions[id] for id in batch]
+        for questions in (part for batch in batches for part in _within_memory([self._questions[id] for id in batch])):
             self._rasters.keep(self._root / question.image for question in questions)
             yield [
                 Episode(
@@ -107,7 +110,12 @@ class UhrMicroBenchmark:
         return raster
 
     def _draw(self, id: str, view: View) -> Image.Image:
-        return self._raster(self._questions[id]).draw(view)
+        question = self._questions[id]
+        raster = self._raster(question)
+        # The direct prompt clamps such coordinates, as the official code does.
+        for place in outside_image(question.text, raster.size) if self._agent.name != "direct" else ():
+            raise UserError(f"{self._root / id}: {place} lies outside the image, which is {raster.size} pixels.")
+        return raster.draw(view)
 
     def _segment(self, question: Question, box: Shape) -> Mask:
         assert self._sam is not None
@@ -120,7 +128,7 @@ class UhrMicroBenchmark:
         try:
             if question.size is None and outcome.response is not None:
                 self._raster(question)  # Says why the size is unknown.
-            return self._row(question, outcome.response)
+            return self._row(question, outcome.response) | _agents_notes(outcome)
         except UserError as error:
             return self._row(question, None) | {"error": str(error)}
 
@@ -193,6 +201,26 @@ class UhrMicroBenchmark:
         # Rows about a benchmark that was built here must not pass for rows about the released one.
         stamp = {"benchmark_manifest_sha256": None} if (self._root / PROVENANCE).exists() else {}
         return {name: files.json_lines(row | stamp for row in own) for name, own in exports.items()}
+
+
+def _within_memory(questions: Sequence[Question]) -> Iterator[list[Question]]:
+    """Consecutive questions whose scenes fit in memory, or in the temporary folder, together."""
+    part: list[Question] = []
+    for question in questions:
+        scenes = {one.image: math.prod(one.size or _UNKNOWN_SIZE) for one in [*part, question]}
+        if part and question.image != part[-1].image and sum(scenes.values()) > _OPEN_PIXELS:
+            yield part
+            part = []
+        part.append(question)
+    yield part
+
+
+def _agents_notes(outcome: Outcome) -> Json:
+    """What a replay needs besides the trace, and how many replies the agent could not read."""
+    notes: Json = {"agent_version": VERSION} if outcome.turns else {}
+    if contract := getattr(outcome.state, "contract", None):
+        notes |= {"contract": contract.stored, "unreadable": outcome.state.unreadable}
+    return notes
 
 
 def _field(name: str, questions: Sequence[Question]) -> str:

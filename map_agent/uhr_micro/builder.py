@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from map_agent.uhr_micro.dataset import HUB_DATASET, SPLITS, Dataset, Question, read_dataset, split_name
+from map_agent.uhr_micro.packed import LAYOUT
 from oddgrid.evaluation.datasets import LocalBuilder
 from oddgrid.io import hub, store, terminal
 from oddgrid.io.errors import UserError, require
@@ -53,7 +54,7 @@ class UhrMicro(LocalBuilder):
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Iterator[Any]]]]:
         config = self.builder_config
         if config.location == "hub":
-            root = hub.download(HUB_DATASET, "dataset")
+            root = hub.download_dataset(HUB_DATASET, LAYOUT)
         elif config.location == "sample":
             from map_agent.building.synthetic import write_sample  # It imports this package.
 
@@ -113,4 +114,5 @@ def load_dataset(
         )
         for example in builder.as_data_source(split.lower())
     ]
-    return Dataset(Path(builder.info.metadata["root"]), split, questions, builder.info.metadata["description"])
+    root, description = Path(builder.info.metadata["root"]), builder.info.metadata["description"]
+    return Dataset(root, split, questions, description, is_from_hub=use_released)

@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from map_agent.agent.options import on_own_lines
 from map_agent.imagery.geometry import Size
+from map_agent.uhr_micro.packed import LAYOUT
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
 from map_agent.uhr_micro.scoring import read_truth
 from map_agent.uhr_micro.tasks import TASKS, WITH_COORDINATES
-from oddgrid.io import files, store
+from oddgrid.io import archives, files, store
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
-from oddgrid.io.image_file import ImageFile
+from oddgrid.io.image_file import SUFFIXES, ImageFile
 from oddgrid.io.paths import PathLike
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
@@ -42,11 +44,12 @@ class Dataset:
     split: str
     questions: Sequence[Question]
     description: str  # Says what data this is, wherever a figure from it appears.
+    is_from_hub: bool = False
 
     @property
     def is_released_test(self) -> bool:
-        """A guess, since the release has no mark of its own: a large test split that was not built here."""
-        return self.split == "Test" and len(self.questions) >= 1000 and not (self.root / PROVENANCE).exists()
+        """Only the hub's copy is known to be the authors'. The release has no mark by which to tell a folder."""
+        return self.split == "Test" and self.is_from_hub
 
 
 def split_name(name: str) -> str:
@@ -60,6 +63,8 @@ def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | No
     """`manifests` is the folder of `<Split>.jsonl`, if that is kept elsewhere. Invalid truth is refused."""
     split, given = split_name(split), store.data_folder(folder).resolve()
     require(given.is_dir(), f"{folder}: no such folder.")
+    if _is_packed(given):
+        given = archives.unpacked(given, archives.visible_files(given), LAYOUT)
     root = next((path.parent for path in _find(given, split, ("*", "*/*")) if path.is_dir()), given)
     listings = _find(store.data_folder(manifests) if manifests else given, f"{split}.jsonl", ("*", "*/*", "*/*/*.*l"))
     indexes = [path for inner in _find(root, split, ("*",)) for path in _find(inner, "index.json", ("*",))]
@@ -70,8 +75,7 @@ def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | No
     if not listings and not indexes:
         raise UserError(
             f"{given}: the layout is not recognised. Expected a manifest {split}.jsonl or {split}/index.json, beside "
-            f"{split}/<Family>/<Task>/*.json and images under Datasource/. Found {files.describe_contents(given)}. "
-            "If the data is in archives, unpack them first."
+            f"{split}/<Family>/<Task>/*.json and images under Datasource/. Found {files.describe_contents(given)}."
         )
     rows = files.read_records(listings[0]) if listings else _rows_of_index(indexes[0])
     size_of = functools.cache(functools.partial(_header_size, root))
@@ -87,6 +91,13 @@ def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | No
         files.check_version(made, FORMAT_VERSION, root / PROVENANCE)
         description = made["description"]
     return Dataset(root, split, list(questions.values()), description)
+
+
+def _is_packed(folder: Path) -> bool:
+    """Archives that lie beside the questions and images have been unpacked already."""
+    names = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern)]
+    is_loose = any(map(LAYOUT.index.search, names)) and any(name.lower().endswith(SUFFIXES) for name in names)
+    return any(map(archives.is_packed, names)) and not is_loose
 
 
 def _find(folder: Path, name: str, patterns: Sequence[str]) -> list[Path]:
@@ -164,6 +175,7 @@ def _check(path: Path, task: str, text: str, answer: str, size: Size) -> None:
     except ValueError as error:
         raise UserError(f"{path}: the Answer {answer[:60]!r} is invalid for {task}: {error}.") from error
     try:
+        on_own_lines(text)
         rewrite_question(text, Frame(size), may_locate=task in WITH_COORDINATES)
     except ValueError as error:
         raise UserError(f"{path}: the Question is invalid for {task}: {error}.") from error

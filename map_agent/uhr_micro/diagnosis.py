@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from map_agent.agent import Situation, read_contract
 from map_agent.imagery import Rect, View
 from map_agent.uhr_micro.parser import parse_truth_boxes
-from map_agent.uhr_micro.tasks import TASKS, Kind
+from map_agent.uhr_micro.tasks import ANSWER_TYPES, TASKS, Kind
 from oddgrid.evaluation import Section, Table
 from oddgrid.io.files import Json
 from oddgrid.report import charts
@@ -31,7 +31,7 @@ def targets(row: Json) -> list[Rect]:
         return [Rect.around(shape) for shape in parse_truth_boxes(row["answer"]) or ()]
     if row.get("task") == "Understanding/ReferSegmentation":
         return [Rect.around(json.loads(row["answer"]))]
-    contract = read_contract(row["question"], tuple(row["size"]))
+    contract = read_contract(row["question"], tuple(row["size"]), ANSWER_TYPES[kind] if kind else None)
     return list(contract.given) if kind is Kind.MASK or contract.situation is Situation.TARGET else []
 
 

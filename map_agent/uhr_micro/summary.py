@@ -5,15 +5,17 @@ import json
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
+from map_agent.agent import VERSION
 from map_agent.uhr_micro.metrics import GATES
 from map_agent.uhr_micro.scoring import aggregate
 from map_agent.uhr_micro.tasks import TASKS, Kind, family
-from oddgrid.evaluation import Table
+from oddgrid.evaluation import Table, endings
 from oddgrid.io.files import Json
 from oddgrid.report.statistics import Estimate, mean, mean_of_means
 
 _SCORES = ("score", "score_s_gate", "lenient_score")
-_COLUMNS = ("questions", "score", "95% interval", "S gate", "lenient", "unparsed", "failed", "calls", "seconds")
+_COSTS = ("unparsed", "failed", "calls", "unreadable", *endings.COLUMNS, "seconds")
+_COLUMNS = ("questions", "score", "95% interval", "S gate", "lenient", *_COSTS)
 
 
 def _grouped(rows: Sequence[Json], key: Callable[[Json], str]) -> dict[str, list[Json]]:
@@ -29,6 +31,8 @@ def _costs(rows: Sequence[Json]) -> Json:
         "unparsed": statistics.fmean(row["parsed"] is None and not row.get("error") for row in rows),
         "failed": sum(bool(row.get("error")) for row in rows),
         "calls": statistics.fmean(len(row.get("trace", ())) for row in rows),
+        "unreadable": sum(counts) if (counts := [row["unreadable"] for row in rows if "unreadable" in row]) else None,
+        **endings.count(rows),
         "seconds": statistics.fmean(sum(turn["seconds"] for turn in row.get("trace", ())) for row in rows),
     }
 
@@ -85,6 +89,7 @@ def summarise(rows: Sequence[Json], *, official_masks: bool, group_by: Sequence[
             name: interval([t for t in by_task if family(t) == name]) for name in official["families"]
         },
         "approximate": bool(approximate),
+        "earlier_agent": sum(row.get("agent_version", 1) != VERSION and len(row.get("trace", ())) > 1 for row in rows),
         "groups": {
             task: _means(by_task[task]) | _secondary(TASKS[task], by_task[task]) | {"approximate": task in approximate}
             for task in official["tasks"]
@@ -110,6 +115,8 @@ def _cells(figures: Json) -> list[str]:
         f"{100 * figures['unparsed']:.0f}%",
         str(figures["failed"]),
         f"{figures['calls']:.1f}",
+        "" if figures.get("unreadable") is None else str(figures["unreadable"]),
+        *endings.cells(figures),
         f"{figures['seconds']:.1f}",
     )
     return [str(figures["count"]), *shares, *costs]
@@ -123,7 +130,7 @@ def tables(title: str, results: Json, mask_note: str) -> list[Table]:
         mark = "*" * any(figures["approximate"] for figures in own.values())
         count = sum(figures["count"] for figures in own.values())
         shares = _shares([each["families"][name] for each in aggregates], results["family_intervals"][name])
-        rows.append([name + mark, str(count), *shares, *[""] * 4])
+        rows.append([name + mark, str(count), *shares, *[""] * len(_COSTS)])
         rows += [
             [f"  {task.partition('/')[2]}{'*' * figures['approximate']}", *_cells(figures)]
             for task, figures in own.items()
@@ -131,9 +138,13 @@ def tables(title: str, results: Json, mask_note: str) -> list[Table]:
     total = "overall" if results["overall"] is not None else f"mean over {len(groups)} of 16 tasks"
     means = {key: each["mean_over_tasks"] for key, each in zip(_SCORES, aggregates, strict=True)}
     rows.append([total + "*" * results["approximate"], *_cells(results | means)])
+    earlier = results.get("earlier_agent")
     notes = [
         "Scores are percentages. score: the official rules, matching boxes at IoU 0.3; S gate: at a box score of 0.3.",
         "lenient: with a forgiving parser for the unparsed replies. Calls and seconds are per question.",
+        f"Unreadable counts the replies that the agent could not read. {endings.LEGEND}",
+        *[f"{earlier} questions were answered by an earlier version of the agent. A new --out asks them again."]
+        * bool(earlier),
         *[f"* Approximate: {mask_note}"] * results["approximate"],
     ]
     breakdowns = [

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Iterable
 
+from map_agent.agent import AnswerType
 from oddgrid.io.errors import unknown
 
 
@@ -13,6 +14,14 @@ class Kind(enum.StrEnum):
     BOXES = "multi_bbox"
     MASK = "segmentation_bbox"  # The model gives a box, which prompts SAM.
 
+
+ANSWER_TYPES = {
+    Kind.COUNT: AnswerType.COUNT,
+    Kind.CHOICE: AnswerType.CHOICE,
+    Kind.BOX: AnswerType.BOX,
+    Kind.BOXES: AnswerType.BOXES,
+    Kind.MASK: AnswerType.BOX,
+}
 
 TASKS = {
     "Grounding/GlobalDetection": Kind.BOXES,
@@ -45,6 +54,11 @@ WITH_COORDINATES = frozenset(
         "Count/CrossRegionCompare",
     }
 )
+
+
+def kind_of(answer: AnswerType) -> Kind | None:
+    """None for free text, which no task has."""
+    return next((kind for kind, own in ANSWER_TYPES.items() if own is answer), None)
 
 
 def family(task: str) -> str:

@@ -68,7 +68,7 @@ def _figures(row: Json, picture: Callable[[View, int], bytes]) -> list[Figure]:
     for number, turn in enumerate(row.get("trace", ()), 1):
         view = View.from_stored(turn["views"][0])
         view = view if view.is_crop else views.marked_overview(size, view.marks)
-        odds = zip(turn.get("choices", ()), turn.get("odds", ()), strict=True)
+        odds = zip(turn.get("choices", ()), turn.get("odds", ()), strict=False)  # There are none if it was unreadable.
         reply = ", ".join(f"{choice} {share:.0%}" for choice, share in odds) or json.dumps(
             turn["reply"], ensure_ascii=False
         )

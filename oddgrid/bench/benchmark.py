@@ -11,7 +11,7 @@ from oddgrid.bench.published import PUBLISHED
 from oddgrid.bench.records import GROUPS, Record
 from oddgrid.bench.sources import Released, Source, split_name
 from oddgrid.bench.task import as_example
-from oddgrid.evaluation import Section, Table
+from oddgrid.evaluation import Section, Table, endings
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json, read_records
@@ -97,6 +97,7 @@ class OddGridBenchmark:
             "interval": interval,
             "groups": {
                 group: {"count": len(scores[group]), "score": score, "interval": [low, high]}
+                | endings.count([row for row in rows if row["group"] == group])
                 for group, (score, low, high) in estimates.items()
             },
             "unparsed": statistics.fmean(row["parsed"] is None and not row.get("error") for row in rows),
@@ -112,6 +113,7 @@ class OddGridBenchmark:
             ["accuracy (%)", *(f"{100 * column['score']:.2f}" for column in columns.values())],
             ["95% interval", *(Estimate(column["score"], *column["interval"]).span() for column in columns.values())],
             ["images", *(str(column["count"]) for column in columns.values())],
+            *map(list, zip(endings.COLUMNS, *map(endings.cells, columns.values()), strict=True)),
         ]
         notes = [f"{results['unparsed']:.1%} of the replies did not box exactly one answer."]
         if self._split == "test" and isinstance(self._source, Released) and self._source.is_released_test():
@@ -142,5 +144,9 @@ class OddGridBenchmark:
         return predictions
 
     def exports(self, rows: Sequence[Json], results: Json) -> dict[str, str]:
-        official = [row["record"] | {"predict_answer": row["response"] or ""} for row in rows]
+        texts = [row["response"] or "" for row in rows]
+        official = [
+            row["record"] | {"predict_answer": text, "extract_answer": replies.extracted_answer(text)}
+            for row, text in zip(rows, texts, strict=True)
+        ]
         return {"official_predictions.json": json.dumps(official, indent=1) + "\n"}

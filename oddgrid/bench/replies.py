@@ -13,6 +13,13 @@ def stated_answer(reply: str) -> tuple[str, str] | None:
     return found[0] if len(found) == 1 else None
 
 
+def extracted_answer(reply: str) -> str:
+    """The `extract_answer` field of a prediction, which is all that the authors' scorer reads."""
+    if answer := stated_answer(reply):
+        return "Row {}, Column {}".format(*answer)
+    return "Many answers found" if _ANSWER.search(reply) else "No answer found"
+
+
 def is_correct(reply: str, answer: tuple[int, int]) -> bool:
     """Evaluation's rule. It compares text, so 05 is not 5."""
     return stated_answer(reply) == (str(answer[0]), str(answer[1]))

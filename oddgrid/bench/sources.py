@@ -1,5 +1,6 @@
 """Where grids come from: the generator, or a folder in the released layout."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -9,15 +10,16 @@ from typing import Any, Protocol
 
 from PIL import Image
 
+from oddgrid.bench import packed
 from oddgrid.bench.icons import IconSet
 from oddgrid.bench.ranges import PAPER, SMALL, Ranges
 from oddgrid.bench.records import Record
 from oddgrid.bench.rendering import render
 from oddgrid.bench.sampling import SPLITS, draw
-from oddgrid.io import files, hub, store
+from oddgrid.io import archives, files, hub, store
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
-from oddgrid.io.image_file import decode_image
+from oddgrid.io.image_file import SUFFIXES, decode_image
 from oddgrid.io.images import encode_png
 from oddgrid.io.paths import digest
 
@@ -154,9 +156,8 @@ class Released:
         return len(self._listing(split).records)
 
     def is_released_test(self) -> bool:
-        """For a folder it is a guess: 1,400 grids that name their differences, and were not generated here."""
-        listing = self._listing("test")
-        return not listing.made_by and sum(bool(record.attributes) for record in listing.records) == 1400
+        """Only the hub's copy is known to be the authors'. The release has no mark by which to tell a folder."""
+        return self._location == "hub"
 
     def records(self, split: str) -> list[Record]:
         return self._listing(split).records
@@ -179,10 +180,11 @@ class Released:
         for place, stored in files.read_records(index):
             record = Record.from_released(stored, place)
             require(record.id not in seen, f"{place}: the id {record.id!r} is used twice.")
-            name = record.image.replace("\\", "/").rpartition("/")[2]
-            path = images.get(name) or images.get(name.lower())
+            parts = record.image.replace("\\", "/").split("/")
+            endings = ["/".join(parts[start:]) for start in range(len(parts))]
+            path = next((images[name] for name in [*endings, *map(str.lower, endings)] if name in images), None)
             if path is None:
-                raise UserError(f"{place}: the image {record.image} is missing from {folder}.")
+                raise UserError(f"{place}: the image {record.image} is missing from {folder}, or is there twice.")
             seen.add(record.id)
             records.append(record)
             paths.append(path)
@@ -194,33 +196,43 @@ class Released:
         return _Listing(records, paths, made_by)
 
     def _find_index(self, split: str) -> Path:
+        layout, is_needed = packed.layout(split), functools.partial(packed.is_needed, split)
         if self._location == "hub":
-            root = hub.download(HUB_DATASET, "dataset", [f"*{split}*"])
-        else:
-            root = store.data_folder(self._location)
+            return _index_in(hub.download_dataset(HUB_DATASET, layout, is_needed), split, "the hub's copy")
+        root = store.data_folder(self._location)
         require(root.is_dir(), f"{root}: no such folder. Give the folder that holds {split}_data.json, or 'hub'.")
-        names = [f"{split}_data.json", *[_TRANSFER_INDEX] * (split == "test")]
-        for name, pattern in itertools.product(names, ("*", "*/*", "*/*/*.[jJ]*")):
-            found = sorted(path.absolute() for path in root.glob(pattern) if path.name.lower() == name)
-            require(
-                len(found) < 2,
-                f"{root} holds several datasets ({', '.join(map(str, found))}). Name one's folder.",
-            )
-            if found:
-                return found[0]
-        raise UserError(
-            f"{root}: expected {split}_data.json beside {split}_data/image/, but found "
-            f"{files.describe_contents(root)}. If the data is in an archive, unpack it and give that folder."
-        )
+        tops = (path.relative_to(root).as_posix() for pattern in ("*", "*/*") for path in root.glob(pattern))
+        if any(archives.is_packed(name) and is_needed(name) for name in tops):
+            names = list(filter(is_needed, archives.visible_files(root)))
+            # Archives that lie beside what they hold have been unpacked already.
+            if not (any(map(layout.index.search, names)) and any(name.lower().endswith(SUFFIXES) for name in names)):
+                root = archives.unpacked(root, names, layout)
+        return _index_in(root, split, self._location)
+
+
+def _index_in(root: Path, split: str, location: str) -> Path:
+    names = [f"{split}_data.json", *[_TRANSFER_INDEX] * (split == "test")]
+    for name, pattern in itertools.product(names, ("*", "*/*", "*/*/*.[jJ]*")):
+        found = sorted(path.absolute() for path in root.glob(pattern) if path.name.lower() == name)
+        require(len(found) < 2, f"{location} holds several datasets ({', '.join(map(str, found))}). Name one's folder.")
+        if found:
+            return found[0]
+    raise UserError(
+        f"{location}: expected {split}_data.json beside {split}_data/image/, loose or in zip or tar archives, or "
+        f"parquet files, but found {files.describe_contents(root)}."
+    )
 
 
 def _by_name(root: Path, folder: str) -> dict[str, Path]:
-    """The split's images by file name, and by that name in lower case."""
-    own = [path for path in root.iterdir() if path.name.lower() == folder.lower() and path.is_dir()]
-    paths = [
-        path
-        for top in own
-        for path in top.glob("*/*")
-        if path.parent.name.lower() in ("image", "images") and path.is_file()
-    ]
-    return {path.name.lower(): path for path in paths} | {path.name: path for path in paths}
+    """The split's images by each ending of their paths that is theirs alone, as it is and in lower case.
+
+    They may lie in subfolders of `image`, since the hub limits a folder to 10,000 files.
+    """
+    tops = [path for path in root.iterdir() if path.name.lower() == folder.lower() and path.is_dir()]
+    exact, lowered = collections.defaultdict(list), collections.defaultdict(list)
+    for path in itertools.chain.from_iterable(top.rglob("*.*") for top in tops):
+        if not packed.NOT_ASKED.search(str(inner := path.relative_to(root))):
+            for ending in ("/".join(inner.parts[start:]) for start in range(len(inner.parts))):
+                exact[ending].append(path)
+                lowered[ending.lower()].append(path)
+    return {ending: paths[0] for ending, paths in (lowered | exact).items() if len(paths) == 1}

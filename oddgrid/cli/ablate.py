@@ -10,6 +10,7 @@ from etils import epath
 
 from oddgrid.cli import config_file, evaluate, train
 from oddgrid.distributed import hosts
+from oddgrid.evaluation import endings
 from oddgrid.evaluation.comparison import Evaluation
 from oddgrid.io import files, terminal
 from oddgrid.report import tables
@@ -71,13 +72,20 @@ def _table(found: Mapping[str, Sequence[Evaluation]], seeds: Sequence[int], step
     for name, own in scores.items():
         gaps = [score - full for score, full in zip(own, scores[FULL], strict=True)]
         gap = [f"{100 * statistics.fmean(gaps):+.1f}", mean_of_few(gaps).span("+") if len(gaps) > 1 else ""]
-        rows.append(
-            [name, *(f"{100 * x:.1f}" for x in [*own, statistics.fmean(own)]), *(gap if name != FULL else ["", ""])]
-        )
+        shares = [f"{100 * score:.1f}" for score in [*own, statistics.fmean(own)]]
+        cut_short = endings.count([row for run in found[name] for row in run.rows.values()])
+        rows.append([name, *shares, *(gap if name != FULL else ["", ""]), *endings.cells(cut_short)])
     results = found[FULL][0].results
     return terminal.Table(
         f"Accuracy (%) after {steps} steps, on {results['count']} images: {results['title']}",
-        ["method", *(f"seed {seed}" for seed in seeds), "mean", "less the full method", "95% interval"],
+        [
+            "method",
+            *(f"seed {seed}" for seed in seeds),
+            "mean",
+            "less the full method",
+            "95% interval",
+            *endings.COLUMNS,
+        ],
         rows,
-        ["The interval is Student's, over the seeds' paired differences."],
+        ["The interval is Student's, over the seeds' paired differences.", endings.LEGEND],
     )

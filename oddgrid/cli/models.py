@@ -27,7 +27,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--max_tokens",
         type=positive,
-        help="a cap on replies (default: the benchmark's; 64 for SmolVLM on CPU)",
+        help="the longest reply to any call, reasoning included (default: each call's own; 64 for SmolVLM on CPU)",
     )
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on an accelerator, else float32")
     add("--min_pixels", type=positive, help="the least image area for Qwen3-VL")
@@ -44,7 +44,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--base_url", help="such as http://localhost:8000/v1")
     add("--api_key_env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds the key")
     add("--concurrency", type=positive, default=8, help="calls in flight (default: 8)")
-    add("--timeout", type=_seconds, default=300, help="seconds for each attempt (default: 300)")
+    add("--timeout", type=_seconds, default=300, help="seconds for a whole reply (default: 300)")
     add("--attempts", type=positive, default=5, help="before a call is recorded as failed (default: 5)")
     add("--image_format", choices=["png", "jpeg"], default="png")
     add("--extra_body", type=_json_object, metavar="JSON", help="merged into each request; null removes a field")
@@ -91,12 +91,13 @@ def _open_jax_model(flags: argparse.Namespace) -> "Model":
     on_cpu = not has_accelerator()
     name = flags.model or (CPU_MODEL if on_cpu else ACCELERATOR_MODEL)
     compute = Compute(flags.dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.default_backend()))
+    options = {"batch_size": flags.batch_size, "raise_limits": bool(flags.max_tokens)}
     if Workdir.at(name).holds_run():
         images = ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images, flags.image_side)
-        return load_trained(Workdir.at(name), images, compute, batch_size=flags.batch_size, max_tokens=flags.max_tokens)
+        return load_trained(Workdir.at(name), images, compute, max_tokens=flags.max_tokens, **options)
     split = False if on_cpu and flags.split_images is None else flags.split_images
     pretrained = open_pretrained(
         name, ImageOptions(flags.min_pixels, flags.max_pixels, split, flags.image_side), compute
     )
     cap = FAMILIES[pretrained.config.family].cpu_max_tokens if on_cpu else None
-    return JaxModel.load(pretrained, name, batch_size=flags.batch_size, max_tokens=flags.max_tokens or cap)
+    return JaxModel.load(pretrained, name, max_tokens=flags.max_tokens or cap, **options)

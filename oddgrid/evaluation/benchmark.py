@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +38,7 @@ class Benchmark(Protocol):
         """The samples to evaluate, in the order to ask them."""
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Sequence[Episode]]:
-        """Each batch's episodes. They need stay drawable only until the next batch is taken."""
+        """Each batch's episodes, at once or in parts. They need stay drawable only until the next are taken."""
 
     def score(self, outcome: Outcome) -> Json:
         """`score`, from 0 to 1, then details. An outcome with no response scores 0."""
@@ -97,6 +98,21 @@ def collect_predictions(
         name = name if name in known else Path(name.replace("\\", "/")).as_posix()
         require(name in known, f"{place}: the data has no sample {name!r}. Check --data and --split.")
         require(name not in replies, f"{place}: {name!r} has a prediction already.")
-        require(not isinstance(reply, dict | bool), f"{place}: the reply must be text or null.")
-        replies[name] = None if reply is None else str(reply)
+        replies[name] = _reply_text(reply, place)
     return replies
+
+
+def _reply_text(reply: object, place: str) -> str | None:
+    """A list of one text is that text, as harnesses store it. A number or a list of boxes is taken as its JSON."""
+    if isinstance(reply, list) and len(reply) == 1 and isinstance(reply[0], str):
+        return reply[0]
+    if reply is None or isinstance(reply, str):
+        return reply
+    if isinstance(reply, float) and reply.is_integer():  # A table's column of counts with a gap is saved as floats.
+        reply = int(reply)
+    text = json.dumps(reply)
+    require(
+        not set(text) - set("0123456789.e+-,[] "),
+        f"{place}: the reply must be text, a number, a list of boxes, or null for a failed call; found {text[:60]}.",
+    )
+    return text

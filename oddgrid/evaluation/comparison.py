@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from oddgrid.evaluation import endings
 from oddgrid.evaluation.runner import FORMAT_VERSION
 from oddgrid.io import files
 from oddgrid.io.errors import require, unknown
@@ -25,6 +26,7 @@ _COLUMNS = (
     "difference low",
     "difference high",
     "calls",
+    *endings.COLUMNS,
 )
 
 
@@ -77,7 +79,8 @@ def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
         for name, run in zip(names, runs, strict=True)
     ]
     notes = [
-        f"In percent, with 95% intervals. Differences are from {names[0]}, paired by sample. Calls are per sample."
+        f"In percent, with 95% intervals. Differences are from {names[0]}, paired by sample. Calls are per sample.",
+        endings.LEGEND,
     ]
     for name, run in zip(names, runs, strict=True):
         notes += [f"{name} has {len(run.rows) - len(ids)} further samples, which are left out."] * (
@@ -105,4 +108,5 @@ def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]
         *percent(mean(scores[0]) if len(scores) == 1 else mean_of_means(scores)),
         *([""] * 3 if run is baseline else percent(mean_of_means(gains, least=-1), "+")),
         f"{calls:.1f}",
+        *endings.cells(endings.count([run.rows[id] for ids in strata for id in ids])),
     ]

@@ -1,11 +1,13 @@
 """Evaluates a benchmark into a folder. Run again, it goes on where it stopped."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from etils import epath
 
 from oddgrid.distributed import hosts
+from oddgrid.evaluation import endings
 from oddgrid.evaluation.benchmark import Benchmark
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
@@ -21,16 +23,18 @@ FORMAT_VERSION = 1
 NO_PREDICTION = "no prediction"
 
 _SAMPLES = "samples.jsonl"
+_HOST_SAMPLES = re.compile(rf"\.[0-9]+\.{re.escape(_SAMPLES)}")  # The journal of a host other than the lead.
 
 
 def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
     """Asks the model every question that the folder has no answer to, and returns the results."""
 
-    def ask(done: set[str]) -> Iterator[list[Outcome]]:
+    def ask(done: set[str], failed: set[str]) -> Iterator[list[Outcome]]:
         # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
         batches = [
             [id for id in batch if id not in done] for batch in hosts.share(in_groups(benchmark.ids, model.batch_size))
         ]
+        batches.sort(key=failed.issuperset)  # Retries come last, since a batch that is refused again stops the run.
         for episodes in benchmark.episodes(filter(None, batches)):
             yield run_episodes(episodes, model)
 
@@ -52,7 +56,7 @@ def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Js
         )
         return Outcome(id, replies.get(id), error=error)
 
-    def look_up(done: set[str]) -> Iterator[list[Outcome]]:
+    def look_up(done: set[str], _: set[str]) -> Iterator[list[Outcome]]:
         for batch in in_groups([id for id in hosts.share(benchmark.ids) if id not in done], 64):
             yield list(map(outcome, batch))
 
@@ -60,27 +64,27 @@ def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Js
 
 
 def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
-    """The benchmark's tables, with a word on any samples that failed."""
+    """The benchmark's tables, with a word on any replies that were cut short and any samples that failed."""
     first, *others = benchmark.tables(results)
     notes = [f"{count} of {results['count']} failed and score 0: {why}" for why, count in results["errors"].items()]
     if len(notes) > 5:
         notes[5:] = [f"{results['failed']} failed in all; samples.jsonl has each cause."]
     if notes and "model" in results["settings"]:
         notes.append("Run the same command again to retry them.")
-    return [dataclasses.replace(first, notes=[*first.notes, *notes]), *others]
+    return [dataclasses.replace(first, notes=[*first.notes, *endings.notes(results), *notes]), *others]
 
 
 def _run(
     benchmark: Benchmark,
     source: Json,
-    outcomes: Callable[[set[str]], Iterable[list[Outcome]]],
+    outcomes: Callable[[set[str], set[str]], Iterable[list[Outcome]]],  # From the ids that are done, and that failed.
     folder: PathLike,
     model: Model | None = None,
 ) -> Json:
     """Each host answers its own stretch of the questions, into a journal of its own, and the lead merges those."""
     out, settings = files.resolve(folder), {"benchmark": benchmark.settings, **source}
 
-    def answer(done: set[str]) -> None:
+    def answer(done: set[str], failed: set[str]) -> None:
         if hosts.is_lead():
             journal = Journal(out / _SAMPLES, read_journal(out / _SAMPLES))
         else:
@@ -89,29 +93,30 @@ def _run(
         count = len(done.intersection(own))
         try:
             with terminal.progress("evaluating", len(own), count) as advance:
-                for batch in outcomes(done):
+                for batch in outcomes(done, failed):
                     journal.extend([_row(benchmark, outcome) for outcome in batch])
                     advance(min(count := count + len(batch), len(own)))
         finally:
             journal.flush()
 
-    def begin() -> list[str]:
+    def begin() -> dict[str, bool]:
         _claim(out, settings)
-        return [row["id"] for row in _merge(out, benchmark.ids, keep_failed=False)]
+        return {row["id"]: bool(row.get("error")) for row in _merge(out, benchmark.ids)}
 
     with hosts.shared_folder(out):
         require(len(set(hosts.gather(digest(settings)))) == 1, "The hosts differ in their data, model or flags.")
         hosts.together(lambda: benchmark.ids)
-        done = set(hosts.on_lead(begin))
-        hosts.together(lambda: answer(done))
+        has_failed = hosts.on_lead(begin)
+        failed = {id for id in has_failed if has_failed[id]}
+        hosts.together(lambda: answer(has_failed.keys() - failed, failed))
         return hosts.on_lead(lambda: _finish(benchmark, out, settings, model))
 
 
-def _merge(out: epath.Path, ids: Sequence[str], *, keep_failed: bool) -> list[Json]:
-    """Puts the rows of all journals into `samples.jsonl`, in order. A kill at any point loses none."""
-    others = [path for path in out.iterdir() if path.name.endswith(f".{_SAMPLES}")]
+def _merge(out: epath.Path, ids: Sequence[str]) -> list[Json]:
+    """Puts the rows of all journals into `samples.jsonl`, in order. A retry replaces the row that failed."""
+    others = [path for path in out.iterdir() if _HOST_SAMPLES.fullmatch(path.name)]
     found = {row["id"]: row for path in [out / _SAMPLES, *others] for row in read_journal(path)}
-    rows = [found[id] for id in ids if id in found and (keep_failed or not found[id].get("error"))]
+    rows = [found[id] for id in ids if id in found]
     files.write_atomically(out / _SAMPLES, files.json_lines(rows))
     for path in others:
         path.unlink()
@@ -119,7 +124,7 @@ def _merge(out: epath.Path, ids: Sequence[str], *, keep_failed: bool) -> list[Js
 
 
 def _finish(benchmark: Benchmark, out: epath.Path, settings: Json, model: Model | None) -> Json:
-    rows = _merge(out, benchmark.ids, keep_failed=True)
+    rows = _merge(out, benchmark.ids)
     missing = len(benchmark.ids) - len(rows)
     require(not missing, f"{missing} answers of other hosts are not visible in {out}. Run the same command again.")
     results = _results(benchmark, rows, settings)
@@ -162,6 +167,8 @@ def _results(benchmark: Benchmark, rows: Sequence[Json], settings: Json) -> Json
         "title": benchmark.title,
         "count": len(rows),
         **benchmark.summarise(rows),
+        **endings.count(rows),
+        "refused_fields": endings.refused_fields(rows),
         "failed": len(errors),
         "errors": {error: errors.count(error) for error in dict.fromkeys(errors)},
         "settings": settings,

@@ -95,7 +95,9 @@ class BandReader:
         """A download that stopped early still opens, and its overviews may even read."""
         (rows, columns), band = self.dataset.block_shapes[0], self.dataset.count
         last = f"{(self.dataset.width - 1) // columns}_{(self.dataset.height - 1) // rows}"
-        end = sum(int(self.dataset.get_tag_item(f"BLOCK_{tag}_{last}", "TIFF", band) or 0) for tag in ("OFFSET", "SIZE"))
+        end = sum(
+            int(self.dataset.get_tag_item(f"BLOCK_{tag}_{last}", "TIFF", band) or 0) for tag in ("OFFSET", "SIZE")
+        )
         if end > length:
             raise damaged(self._name, EOFError(f"it has {length:,} bytes, and its pixels run to byte {end:,}"))
 

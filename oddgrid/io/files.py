@@ -1,7 +1,8 @@
 """Reading files as people save them, and writing ours so that a kill loses nothing."""
 
-import codecs
 import contextlib
+import errno
+import io
 import json
 import os
 import shutil
@@ -36,15 +37,12 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def read_text(path: PathLike) -> str:
-    """Decodes UTF-8, or UTF-16 with its byte-order mark, and normalises line ends."""
-    data = read_bytes(path)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """UTF-8, with or without a byte-order mark, and with any line ends."""
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse(text: str, path: PathLike, first: int = 1) -> Any:
@@ -176,6 +174,10 @@ def staged_folder(path: PathLike, *, last: str = "") -> Iterator[Path]:
         try:
             yield staging / "new"
             (staging / "new").replace(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise unwritable(folder, error) from error
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 

@@ -78,7 +78,7 @@ class ImageFile:
             f"{self.name}: {width:,} x {height:,} pixels is past the limit of {MAX_PIXELS:,}. Cut it into parts.",
         )
         self._turn = _TURNS.get(orientation) if upright else None
-        self.is_turned = self._turn is not None
+        self.is_turned, self.may_have_map = self._turn is not None, bool(self._driver)
         self.size: Size = (height, width) if self._turn and self._turn[0] else (width, height)
         is_deep = self._driver == "PNG" and head[24] == 16
         self._is_ordinary = not (is_raster or is_deep or bands or (self._driver and width * height > _MEMORY_PIXELS))
@@ -114,7 +114,7 @@ class ImageFile:
     def reader(self) -> "BandReader":
         from oddgrid.io.bands import BandReader  # rasterio is slow to import, and photos have no use for it.
 
-        require(self._driver, f"{self.name}: a file of this format has neither bands to choose nor a place on a map.")
+        require(self._driver, f"{self.name}: bands cannot be chosen in a file of this format.")
         return BandReader(self._source, self._driver, self.name, self._bands, self._background)
 
     def _resampled(self, part: tuple[float, ...], size: Size, level: int, limits: Size) -> Image.Image:
@@ -181,7 +181,9 @@ class ImageFile:
                 file.writelines(strip.tobytes() for strip in strips)
                 file.flush()
             except OSError as error:
-                need = f"Decoding {self.name} takes {3 * width * height / 1e9:.1f} GB there. Set TMPDIR to another disk."
+                need = (
+                    f"Decoding {self.name} takes {3 * width * height / 1e9:.1f} GB there. Set TMPDIR to another disk."
+                )
                 with contextlib.suppress(OSError):  # Closing tries the failed write again.
                     cleanup.close()
                 raise unwritable(tempfile.gettempdir(), error, need) from error

@@ -1,28 +1,47 @@
 """Answers requests through an OpenAI-compatible chat endpoint."""
 
+import asyncio
 import base64
-import functools
+import dataclasses
 import io
+import json
 import math
+import random
 import urllib.parse
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+import anyio.from_thread
 from PIL import Image
 
+from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.files import Json
 from oddgrid.io.images import encode_png
 from oddgrid.io.threads import cores, map_ahead
+from oddgrid.rollout.chat_api import chat_messages, read_completion
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
-from oddgrid.vlm.messages import Message, as_messages
+from oddgrid.rollout.refusals import Refusal, retry_after
 
-_FATAL = (401, 403, 404)  # A wrong key, model or address would fail every call alike.
-_HOPELESS_BATCHES = 3
+if TYPE_CHECKING:
+    import openai
+
+_HOPELESS_BATCHES = 3  # In a row, with no connection.
+_HOPELESS_PROMPTS = 2  # In a row, refused alike, with different pictures.
+_ANNOUNCED_WAIT, _LONGEST_WAIT = 10, 3600  # Seconds.
 _SEEDS = 2**31  # Every server takes this many.
+_WITHOUT = {
+    "temperature": "Its replies are sampled as the server sees fit, and may differ between runs.",
+    "logprobs": "Where a choice is asked for, the reply's words decide.",
+    "seed": "Its replies may differ between runs.",
+}
 
 
 class EndpointModel:
-    """A time-out, a lost connection, 408, 409, 429 and 5xx are retried with back-off, honouring Retry-After."""
+    """A time-out, a lost connection, 408, 409, 429 and 5xx are retried with back-off, honouring Retry-After.
+
+    If the server refuses an optional field, as reasoning models do, the call is made again without it.
+    """
 
     def __init__(
         self,
@@ -38,9 +57,7 @@ class EndpointModel:
         image_format: Literal["png", "jpeg"] = "png",
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        """`extra_body` is merged into each request, where None removes a field."""
-        import openai  # Slow to import, and most runs have no use for it.
-
+        """`max_tokens` replaces every request's limit. `extra_body` is merged into each, and None removes a field."""
         try:
             address = urllib.parse.urlsplit(base_url)
             _ = address.port
@@ -53,16 +70,17 @@ class EndpointModel:
         require(key.isascii() and key.isprintable(), "The API key holds a character that cannot be sent in a header.")
         query = dict(urllib.parse.parse_qsl(address.query))
         self._secrets = [secret for secret in (key, address.password, *query.values()) if secret and len(secret) > 7]
-        self._client = openai.OpenAI(
-            base_url=address._replace(query="").geturl(),
-            default_query=query,
-            api_key=key or "unused",
-            timeout=timeout,
-            max_retries=attempts - 1,
-        )
+        self._connection: Json = {
+            "base_url": address._replace(query="").geturl(),
+            "default_query": query,
+            "api_key": key or "unused",
+        }
+        self._timeout, self._attempts = timeout, attempts
         self._name, self._concurrency, self._max_tokens = name, concurrency, max_tokens
         self._max_pixels, self._image_format, self._extra_body = max_pixels, image_format, dict(extra_body or {})
-        self._unreachable = 0
+        self._refused_fields: set[str] = set()
+        self._unreachable, self._has_replied = 0, False
+        self._refusals: list[tuple[Refusal, object]] = []  # Since the last reply, each with its prompt's pictures.
         self.batch_size = 2 * concurrency
         self.settings = {
             "name": f"openai:{name}",
@@ -82,79 +100,105 @@ class EndpointModel:
         urls = dict(
             zip(images, map_ahead(self._data_url, images.values(), workers=cores(), ahead=cores()), strict=True)
         )
-        call = functools.partial(self._call, urls)
-        replies = list(map_ahead(call, requests, workers=self._concurrency, ahead=len(requests)))
-        if replies:
-            lost = all((reply.error or "").startswith("no connection") for reply in replies)
-            self._unreachable = self._unreachable + 1 if lost else 0
-        require(
-            self._unreachable < _HOPELESS_BATCHES,
-            f"{self.settings['base_url']} cannot be reached. Once it can, run the same command again.",
-        )
-        return replies
+        # On a thread of its own, since a notebook's is already running an event loop. Ctrl-C cancels the calls.
+        with anyio.from_thread.start_blocking_portal() as portal:
+            results = portal.call(self._call_all, requests, urls)
+        self._stop_if_hopeless(results, [hash(tuple(urls[id(one)] for one in request.images)) for request in requests])
+        return [Reply("", error=str(result)) if isinstance(result, Refusal) else result for result in results]
 
-    def _call(self, urls: Mapping[int, str], request: Request) -> Reply:
+    def _stop_if_hopeless(self, results: Sequence[Reply | Refusal], pictures: Sequence[object]) -> None:
+        url, refusals = self.settings["base_url"], [result for result in results if isinstance(result, Refusal)]
+        if fatal := next((refusal for refusal in refusals if refusal.is_fatal), None):
+            raise UserError(f"{url} refused {self._name!r} with {fatal}")
+        if len(refusals) < len(results) or not results:
+            self._unreachable, self._refusals, self._has_replied = 0, [], True
+            return
+        last = refusals[-1]
+        self._unreachable = (
+            self._unreachable + 1 if all(one.words.startswith("no connection") for one in refusals) else 0
+        )
+        require(
+            self._unreachable < _HOPELESS_BATCHES, f"{url} cannot be reached. Once it can, run the same command again."
+        )
+        self._refusals = [*self._refusals[-self.batch_size :], *zip(refusals, pictures, strict=True)]
+        alike = {shown for refusal, shown in self._refusals if refusal.gist == last.gist}
+        # The crops of one flagged scene can fill a batch, and that must not keep the run from the other scenes.
+        if 400 <= last.status < 500 and not (last.is_moderation and self._has_replied):
+            whole_batch = all(refusal.gist == last.gist for refusal in refusals)
+            require(not whole_batch or len(alike) < _HOPELESS_PROMPTS, f"{url} refused a whole batch with {last}")
+
+    async def _call_all(self, requests: Sequence[Request], urls: Mapping[int, str]) -> list[Reply | Refusal]:
+        import openai  # Slow to import, and most runs have no use for it.
+
+        slots = asyncio.Semaphore(self._concurrency)
+
+        async def call(request: Request) -> Reply | Refusal:
+            async with slots:
+                return await self._call(client, request, chat_messages(request, urls))
+
+        async with openai.AsyncOpenAI(**self._connection, timeout=None, max_retries=0) as client:
+            return await asyncio.gather(*map(call, requests))
+
+    async def _call(self, client: "openai.AsyncOpenAI", request: Request, messages: Any) -> Reply | Refusal:
+        failures = 0
+        while True:
+            fields, left_out = self._fields(request)
+            result = await self._post(client, messages, fields)
+            if isinstance(result, Reply):
+                return dataclasses.replace(result, text=self._redact(result.text), refused=left_out)
+            if result.is_out_of_tokens:
+                return Reply("", finish_reason="length", refused=left_out)
+            if field := result.refused_field(fields.keys() - self._extra_body.keys()):
+                if field in _WITHOUT and field not in self._refused_fields:
+                    terminal.warn(f"{self._name} takes no {field}, so that is left out. {_WITHOUT[field]} ({result})")
+                self._refused_fields.add(field)
+                continue
+            failures += 1
+            wait = min(2**failures / 4, 8) * random.uniform(0.75, 1) if result.wait is None else result.wait
+            if not result.is_passing or failures >= self._attempts or wait > _LONGEST_WAIT:
+                return result
+            if wait >= _ANNOUNCED_WAIT:
+                terminal.say(f"Waiting {wait:.0f} s, as the server asks (Retry-After), after {result}", stderr=True)
+            await asyncio.sleep(wait)
+
+    def _fields(self, request: Request) -> tuple[Json, tuple[str, ...]]:
+        """All of the body but its messages, and the names of the fields that it lacks for the server's sake."""
+        renamed = "max_tokens" in self._refused_fields or "max_completion_tokens" in self._extra_body
+        fields: Json = {"max_completion_tokens" if renamed else "max_tokens": self._max_tokens or request.max_tokens}
+        if request.first_token or not request.sampling:
+            fields |= {"temperature": 0} | ({"logprobs": True} if request.first_token else {})
+        else:
+            sampling = request.sampling
+            fields |= {"temperature": sampling.temperature, "seed": sampling.seed % _SEEDS, "logprobs": True}
+        left_out = tuple(sorted(fields.keys() & self._refused_fields))
+        fields = {key: value for key, value in fields.items() if key not in left_out} | self._extra_body
+        if request.first_token and fields.get("logprobs"):
+            fields.setdefault("top_logprobs", TOP_TOKENS)
+        return {key: value for key, value in fields.items() if value is not None}, left_out
+
+    async def _post(self, client: "openai.AsyncOpenAI", messages: Any, fields: Json) -> Reply | Refusal:
         import openai
 
-        limit = min(request.max_tokens, self._max_tokens or request.max_tokens)
-        body: dict[str, Any] = {"temperature": 0, "max_tokens": limit}
-        if request.first_token:
-            body |= {"logprobs": True, "top_logprobs": TOP_TOKENS}
-        elif request.sampling:
-            body |= {
-                "temperature": request.sampling.temperature,
-                "seed": request.sampling.seed % _SEEDS,
-                "logprobs": True,
-            }
-        body |= self._extra_body
-        messages = _chat(request, urls)
         try:
-            completion = self._client.chat.completions.create(
-                model=self._name, messages=messages, extra_body={k: v for k, v in body.items() if v is not None}
-            )
+            # The client's own time-out starts again with each byte, so a server that trickles would never meet it.
+            async with asyncio.timeout(self._timeout):
+                response = await client.chat.completions.with_raw_response.create(
+                    model=self._name, messages=messages, extra_body=fields
+                )
         except openai.APIStatusError as error:
-            message = f"HTTP {error.status_code}: {' '.join(self._redact(error.response.text).split())[:300]}"
-            if error.status_code in _FATAL:
-                # Not chained, since a traceback would print the server's unredacted words.
-                raise UserError(f"{self.settings['base_url']} refused {self._name!r} with {message}") from None
-            return Reply("", error=message)
-        except openai.APITimeoutError:
-            return Reply("", error="the call timed out")
+            return Refusal(self._quote(error.response.text), error.status_code, retry_after(error.response.headers))
+        except TimeoutError:
+            return Refusal(f"the call timed out after {self._timeout:g} s (--timeout)")
         except openai.APIConnectionError:
-            return Reply("", error=f"no connection to {self.settings['base_url']}")
-        except (openai.APIError, ValueError):
-            completion = None
-        return self._read(completion)
+            return Refusal(f"no connection to {self.settings['base_url']}")
+        try:
+            reply = read_completion(json.loads(response.text))
+        except (ValueError, RecursionError):
+            reply = None
+        return reply or Refusal(f"the response holds no reply: {self._quote(response.text) or 'it is empty'}")
 
-    def _read(self, completion: Any) -> Reply:
-        """Blank text is the model's answer, and scores 0. No text at all is the server's failure."""
-        try:
-            text = completion.choices[0].message.content
-        except (AttributeError, IndexError, TypeError):
-            text = None
-        if not isinstance(text, str):
-            return Reply("", error="the response holds no reply")
-        counts = (getattr(completion.usage, name, None) or 0 for name in ("prompt_tokens", "completion_tokens"))
-        try:
-            likeliest = {
-                one.token: float(one.logprob) for one in completion.choices[0].logprobs.content[0].top_logprobs
-            }
-        except (AttributeError, IndexError, TypeError, ValueError):  # Not asked for, or not offered.
-            likeliest = {}
-        first_token = {token: logp for token, logp in likeliest.items() if isinstance(token, str) and logp <= 0}
-        try:
-            logp = tuple(float(token.logprob) for token in completion.choices[0].logprobs.content)
-        except (AttributeError, TypeError, ValueError):
-            logp = ()
-        reason = getattr(completion.choices[0], "finish_reason", None)
-        return Reply(
-            self._redact(text),
-            next(counts),
-            next(counts),
-            first_token=first_token,
-            logp=logp,
-            finish_reason=self._redact(reason) if isinstance(reason, str) else "",
-        )
+    def _quote(self, text: str) -> str:
+        return " ".join(self._redact(text).split())
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -171,15 +215,3 @@ class EndpointModel:
             image.save(buffer := io.BytesIO(), "JPEG", quality=95)
             data = buffer.getvalue()
         return f"data:image/{self._image_format};base64,{base64.b64encode(data).decode()}"
-
-
-def _chat(request: Request, urls: Mapping[int, str]) -> Any:
-    """Only a user's text is sent as parts, since some servers take no parts from the other roles."""
-    images = ({"type": "image_url", "image_url": {"url": urls[id(image)]}} for image in request.images)
-
-    def content(message: Message) -> Any:
-        if message.role != "user" and isinstance(message.content, str):
-            return message.content
-        return [{"type": "text", "text": part} if isinstance(part, str) else next(images) for part in message.parts]
-
-    return [{"role": one.role, "content": content(one)} for one in as_messages(request.prompt, len(request.images))]

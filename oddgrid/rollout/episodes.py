@@ -3,8 +3,6 @@
 import collections
 import dataclasses
 import json
-import math
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,10 +13,9 @@ from PIL import Image
 from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json
 from oddgrid.io.threads import in_groups
-from oddgrid.rollout.models import Model, Reply, Request, Sampling
+from oddgrid.rollout.models import CUT_SHORT, Model, Reply, Request, Sampling
+from oddgrid.rollout.reading import CutOff, choice_probabilities
 from oddgrid.vlm.messages import Message, as_messages
-
-_LEAST_MASS = 0.01
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Call:
     prompt: str | tuple[Message, ...]  # Messages say where the views stand. Bare text follows them.
     views: tuple[Any, ...]
     max_tokens: int
-    choices: tuple[str, ...] = ()  # If given, the agent is told only how likely each is to open the reply.
+    choices: tuple[str, ...] = ()  # If given, the agent is told only how likely each is to be the answer.
 
 
 # (state, the observation of each of its last calls) -> (state, the next calls or the final answer)
@@ -56,8 +53,10 @@ class Turn:
 
     @property
     def observation(self) -> str | tuple[float, ...]:
-        """What the agent is told."""
-        return _probabilities(self.reply, self.call.choices) if self.call.choices else self.reply.text
+        """What the agent is told: the text, or the choices' probabilities, which are empty if none was named."""
+        if self.call.choices:
+            return choice_probabilities(self.reply, self.call.choices)
+        return CutOff(self.reply.text) if self.reply.is_cut_off else self.reply.text
 
     heard = observation  # Its released name.
 
@@ -68,6 +67,7 @@ class Outcome:
     response: str | None  # None if there is no answer, for the reason in `error`.
     turns: tuple[Turn, ...] = ()
     error: str | None = None
+    state: Any = dataclasses.field(default=None, compare=False, repr=False)  # The agent's, when it answered.
 
 
 def single_call(call: Call, replies: tuple[str, ...]) -> tuple[Call, tuple[Call, ...] | str]:
@@ -95,7 +95,7 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
         for index, replies in running.items():
             states[index], wanted = episodes[index].step(states[index], replies)
             if isinstance(wanted, str):
-                outcomes[index] = dataclasses.replace(outcomes[index], response=wanted)
+                outcomes[index] = dataclasses.replace(outcomes[index], response=wanted, state=states[index])
             else:
                 jobs += [(index, job) for job in _jobs(episodes[index], wanted, outcomes[index].turns)]
         running = {}
@@ -142,6 +142,7 @@ def stored_trace(outcome: Outcome) -> list[Json]:
             "prompt_tokens": turn.reply.prompt_tokens,
             "reply_tokens": turn.reply.reply_tokens,
             **({"finish_reason": turn.reply.finish_reason} if turn.reply.finish_reason else {}),
+            **({"refused": list(turn.reply.refused)} if turn.reply.refused else {}),
             "seconds": round(turn.seconds, 4),
         }
         for turn in outcome.turns
@@ -160,28 +161,18 @@ def replay(state: Any, step: Step, trace: Sequence[Json]) -> str | None:
             turn | _stored_call(call) != turn for turn, call in zip(turns, wanted, strict=True)
         ):
             return None
-        replies = tuple(tuple(turn["odds"]) if "odds" in turn else turn["reply"] for turn in turns)
+        replies = tuple(map(stored_observation, turns))
+
+
+def stored_observation(turn: Json) -> str | tuple[float, ...]:
+    if "odds" in turn:
+        return tuple(turn["odds"])
+    return CutOff(turn["reply"]) if turn.get("finish_reason") in CUT_SHORT else turn["reply"]
 
 
 def _stored_call(call: Call) -> Json:
     stored = json.loads(json.dumps(dataclasses.asdict(call)))
     return {key: value for key, value in stored.items() if value or key != "choices"}
-
-
-def _probabilities(reply: Reply, choices: Sequence[str]) -> tuple[float, ...]:
-    """They add up to 1. Where the likeliest tokens name no choice, as from some endpoints, the text decides."""
-    words = [choice.lower() for choice in choices]
-    weights = [
-        sum(math.exp(logp) for token, logp in reply.first_token.items() if token.strip().lower() == word)
-        for word in words
-    ]
-    if sum(weights) < _LEAST_MASS:
-        # The article "a" is not option A.
-        spoken = (word.lower() for word in re.findall(r"\w+", reply.text) if word != "a")
-        said = next((word for word in spoken if word in words), None)
-        weights = [weight + (word == said) for word, weight in zip(words, weights, strict=True)]
-    total = sum(weights)
-    return tuple(round(weight / total if total else 1 / len(words), 4) for weight in weights)
 
 
 def _make(jobs: Sequence[_Job], model: Model) -> list[Turn]:
@@ -199,7 +190,7 @@ def _make(jobs: Sequence[_Job], model: Model) -> list[Turn]:
             episode, call, prompt, _ = jobs[indices[0]]
             try:
                 shown = prompt, tuple(map(episode.draw, call.views)), call.max_tokens, bool(call.choices)
-                requests |= {index: Request(*shown, jobs[index].sampling) for index in indices}
+                requests |= {index: Request(*shown, jobs[index].sampling, call.choices) for index in indices}
             except UserError as error:
                 replies |= dict.fromkeys(indices, Reply("", error=str(error)))
         replies |= zip(requests, model.answer(list(requests.values())), strict=True)

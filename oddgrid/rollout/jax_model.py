@@ -1,6 +1,7 @@
 """Answers requests with a JAX model on all of this host's devices."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,18 +15,20 @@ from oddgrid.io.files import Json
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.rollout.features import FeatureStore
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
+from oddgrid.rollout.reading import LEAST_MASS, choice_weights
 from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, Replies, generation
 from oddgrid.vlm.messages import as_messages
 from oddgrid.vlm.model import Weights
 from oddgrid.vlm.prompts import bucket_for
-from oddgrid.vlm.scoring import likeliest_first_tokens
+from oddgrid.vlm.scoring import likeliest_first_tokens, score_tree
+from oddgrid.vlm.trees import Tokens, TokenTree, count_nodes
 
 # A batch holds `batch_size` prompts with this many patches (a megapixel), and fewer of larger ones.
 _USUAL_PATCHES = 4096
 # A CPU gains nothing from a batch of more tokens than this, and pays in full for the padding of a larger one.
 _CPU_TOKENS = 5120
 _FEATURE_BYTES = 256 * 2**20
-_FIRST_TOKEN = 0  # In place of a limit on tokens.
+_FIRST_TOKEN = 0  # In place of a limit on tokens: nothing is decoded.
 
 Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
 
@@ -67,10 +70,12 @@ class JaxModel:
         buckets: Sequence[Bucket] = (),
         identity: Json | None = None,
         collate: Collate | None = None,
+        raise_limits: bool = False,
     ) -> None:
-        """`batch_size` is per device. `max_tokens` caps every request's. `buckets` are tried before the usual.
+        """`batch_size` is per device. `max_tokens` caps every request's, and with `raise_limits` replaces it.
 
-        `collate` is for a trainer, which knows what part of the tower is frozen. By default all of it is.
+        `buckets` are tried before the usual. `collate` is for a trainer, which knows what part of the vision encoder
+        is frozen. By default all of it is.
         """
         self._features = FeatureStore(config, processor.image_rules, placement, _FEATURE_BYTES, buckets=buckets)
         self._collate = collate or self._features.collate
@@ -83,9 +88,10 @@ class JaxModel:
             "images": processor.image_rules.settings(),
         }
         self._config, self._processor, self.placement = config, processor, placement
-        self._max_tokens, self._buckets = max_tokens, buckets
+        self._max_tokens, self._raise_limits, self._buckets = max_tokens, raise_limits, buckets
         self._prefill = _prefill_program(config, placement, max((bucket.tokens - 1 for bucket in buckets), default=0))
         self._first_tokens = _first_tokens_program(config, placement)
+        self._score = _score_program(config, placement)
         self._decode = functools.cache(functools.partial(_decode_program, config, placement))
         self.replace_weights(weights)
 
@@ -108,19 +114,63 @@ class JaxModel:
         return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
 
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
-        replies: dict[int, Reply] = {}
+        spelled = {n: words for n, request in enumerate(requests) if (words := self._long_choices(request))}
+        scores = self.score([requests[n] for n in spelled], [list(words.values()) for words in spelled.values()])
+        replies = self._decoded({n: request for n, request in enumerate(requests) if n not in spelled})
+        for (index, words), own in zip(spelled.items(), scores, strict=True):
+            likeliest, prompt = dict(zip(words, own, strict=True)), requests[index]
+            size = self._processor.measure(prompt.prompt, [image.size for image in prompt.images])
+            text = max(likeliest, key=likeliest.__getitem__) if np.exp(own).sum() >= LEAST_MASS else ""
+            replies[index] = Reply(text, size.tokens, 1, first_token=likeliest)
+        if self._raise_limits:  # A model that reasons first opens with none of the choices, and is heard out.
+            replies |= self._decoded(
+                {
+                    index: dataclasses.replace(request, first_token=False)
+                    for index, request in enumerate(requests)
+                    if request.choices and sum(choice_weights(replies[index].first_token, request.choices)) < LEAST_MASS
+                }
+            )
+        return [replies[index] for index in range(len(requests))]
+
+    def score(self, requests: Sequence[Request], candidates: Sequence[Sequence[Tokens]]) -> list[list[float]]:
+        """The log-probability that each request's reply opens with each of its candidates. A prompt is read once."""
+        scores = {}
+        unsampled = [dataclasses.replace(request, first_token=True) for request in requests]
+        for _, rows, padded, batch in self._batches(unsampled):
+            groups = [candidates[row.requests[0]] for row in padded]
+            sizes = max(map(count_nodes, groups)), max(map(len, groups)), max(len(c) for own in groups for c in own)
+            tree = TokenTree.of(groups, *(1 << (size - 1).bit_length() for size in sizes))
+            logp = self.placement.join(self._score(self._weights, batch, self.placement.split(tree)))
+            for row, group, own in zip(rows, groups, logp, strict=False):
+                scores[row.requests[0]] = [float(own[n, : len(tokens)].sum()) for n, tokens in enumerate(group)]
+        return [scores[index] for index in range(len(requests))]
+
+    def _long_choices(self, request: Request) -> dict[str, Tokens]:
+        """The tokens of each spelling of the choices, unless a first token can tell them all."""
+        spellings = (word for choice in request.choices for word in (choice, choice.capitalize()))
+        words = {word: tuple(self._processor.encode_reply(word)[:-1].tolist()) for word in spellings}
+        return words if any(len(tokens) > 1 for tokens in words.values()) and all(words.values()) else {}
+
+    def _decoded(self, wanted: Mapping[int, Request]) -> dict[int, Reply]:
+        indices, requests = list(wanted), list(wanted.values())
+        answers = (answer for batch in self._batches(requests) for answer in self._answer_batch(requests, *batch))
+        return {indices[place]: reply for place, reply in answers}
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[_Decoding, list[_Row], list[_Row], PromptBatch]]:
+        """How to decode a batch, its rows without and with padding, and its prompts on the devices."""
         for how, waiting in self._rows(requests):
             while waiting:
                 count = self._batch_rows([row.bucket for row in waiting])
                 rows, waiting = waiting[:count], waiting[count:]
-                replies |= self._answer_batch(requests, rows, count, how)
-        return [replies[index] for index in range(len(requests))]
+                padded, bucket = [*rows, *[rows[-1]] * (count - len(rows))], Bucket.around(row.bucket for row in rows)
+                yield how, rows, padded, self.placement.split(self._collate([row.prompt for row in padded], bucket))
 
     def _rows(self, requests: Sequence[Request]) -> list[tuple[_Decoding, list[_Row]]]:
         """Each set of rows that may share a batch, smallest first."""
         sharing: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
         for index, request in enumerate(requests):
-            limit = min(request.max_tokens, self._max_tokens or request.max_tokens)
+            limit = self._max_tokens or request.max_tokens
+            limit = limit if self._raise_limits else min(limit, request.max_tokens)
             if request.sampling and not request.first_token:
                 how = _Decoding(limit, request.sampling.temperature)
                 sharing[how, as_messages(request.prompt, len(request.images)), *map(id, request.images)].append(index)
@@ -153,10 +203,9 @@ class JaxModel:
         return devices * each
 
     def _answer_batch(
-        self, requests: Sequence[Request], rows: Sequence[_Row], count: int, how: _Decoding
+        self, requests: Sequence[Request], how: _Decoding, rows: list[_Row], padded: list[_Row], batch: PromptBatch
     ) -> Iterator[tuple[int, Reply]]:
-        placement, padded = self.placement, [*rows, *[rows[-1]] * (count - len(rows))]
-        batch = placement.split(self._collate([row.prompt for row in padded], Bucket.around(r.bucket for r in rows)))
+        placement = self.placement
         if how.max_tokens == _FIRST_TOKEN:
             for row, *likeliest in zip(rows, *placement.join(self._first_tokens(self._weights, batch)), strict=False):
                 yield row.requests[0], self._first_token(row.prompt, *likeliest)
@@ -208,6 +257,13 @@ def _first_tokens_program(config: ModelConfig, placement: Placement) -> Program:
         return likeliest_first_tokens(VLM.with_weights(config, weights), prompts, TOP_TOKENS)
 
     return placement.program(first_tokens, (Spread.SHARED, Spread.BATCH), Spread.BATCH)
+
+
+def _score_program(config: ModelConfig, placement: Placement) -> Program:
+    def score(weights: Weights, prompts: PromptBatch, tree: TokenTree) -> Array:
+        return score_tree(VLM.with_weights(config, weights), prompts, tree)[0]
+
+    return placement.program(score, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
 
 
 def _keys(requests: Sequence[Request], rows: Sequence[_Row]) -> UInt32[np.ndarray, "prompts replies 2"]:

@@ -13,6 +13,7 @@ from oddgrid.vlm import Prompt
 from oddgrid.vlm.messages import Conversation
 
 TOP_TOKENS = 20  # The most that OpenAI and vLLM return.
+CUT_SHORT = ("length", "content_filter")  # The finish reasons of a reply that the model did not end itself.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Request:
     max_tokens: int
     first_token: bool = False  # Asks for `Reply.first_token`. The text may then end after that token.
     sampling: Sampling | None = None  # None is greedy.
+    choices: tuple[str, ...] = ()  # With `first_token`: the words that matter, which may be several tokens long.
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,13 @@ class Reply:
     first_token: Mapping[str, float] = field(default_factory=dict)  # The likeliest, with their log-probabilities.
     tokens: tuple[int, ...] = field(default=(), compare=False)  # The stop token included. Endpoints give none.
     logp: tuple[float, ...] = field(default=(), compare=False)  # Of each token, at the temperature of its draw.
-    finish_reason: str = field(default="", compare=False)  # "stop", "length" if it was cut off, or empty if unknown.
+    finish_reason: str = field(default="", compare=False)  # "stop", "length", "content_filter", or empty if unknown.
     prompt: Prompt | None = field(default=None, compare=False, repr=False)  # As a local model read it, if it sampled.
+    refused: tuple[str, ...] = field(default=(), compare=False)  # Fields that an endpoint would not take.
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.finish_reason in CUT_SHORT
 
 
 class Model(Protocol):

@@ -13,9 +13,9 @@ from PIL import Image
 from benchmarks.shuffled_replies import beside_blind
 from map_agent.agent import SearchState, read_contract, search_step
 from map_agent.agent.search import LEAST_BUDGET, cells, goal
+from map_agent.asking import ask
 from map_agent.imagery import Raster, Rect
 from map_agent.uhr_micro import UhrMicroBenchmark, build_benchmark, read_dataset
-from map_agent.uhr_micro.single import ask
 from oddgrid.evaluation import Reply, evaluate, replay
 from oddgrid.rollout.episodes import stored_trace
 from tests.uhr_micro.sighted import blobs, paint
@@ -87,12 +87,11 @@ def test_a_crowd_is_split_and_nothing_is_counted_twice(raster):
         ("Locate the blue square nearest to the point [1500, 1500].", BLUES[1]),
     ],
 )
-def test_one_object_is_found_with_or_without_coordinates(raster, question, box):
+def test_one_object_is_found_if_the_model_gives_coordinates(raster, question, box):
     answer = search(raster, question)
     assert answer.value[0] == pytest.approx(box, abs=1.5)
     assert [turn.call.purpose for turn in answer.outcome.turns[-2:]] == ["box", "box"], "it looks again"
-    (rough,) = search(raster, question, coordinates=False).value
-    assert math.dist(Rect(*rough).centre, box.centre) < 64
+    assert search(raster, question, coordinates=False).value is None, "the cell is no finding"
     state = SearchState(read_contract(question, SIZE))
     assert replay(state, search_step, json.loads(json.dumps(stored_trace(answer.outcome)))) == answer.outcome.response
 
@@ -160,9 +159,12 @@ def test_no_reply_breaks_the_search_or_its_budget(question, size, budget, texts,
         if isinstance(calls, str):
             break
         assert calls and all(view.footprint(size).area for call in calls for view in call.views)
-        replies = tuple(tuple(random.random() for _ in c.choices) if c.choices else random.choice(texts) for c in calls)
+        replies = tuple(
+            random.choice([(), *[tuple(random.random() for _ in c.choices)] * 5]) if c.choices else random.choice(texts)
+            for c in calls
+        )
         made += len(calls)
-    assert made <= budget and calls.startswith("Final answer:")
+    assert made <= budget and calls.startswith(("Final answer:", "Unanswered."))
 
 
 @given(

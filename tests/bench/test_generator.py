@@ -1,8 +1,11 @@
 import collections
 import dataclasses
+import errno
 import io
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 
 from oddgrid import UserError
 from oddgrid.bench import Generated, OddGridBench, OddGridConfig, Record, Released, icons, write_released
+from oddgrid.bench import svg as drawing
 from oddgrid.bench.icons import IconSet
 from oddgrid.bench.ranges import PAPER
 from oddgrid.bench.records import GROUPS
@@ -81,7 +85,7 @@ def test_splits_share_no_icon_and_hold_no_brand(awesome):
 
 def test_a_disc_is_never_turned(tmp_path):
     (tmp_path / "disc.svg").write_text(svg('<circle cx="5" cy="5" r="5"/>'))
-    disc = icons.Icon("disc", "", icons.rasterise(tmp_path / "disc.svg"))
+    disc = icons.Icon("disc", "", drawing.rasterise(tmp_path / "disc.svg"))
     choices = [disc, *IconSet(write_icons(tmp_path / "others")).split("test")]
     records = [draw(choices, PAPER, 0, "test", index)[0] for index in range(70)]
     assert {"rotation" in record.attributes for record in records if record.icon == "disc"} == {False}
@@ -106,18 +110,56 @@ def test_the_same_bytes_for_any_number_of_workers(tmp_path):
 
 def test_both_rasterisers_draw_real_icons_alike(shared, monkeypatch):
     paths = sorted((shared / "icons").rglob("*.svg"))
-    first = [np.asarray(icons.rasterise(path), float) for path in paths]
-    monkeypatch.setattr(icons, "rasteriser", lambda: "resvg-py")
-    second = [np.asarray(icons.rasterise(path), float) for path in paths]
+    assert "corrected" not in IconSet(shared / "icons").identity
+    first = [np.asarray(drawing.rasterise(path), float) for path in paths]
+    monkeypatch.setattr(drawing, "rasteriser", lambda: "resvg-py")
+    second = [np.asarray(drawing.rasterise(path), float) for path in paths]
     assert max(np.abs(a - b).mean() for a, b in zip(first, second, strict=True)) < 0.02 * 255
     assert IconSet(shared / "icons").identity["rasteriser"] == "resvg-py"
 
 
 @pytest.mark.parametrize(("text", "cause"), [("<svg", "not a valid SVG"), ("", "empty"), (svg(""), "draws nothing")])
-def test_a_broken_svg_is_named(tmp_path, text, cause):
-    (write_icons(tmp_path) / "Bad.SVG").write_text(text)
+def test_a_broken_svg_is_named_and_left_out(tmp_path, text, cause, capsys):
+    (tmp_path / "Bad.SVG").write_text(text)
     with pytest.raises(UserError, match=rf"Bad\.SVG.*{cause}"):
         Generated(icons=tmp_path).check("test")
+    Generated(icons=write_icons(tmp_path)).check("test")
+    assert re.search(rf"Bad\.SVG.*{cause}.*left out", capsys.readouterr().err)
+
+
+DISC, HOLE = '<circle cx="5" cy="5" r="4" {}/>', '<rect x="4" y="4" width="2" height="2" fill="{}"/>'
+WHITE = 'fill="#fff"'
+RING = '<path fill-rule="evenodd" d="M1 5a4 4 0 0 1 8 0a4 4 0 0 1 -8 0M4 4h2v2h-2z" {}/>'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        svg(f'<mask id="m">{DISC.format(WHITE)}{HOLE.format("#000")}</mask>' + DISC.format('mask="url(#m)"')),
+        svg(DISC.format('fill="navy"') + HOLE.format("white")),
+        svg('<rect width="10" height="10" fill="#fff"/>' + RING.format("")),
+        svg(RING.format('fill="white"')),
+        svg("<style>:root{--a: none}</style>" + RING.format('fill="var(--b, red)"') + HOLE.format("var(--a, red)")),
+        '<!DOCTYPE svg [<!ENTITY ink "fill:red">]>' + svg(RING.format('style="&ink;"')),
+        '\n<?xml version="1.0" encoding="iso-8859-1"?>' + svg("<title>é</title>" + RING.format("")),
+        svg(RING.format("")).replace("viewBox", 'width="2cm" height="2cm" viewBox'),
+    ],
+)
+def test_a_users_svg_looks_as_in_a_browser(tmp_path, text):
+    (tmp_path / "a.svg").write_text(text, "latin-1")
+    mask = drawing.rasterise_as_browser(tmp_path / "a.svg").mask
+    assert [mask.getpixel((x, 96)) for x in (5, 48, 96)] == [0, 255, 0]
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_hidden(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = Generated("small", icons=write_icons(tmp_path / "icons"), counts={"test": 2})
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(UserError, match=r"out/test_data: cannot be written \(No space"):
+        write_released(source, "test", tmp_path / "out")
+    assert not [path for path in (tmp_path / "out").iterdir() if path.name != ".lock"]
 
 
 def test_the_builder_serves_generated_and_released_data(tmp_path):

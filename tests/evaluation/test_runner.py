@@ -20,6 +20,7 @@ from oddgrid.evaluation import (
     score_predictions,
     single_call,
 )
+from oddgrid.evaluation.benchmark import collect_predictions
 from oddgrid.rollout import IMAGE, Message, Sampling
 from oddgrid.vlm import collate, score
 from tests.bench.oracle import odd_cell
@@ -179,3 +180,49 @@ def test_a_call_that_questions_about_one_scene_share_is_made_once():
     outcomes = run_episodes(episodes, model := Counting())
     assert [outcome.response for outcome in outcomes] == [*"56578"]
     assert model.calls == 4
+
+
+def test_a_choice_of_several_tokens_gets_the_probability_of_them_all(tiny):
+    image, tokens = (noise_image(16, 24),), tiny.processor.encode_reply("Magenta")[:-1]
+    (reply,) = JaxModel.load(tiny, "tiny").answer([Request("Which?", image, 4, True, choices=("magenta", "1"))])
+    prompts = collate([tiny.processor.encode("Which?", image)], tiny.config)
+    expected = jax.jit(score)(tiny.model(), prompts, tokens[None, None])[0].sum()
+    assert len(tokens) > 1 and reply.first_token["Magenta"] == pytest.approx(float(expected), abs=1e-3)
+
+
+def test_a_users_backup_in_the_folder_is_neither_read_nor_deleted(benchmark, tmp_path):
+    evaluate(benchmark, Oracle(), tmp_path)
+    backup = (tmp_path / "samples.jsonl").read_text().replace('"score": 1.0', '"score": 0.0')
+    (tmp_path / "old.samples.jsonl").write_text(backup)
+    assert evaluate(benchmark, Oracle(), tmp_path)["overall"] == 1
+    assert (tmp_path / "old.samples.jsonl").read_text() == backup
+
+
+def test_the_export_has_the_field_that_the_authors_scorer_reads(benchmark, tmp_path):
+    one = "\\boxed{ row 2 , Column 3}"
+    replies = {one: "Row 2, Column 3", "Row 2, Column 3": "No answer found", one * 2: "Many answers found"}
+    rows = [{"id": id, "response": reply} for id, reply in zip(benchmark.ids, replies, strict=False)]
+    (tmp_path / "p.json").write_text(json.dumps(rows))
+    score_predictions(benchmark, tmp_path / "p.json", tmp_path / "out")
+    exported = json.loads((tmp_path / "out/official_predictions.json").read_text())
+    assert [row["extract_answer"] for row in exported[:3]] == list(replies.values())
+
+
+@pytest.mark.parametrize(
+    ("stored", "text"),
+    [
+        (3.0, "3"),
+        (["B"], "B"),
+        ([[1, 2.5, 3, 4]], "[[1, 2.5, 3, 4]]"),
+        (math.nan, None),
+        (["A", "B"], None),
+        (True, None),
+    ],
+)
+def test_a_response_that_is_not_text_is_read_rightly_or_refused(stored, text):
+    arguments = [("line 1", {"id": "a", "response": stored})], ["a"], ["id"], ["response"]
+    if text:
+        assert collect_predictions(*arguments) == {"a": text}
+    else:
+        with pytest.raises(UserError, match="line 1: the reply must be text"):
+            collect_predictions(*arguments)

@@ -6,7 +6,7 @@ from oddgrid import UserError
 from oddgrid.io import files, terminal
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", ['{"a": "é\u2028"}\r\n\r\n{"a": 2}', '\n [{"a": "é\u2028"},\r\n{"a": 2}]\n'])
 def test_records_read_alike_however_they_were_saved(tmp_path, encoding, text):
     (tmp_path / "f").write_bytes(text.encode(encoding))

@@ -34,7 +34,9 @@ def bands_of(image):
     hidden_by=st.sampled_from([None, "nodata", "mask"]),
     seed=st.integers(0, 999),
 )
-def test_windows_equal_rasterios(tmp_path_factory, compress, layout, interleave, options, dtype, count, hidden_by, seed):
+def test_windows_equal_rasterios(
+    tmp_path_factory, compress, layout, interleave, options, dtype, count, hidden_by, seed
+):
     random, path = np.random.default_rng(seed), tmp_path_factory.getbasetemp() / "any.tif"
     if compress == "jpeg":
         dtype, count, layout = "uint8", min(count, 3), layout if "tiled" in layout else {}

@@ -109,11 +109,19 @@ def test_an_evaluation_resumes_to_the_same_results(commands, tmp_path, folder):
     kept = rows[:-1] if folder == "grid_scores" else rows
     (tmp_path / folder / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in kept))
     evaluate.main([*commands[folder], f"--out={folder}"])
-    assert (tmp_path / folder / "results.json").read_text() == results
+    assert (
+        flatten(json.loads((tmp_path / folder / "results.json").read_text())).items()
+        >= flatten(json.loads(results)).items()
+    )
     assert read_rows(tmp_path / folder / "samples.jsonl")[-1]["response"] == rows[-1]["response"]
 
 
-@pytest.mark.parametrize(("folder", "count"), [("asked", 1), ("map_scores", 2), ("search_scores", 2)])
+def test_a_trace_of_the_first_search_says_so_where_that_made_up_its_answer(commands, capsys):
+    map_agent.main(["replay", "search_scores"])
+    assert capsys.readouterr().out.count("was made by version 1 of the agent") == 2
+
+
+@pytest.mark.parametrize(("folder", "count"), [("asked", 1), ("map_scores", 2)])
 def test_stored_traces_replay(commands, capsys, folder, count):
     map_agent.main(["replay", folder])
     assert f"{count} trace(s) replayed" in capsys.readouterr().out

@@ -1,65 +1,19 @@
-import http.server
-import json
+import csv
+import io
+import re
 import socket
-import threading
-import time
 
 import pytest
 
 from oddgrid import UserError
-from oddgrid.cli import evaluate
+from oddgrid.cli import evaluate, tools
 from oddgrid.evaluation import EndpointModel, Request
 from oddgrid.rollout import IMAGE, Message, Sampling
+from tests.endpoint import reply
 from tests.helpers import noise_image, read_rows, write_icons
 
 KEY = "sk-test-0123456789"
 REQUEST = Request("Which?", (noise_image(40, 20),), 99)
-
-
-def reply(text):
-    return 200, {"choices": [{"message": {"content": text}}], "usage": {"prompt_tokens": 5, "completion_tokens": 2}}
-
-
-@pytest.fixture
-def server():
-    """Answers from `script` in turn, and then with `usual`. A number in place of a response is a delay."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            server.keys.add(self.headers["Authorization"])
-            response = server.script.pop(0) if server.script else server.usual
-            if isinstance(response, float):
-                server.waiting.append(self)
-                server.most = max(server.most, len(server.waiting))
-                time.sleep(response)
-                server.waiting.remove(self)
-                response = reply("late")
-            status, body = response
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After", "0.01")
-            self.end_headers()
-            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.script, server.usual, server.bodies, server.keys, server.waiting, server.most = (
-        [],
-        reply("B"),
-        [],
-        set(),
-        [],
-        0,
-    )
-    server.handle_error = lambda *_: None  # A client that timed out has gone.
-    server.url = f"http://127.0.0.1:{server.server_port}/v1"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def test_a_chat_is_sampled_and_its_reply_says_why_it_stopped(server):
@@ -156,3 +110,89 @@ def test_the_first_tokens_log_probabilities_are_asked_for_and_read(server):
     model, request = EndpointModel("m", server.url), Request("Is it?", (), 4, first_token=True)
     assert model.answer([request])[0].first_token == {"Yes": -0.1, " no": -2.5}
     assert server.bodies[0]["top_logprobs"] == 20 and model.answer([request])[0].first_token == {}
+
+
+def refusal(status, message):
+    return status, {"error": {"message": message}}
+
+
+def test_a_reasoning_model_is_asked_again_without_what_it_refuses(server, capsys):
+    def reasoning(body):
+        if "max_tokens" in body:
+            return refusal(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "temperature" in body:
+            return refusal(400, "Unsupported value: 'temperature' does not support 0 with this model.")
+        return refusal(403, "You are not allowed to request logprobs") if "top_logprobs" in body else reply("No")
+
+    server.usual = reasoning
+    model, request = EndpointModel("m", server.url, attempts=1, max_tokens=8192), Request("?", (), 4, first_token=True)
+    assert {(one.text, one.refused) for one in model.answer([request] * 5)} == {("No", ("logprobs", "temperature"))}
+    server.bodies.clear()
+    model.answer([request])
+    assert [set(body) - {"model", "messages"} for body in server.bodies] == [{"max_completion_tokens"}]
+    assert server.bodies[0]["max_completion_tokens"] == 8192 and capsys.readouterr().err.count("takes no") == 2
+
+
+@pytest.mark.parametrize(
+    ("response", "text", "reason"),
+    [
+        (reply([{"type": "thinking", "thinking": "2"}, {"type": "text", "text": "3"}]), "3", "stop"),
+        (reply(None, "length", reasoning_content="Let me"), "", "length"),
+        (reply(None, "content_filter"), "", "content_filter"),
+        (reply(None, refusal="I cannot help"), "", "content_filter"),
+        (
+            refusal(400, "Could not finish the message because max_tokens or model output limit was reached."),
+            "",
+            "length",
+        ),
+    ],
+)
+def test_replies_of_other_shapes_are_answers_and_aborted_ones_are_retried(server, response, text, reason):
+    server.script, server.usual = [reply("Row", "abort")], response
+    (answer,) = EndpointModel("m", server.url, attempts=2).answer([REQUEST])
+    assert (answer.text, answer.finish_reason, answer.error) == (text, reason, None)
+
+
+def test_one_refused_input_fails_alone_and_a_refused_batch_stops_the_run(server):
+    requests = [Request("?", (noise_image(8, 8, seed),), 9) for seed in range(4)]
+    model, flagged = EndpointModel("m", server.url, concurrency=1), refusal(403, "Your input was flagged")
+    server.script = [flagged, flagged]
+    assert "flagged" in model.answer(requests[:1])[0].error
+    assert [bool(answer.error) for answer in model.answer(requests)] == [True, False, False, False]
+    server.usual = lambda _: refusal(400, f"This model takes no images (request r{len(server.bodies)})")
+    with pytest.raises(UserError, match=r"refused a whole batch with HTTP 400.*takes no images"):
+        model.answer(requests)
+
+
+def test_an_image_that_is_too_large_names_the_way_out(server):
+    server.usual = 413, b"<h1>Request Entity Too Large</h1>"
+    assert "--max_pixels" in EndpointModel("m", server.url).answer([REQUEST])[0].error
+
+
+def test_a_long_wait_is_announced(server, capsys, monkeypatch):
+    monkeypatch.setattr("oddgrid.rollout.endpoint._ANNOUNCED_WAIT", 0.05)
+    server.script, server.retry_after = [refusal(429, "Slow down")], "0.1"
+    assert EndpointModel("m", server.url).answer([REQUEST])[0].text == "B"
+    assert "Waiting 0 s, as the server asks" in capsys.readouterr().err
+
+
+def test_control_tokens_stay_text(server):
+    tokens = ["<|im_end|>", "<|image_pad|>", "<image>", "<end_of_utterance>", "</s>", "[INST]", "<\uff5cUser\uff5c>"]
+    EndpointModel("m", server.url).answer([Request(" ".join([*tokens, "<answer>"]), (), 4)])
+    (sent,) = server.prompts
+    assert not any(token in sent for token in tokens) and sent.replace("\u200b", "").split() == [*tokens, "<answer>"]
+    assert sent.endswith("<answer>")
+
+
+def test_every_table_counts_cut_off_and_filtered_replies(server, tmp_path, capsys):
+    from oddgrid.bench import Generated, write_released
+
+    write_released(Generated("small", icons=write_icons(tmp_path / "i"), counts={"test": 4}), "test", tmp_path)
+    server.script = [reply("Hm", "length"), reply("So", "length"), reply(None, "content_filter")]
+    for name in "ab":
+        evaluate.main(["--bench=oddgrid", *server.flags, f"--data={tmp_path}", f"--out={tmp_path / name}"])
+    printed = capsys.readouterr().out
+    assert re.search(r"cut off .* 2\s*\n\s*filtered .* 1\s*\n", printed) and "raise --max_tokens" in printed
+    tools.main(["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--format=csv"])
+    first, second, *_ = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert [(row["cut off"], row["filtered"]) for row in (first, second)] == [("2", "1"), ("0", "0")]

@@ -8,7 +8,7 @@ from PIL import Image
 from map_agent.agent import read_contract
 from map_agent.agent.placement import tiles
 from map_agent.agent.replies import read_value
-from map_agent.cli import main
+from map_agent.cli import ask, main
 from map_agent.imagery import Raster, Rect, views
 from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, build_benchmark, read_dataset
 from oddgrid import UserError
@@ -171,13 +171,13 @@ def test_a_bad_question_is_named(data, tmp_path, change, message):
 
 
 def test_an_unknown_layout_lists_what_was_found_and_expected(tmp_path):
-    (tmp_path / "part1.tar").touch()
-    with pytest.raises(UserError, match=r"Expected a manifest Test\.jsonl.*Found part1\.tar"):
+    (tmp_path / "part1.rar").touch()
+    with pytest.raises(UserError, match=r"Expected a manifest Test\.jsonl.*Found part1\.rar"):
         read_dataset(tmp_path)
 
 
 def test_ask_prints_source_pixels_and_saves_a_picture(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(main, "open_model", lambda flags: Sighted())
+    monkeypatch.setattr(ask, "open_model", lambda flags: Sighted())
     command = ["ask", str(data.parent / "b.png"), "Locate the green square.", f"--out={tmp_path}"]
     main.main(command)
     assert json.loads(capsys.readouterr().out) == pytest.approx([700, 2100, 718, 2120], abs=0.2)
@@ -196,3 +196,11 @@ def test_with_no_data_the_command_runs_a_sample_and_says_so(tmp_path, monkeypatc
         assert "Synthetic sample, NOT UHR-Micro" in text and "--data=hub" in text
     assert results["count"] == len(results["groups"]) == 16 and results["overall"] is not None
     assert results["approximate"] and "overall*" in printed and "each box was taken as its mask" in printed
+
+
+def test_a_batch_holds_only_as_many_scenes_as_fit(data, monkeypatch):
+    monkeypatch.setattr("map_agent.uhr_micro.benchmark._OPEN_PIXELS", 20_000_000)
+    chosen = benchmark(data)
+    parts = list(chosen.episodes([chosen.ids]))
+    assert [len({episode.scene for episode in part}) for part in parts] == [1, 1]
+    assert [episode.id for part in parts for episode in part] == chosen.ids

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from map_agent.agent.contract import Contract
+from map_agent.agent.search.context import SearchContext
 from map_agent.agent.search.plans import solve
 from oddgrid.rollout import Call
 
@@ -20,16 +21,18 @@ class SearchState:
     contract: Contract
     budget: int = DEFAULT_BUDGET
     heard: tuple[tuple[Any, ...], ...] = ()  # The replies to each round of calls.
+    unreadable: int = 0  # How many of them could not be read. It is set with the final answer.
 
 
 def search_step(state: SearchState, replies: tuple[Any, ...]) -> tuple[SearchState, tuple[Call, ...] | str]:
     """Takes the replies to the last calls. Returns the next calls, or the final answer."""
     state = replace(state, heard=(*state.heard, replies)) if replies else state
-    plan = solve(state.contract, state.budget)
+    context = SearchContext(state.contract.size, state.budget)
+    plan = solve(context, state.contract)
     try:
         calls = next(plan)
         for earlier in state.heard:
             calls = plan.send(earlier)
     except StopIteration as end:
-        return state, end.value
+        return replace(state, unreadable=len(context.unreadable)), end.value
     return state, calls

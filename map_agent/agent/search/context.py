@@ -9,7 +9,7 @@ from map_agent.agent import loose
 from map_agent.agent.answers import distinct
 from map_agent.agent.search import cells
 from map_agent.imagery import views
-from map_agent.imagery.geometry import Rect, Shape, Size, is_proper
+from map_agent.imagery.geometry import Rect, Shape, Size
 from map_agent.imagery.views import View
 from oddgrid.rollout import Call
 
@@ -18,11 +18,11 @@ Asking = Generator[tuple[Call, ...], tuple[Any, ...], Result]
 
 LIKELY = 0.5
 
+_RULED_OUT = 0.002  # Below this probability, the model has said no. Small models give a tenth to what is there.
 _PARTS = 4  # The most that a cell splits into.
 _CROWDED = 5  # More objects than this in one view are counted again in its parts...
 _LEAST_CROWD_SIDE = 256  # ...down to this side.
 _FORMS = {False: "[x1, y1, x2, y2]", True: "[x1, y1, x2, y2, x3, y3, x4, y4]"}  # By whether boxes are oriented.
-_CORNER_PAIR = re.compile(r"\(([0-9., ]+)\) ?, ?\(([0-9., ]+)\)")  # As in (x1,y1),(x2,y2).
 _BOX_FORM = "Coordinates run from 0 to 1000 across and down the picture."
 
 
@@ -41,6 +41,10 @@ _COLORS = tuple(color for hue in _HUES for color in hue)
 _COLORED_MARK = re.compile(rf"an? (?P<color>{'|'.join(_COLORS)}) (?P<shape>circle|box)", re.IGNORECASE)
 
 
+class Unanswered(Exception):
+    """The replies settle nothing. Its message is the reason, for the user."""
+
+
 class Candidate(NamedTuple):
     cell: Rect
     probability: float  # That it holds what is sought.
@@ -52,58 +56,73 @@ class SearchContext:
     def __init__(self, size: Size, budget: int) -> None:
         self.size, self.image, self.left = size, Rect.of(size), budget
         self.breadth = max(budget // 12, _PARTS)  # The most cells that an area is cut into at first.
+        self.unreadable: set[Call] = set()
         self._known: dict[Call, Any] = {}
 
-    def ask(self, calls: Sequence[Call]) -> Asking[list[Any]]:
+    def ask(self, calls: Sequence[Call], read: Callable[[Call, Any], Result | None]) -> Asking[list[Result | None]]:
+        """What `read` makes of each reply. None is an unreadable one, and is counted."""
         if new := tuple(dict.fromkeys(call for call in calls if call not in self._known)):
+            if len(new) > self.left:
+                raise Unanswered("The budget of calls ran out")
             self.left -= len(new)
             self._known |= zip(new, (yield new), strict=True)
-        return [self._known[call] for call in calls]
+        values = [read(call, self._known[call]) for call in calls]
+        self.unreadable |= {call for call, value in zip(calls, values, strict=True) if value is None}
+        return values
 
     def view_of(self, cell: Rect) -> View:
         return views.close_up(cells.with_margin(cell, self.image))
 
-    def chances(self, questions: Sequence[tuple[str, View]]) -> Asking[list[float]]:
+    def chances(self, questions: Sequence[tuple[str, View]]) -> Asking[list[float | None]]:
         """The probabilities of "yes" to each."""
         calls = [
             Call("rank", f"{question} Answer yes or no.", (view,), 4, ("yes", "no")) for question, view in questions
         ]
-        return [yes for yes, _ in (yield from self.ask(calls))]
+        return (yield from self.ask(calls, lambda _, probabilities: probabilities[0] if probabilities else None))
 
     def rank(self, what: str, places: Sequence[Rect]) -> Asking[list[Candidate]]:
+        """A cell whose reply cannot be read is no candidate."""
         shown = [self.view_of(cell) for cell in places]
         probabilities = yield from self.chances([(f"Is there {what} in this picture?", view) for view in shown])
         if mark := _COLORED_MARK.fullmatch(what):  # Models say yes to a mark of any colour, but name its colour well.
             prompt = f"What color is the {mark['shape']}? Answer with one word."
-            named = yield from self.ask([Call("color", prompt, (view,), 4, _COLORS) for view in shown])
+            named = yield from self.ask([Call("color", prompt, (view,), 4, _COLORS) for view in shown], _if_any)
             hue = [_COLORS.index(color) for own in _HUES if mark["color"].lower() in own for color in own]
             # Never to zero: another mark in the same cell may have taken the model's eye.
             probabilities = [
-                yes * (0.05 + 0.95 * sum(own[index] for index in hue))
+                yes * (0.05 + 0.95 * sum(own[index] for index in hue)) if yes and own else yes
                 for yes, own in zip(probabilities, named, strict=True)
             ]
-        return list(map(Candidate, places, probabilities))
+        return [Candidate(cell, yes) for cell, yes in zip(places, probabilities, strict=True) if yes is not None]
 
     def choose(self, question: str, options: Mapping[str, str], view: View) -> Asking[str]:
         """Asks with the options in each rotation, and adds up the results, which cancels a liking for some letter."""
-        letters, totals = tuple(options), dict.fromkeys(options, 0.0)
-        orders = [letters[turn:] + letters[:turn] for turn in range(min(len(letters), self.left))]
+        letters = tuple(options)
+        orders = [letters[turn:] + letters[:turn] for turn in range(min(len(letters), max(self.left, 1)))]
         lists = ["\n".join(f"{a}. {options[b]}" for a, b in zip(letters, order, strict=True)) for order in orders]
         prompts = [f"{question}\n{listed}\nAnswer with the letter of one option." for listed in lists]
-        replies = yield from self.ask([Call("choose", prompt, (view,), 16, letters) for prompt in prompts])
-        for order, probabilities in zip(orders, replies, strict=True):
-            for letter, share in zip(order, probabilities, strict=True):
-                totals[letter] += share
-        return max(totals, key=totals.__getitem__)
+        replies = yield from self.ask([Call("choose", prompt, (view,), 16, letters) for prompt in prompts], _if_any)
+        readable = [dict(zip(order, own, strict=True)) for order, own in zip(orders, replies, strict=True) if own]
+        if not readable:
+            raise Unanswered("No reply named an option")
+        # A tie goes to what the model said of the options in the user's order.
+        return max(letters, key=lambda letter: (round(sum(own[letter] for own in readable), 4), readable[0][letter]))
 
     def locate(
-        self, what: str, area: Rect, side: float, share: int, cost: Callable[[Rect], float] | None = None
-    ) -> Asking[Rect]:
+        self,
+        what: str,
+        area: Rect,
+        side: float,
+        share: int,
+        cost: Callable[[Rect], float] | None = None,
+        *,
+        unique: bool = False,
+    ) -> Asking[Rect | None]:
         """Best-first, down to a cell of that side. Of the cells likely to hold one, it opens the one of least `cost`.
 
-        It backs out of a cell whose parts disappoint, for as long as the share would still pay for a way down.
+        It backs out of a cell whose parts disappoint, for as long as the share would still pay for a way down. The
+        result is None if the replies rule out every cell, or if they favour none where a `unique` thing is sought.
         """
-
         price = 2 if _COLORED_MARK.fullmatch(what) else 1  # Of ranking one cell.
 
         def way_down(cell: Rect) -> int:
@@ -123,14 +142,21 @@ class SearchContext:
         end = self.left - share
         first = cells.cover(area, self.size, max(min(self.breadth, share // price), 1))
         frontier = newest = (yield from self.rank(what, first)) if len(first) > 1 else [Candidate(first[0], 1)]
-        while True:
-            best = best_of(frontier)
+        if unique and len(frontier) > 1 and len({candidate.probability for candidate in frontier}) == 1:
+            return None
+        found = None
+        while open_cells := [candidate for candidate in frontier if candidate.probability > _RULED_OUT]:
+            best = best_of(open_cells)
             if way_down(best.cell) > self.left - end:
-                best = best_of(newest)
+                if not (open_cells := [candidate for candidate in newest if candidate in open_cells]):
+                    break
+                best = best_of(open_cells)
+            found = best.cell if best.cell != area or not way_down(area) else None
             if not way_down(best.cell) or self.left - end < price * _PARTS:
                 return best.cell
             newest = yield from self.rank(what, cells.parts(best.cell))
             frontier = [candidate for candidate in frontier if candidate is not best] + newest
+        return found
 
     def count(self, things: str, area: Rect, share: int) -> Asking[int]:
         """The sum over cells. An object that a border cuts counts for the cell that has most of it."""
@@ -144,8 +170,8 @@ class SearchContext:
                 16,
             )
 
-        def read(cell: Rect, reply: str) -> tuple[int, int]:
-            return (count := loose.read_count(loose.after_marker(reply)) or 0), count
+        def read(cell: Rect, reply: str) -> tuple[int, int] | None:
+            return None if (count := loose.read_count(reply)) is None else (count, count)
 
         return sum((yield from self._survey(area, share, call, read)))
 
@@ -154,8 +180,9 @@ class SearchContext:
         form = _FORMS[oriented]
         prompt = f"Find all {things} in this picture. {_BOX_FORM} Reply with a JSON list of boxes, each {form}, or []."
 
-        def read(cell: Rect, reply: str) -> tuple[list[Shape], int]:
-            shapes = _shapes(reply, self.view_of(cell))
+        def read(cell: Rect, reply: str) -> tuple[list[Shape], int] | None:
+            if (shapes := _shapes(reply, self.view_of(cell))) is None:
+                return None
             return [shape for shape in shapes if cells.owns(cell, Rect.around(shape).centre)], len(shapes)
 
         found = yield from self._survey(
@@ -168,31 +195,45 @@ class SearchContext:
         """The boxes that the model gives for one close look; none if it gives none that can be read."""
         view = views.close_up(frame.clip(self.image))
         prompt = f"Locate the {thing} in this picture. {_BOX_FORM} Reply with its box, {_FORMS[oriented]}."
-        return _shapes((yield from self.ask([Call("box", prompt, (view,), 96)]))[0], view)
+        (shapes,) = yield from self.ask([Call("box", prompt, (view,), 96)], lambda _, reply: _shapes(reply, view))
+        return shapes or []
 
     def _survey(
-        self, area: Rect, share: int, call: Callable[[Rect], Call], read: Callable[[Rect, str], tuple[Result, int]]
+        self,
+        area: Rect,
+        share: int,
+        call: Callable[[Rect], Call],
+        read: Callable[[Rect, str], tuple[Result, int] | None],
     ) -> Asking[list[Result]]:
-        """Asks of every cell, and then of the parts of the most crowded, whose findings replace their cell's."""
-        end, waiting = self.left - share, cells.cover(area, self.size, min(self.breadth, share))
+        """Asks of every cell, and then of the parts of the most crowded, whose findings replace their cell's.
+
+        A cell whose reply cannot be read is asked about in parts too. A total that lacks a cell is no answer.
+        """
+        end, waiting = self.left - share, cells.cover(area, self.size, max(min(self.breadth, share), 1))
         found: dict[Rect, tuple[Result, int]] = {}
+        cell_of: dict[Call, Rect] = {}
         while waiting:
-            replies = yield from self.ask([call(cell) for cell in waiting])
-            found |= {cell: read(cell, reply) for cell, reply in zip(waiting, replies, strict=True)}
+            cell_of.update({call(cell): cell for cell in waiting})
+            findings = yield from self.ask(list(map(call, waiting)), lambda one, reply: read(cell_of[one], reply))
+            found |= {cell: finding for cell, finding in zip(waiting, findings, strict=True) if finding}
+            unread = [cell for cell in waiting if cell not in found]
             crowded = [cell for cell in found if found[cell][1] > _CROWDED and cells.side(cell) > _LEAST_CROWD_SIDE]
-            opened = sorted(crowded, key=lambda cell: -found[cell][1])[: (self.left - end) // _PARTS]
+            opened = [*unread, *sorted(crowded, key=lambda cell: -found[cell][1])][: max(self.left - end, 0) // _PARTS]
+            if unread and (not found or any(c not in opened or cells.side(c) <= _LEAST_CROWD_SIDE for c in unread)):
+                raise Unanswered("The replies about part of the area could not be read")
             found = {cell: finding for cell, finding in found.items() if cell not in opened}
             waiting = [part for cell in opened for part in cells.parts(cell)]
         return [result for result, _ in found.values()]
 
 
-def _shapes(reply: str, view: View) -> list[Shape]:
-    """In source pixels. Fractions are taken as shares of the picture, and a box's corners may come in any order."""
-    shapes, text = [], loose.after_marker(reply).replace("{", "[").replace("}", "]")
-    for shape in loose.read_shapes(_CORNER_PAIR.sub(r"[\1, \2]", text)):
-        scaled = tuple(min(max(value * (1000 if max(shape) <= 1 else 1), 0), 1000) for value in shape)
-        scaled = scaled if len(scaled) == 8 and is_proper(scaled) else tuple(Rect.around(scaled))
-        # A box around the whole picture is how a model says that it found nothing.
-        if 0 < Rect.around(scaled).area < 0.8 * views.UNITS.area:
-            shapes.append(view.to_source(scaled))
-    return shapes
+def _if_any(_: Call, probabilities: tuple[float, ...]) -> tuple[float, ...] | None:
+    return probabilities or None
+
+
+def _shapes(reply: str, view: View) -> list[Shape] | None:
+    """In source pixels. None if the reply cannot be read."""
+    if (shapes := loose.read_units(reply)) is None:
+        return None
+    # A box around the whole picture marks no object, and does not say that there is none.
+    marking = [view.to_source(shape) for shape in shapes if Rect.around(shape).area < 0.8 * views.UNITS.area]
+    return marking if marking or not shapes else None

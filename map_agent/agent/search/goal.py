@@ -1,13 +1,17 @@
-"""Reads what to look for from a question: the parts that code can check are taken out of the model's hands."""
+"""Reads what to look for from a question: the parts that code can check are taken out of the model's hands.
+
+A reading must account for every word of the question. Otherwise there is none, and the question is asked as it is.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from map_agent.agent import rewriting
-from map_agent.agent.contract import Contract, Situation
+from map_agent.agent.contract import AnswerType, Contract, Situation
+from map_agent.agent.options import OPTION
 from map_agent.agent.search import cells
-from map_agent.agent.wording import COORDINATES, OPTION, coordinates, without_format_request
+from map_agent.agent.wording import COORDINATES, coordinates, without_format_request
 from map_agent.imagery.geometry import Point, Rect, Size
 
 
@@ -17,12 +21,22 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 _LEAD = _pattern(
     r"\b(?:how many(?: more| fewer)?|(?:number|count) of|(?:holds?|has|contains?) the (?:most|fewest)|where (?:is|are)"
-    r"|count(?! of| difference)|find|detect|locate|segment|box|outline|list|retrieve) "
+    r"|count(?! of| difference)|tally|find|detect|locate|segment|box|outline|list|retrieve|mark|highlight|circle) "
     r"(?:(?:all|every|each|of|the|only|an?) )*([^.?]+)"
 )
 _FILLER = _pattern(
     r"\b(?:(?:in|within|across|of) (?:the|this) (?:whole |entire |full )?(?:image|scene|picture)|in total|altogether"
     r"|(?:are|is)(?: there)?|can be seen|(?:whose|with (?:a|its|their)) cent(?:re|er)s?(?: lies?)?)"
+)
+# What may stand around the request and its objects without changing what is asked.
+_IDLE = _pattern(
+    r"\b(?:please|can|could|you|tell|me|give|what|which|is|the|total|absolute|difference|between|in|of|and|part|half"
+    r"|quarter|quadrant|side|image|scene|picture)\b|\W"
+)
+# Counts of these do not add up over cells.
+_NOT_A_SUM = _pattern(
+    r"\b(?:types?|kinds?|classes|categories|colou?rs|different|distinct|unique|rows|do(?:es)?(?! you)|per|long"
+    r"|wide|than)\b"
 )
 _EXTREME = _pattern(r"\b(left|right|top|bottom|upper|lower|west|east|north|south)(?:ern)?-?most\b")
 _PART = _pattern(
@@ -37,13 +51,19 @@ _SIDES = {
     (0, 1): r"below|lower|bottom|south|\bdown\b",
 }
 _PAIRS = (
-    _pattern(r"(?:from|relative to) (?P<origin>[^,?]+), (?:in )?(?:which|what) direction (?:is|lies) (?P<other>[^?]+)"),
     _pattern(
-        r"(?:direction|position|where) (?:of|is) (?P<other>[^?]+?) (?:relative to|with respect to|from) "
-        r"(?P<origin>[^?]+)"
+        r"(?:(?:as )?(?:seen|viewed) )?(?:from|relative to) (?P<origin>[^,?]+), (?:in )?(?:which"
+        r"|what) direction (?:is|lies) (?P<other>[^?]+)\??"
+    ),
+    _pattern(
+        r"(?:(?:in )?(?:which|what) direction is|what is the (?:direction|position) of|where is) (?P<other>[^?]+?)"
+        r"(?<!ing) (?:relative to|with respect to|from) (?P<origin>[^?]+)\??"
     ),
 )
-_RANKING = _pattern(r"\b(?P<word>nearest|closest|farthest|furthest) (?:to|from) (?P<origin>[^?]+)")
+_RANKING = _pattern(
+    r"(?:which|what)(?: of (?:these|the following))?(?: \w+){0,2} (?:is|lies) (?:the )?"
+    r"(?P<word>nearest|closest|farthest|furthest) (?:to|from) (?P<origin>[^?]+)\??"
+)
 _MARK = _pattern(
     r"\b(?:(?:ringed|circled) in (?P<ring>\w+)|(?:in|inside|by|with) (?:the|a) (?P<mark>\w+ (?:circle|box)))"
 )
@@ -69,10 +89,6 @@ def stem(contract: Contract) -> str:
     return " ".join(OPTION.sub("", without_format_request(contract.question)).split())
 
 
-def options(contract: Contract) -> dict[str, str]:
-    return {match[1]: match[2].strip() for match in OPTION.finditer(contract.question)}
-
-
 def read_goal(contract: Contract) -> Goal:
     text, anchor = stem(contract), None
     area = list(contract.given[0] if contract.situation is Situation.REGION else Rect.of(contract.size))
@@ -86,7 +102,7 @@ def read_goal(contract: Contract) -> Goal:
                     (min if limit.wants_less else max)(area[edge], limit.value),
                     text.replace(match[0], ""),
                 )
-    if part := _PART.search(text):
+    if (part := _PART.search(text)) and not re.search(r"\b(?:or|not|except|excluding)\b", text):
         area, text = list(Rect(*area).clip(part_of(contract.size, heading(part[1])))), text.replace(part[0], "")
     if COORDINATES.search(text) and contract.situation not in (
         Situation.REGION,
@@ -95,12 +111,16 @@ def read_goal(contract: Contract) -> Goal:
     ):
         return Goal("", Rect(*area))  # They mean something that the cells would not be told.
     text = re.sub(r"\bregion [AB]\b", "region", text, flags=re.IGNORECASE)
-    candidate = _LEAD.search(rewriting.replace_locator(text, ""))
-    phrase = candidate[1] if candidate else ""
+    text = rewriting.replace_locator(text, "")
+    if not (lead := _LEAD.search(text)) or _IDLE.sub("", _FILLER.sub("", text.replace(lead[0], "", 1))):
+        return Goal("", Rect(*area))
+    phrase = lead[1]
     extreme = _EXTREME.match(phrase)
     words = _FILLER.sub("", phrase[extreme.end() if extreme else 0 :]).replace(",", " ").split()
     while words and words[-1].lower() in ("and", "in", "that", "which", "located", "lying", "lie", "lies", "between"):
         words.pop()
+    if _NOT_A_SUM.search(" ".join(words)) and contract.answer is not AnswerType.BOX:
+        return Goal("", Rect(*area))
     return Goal(" ".join(words), Rect(*area), anchor, heading(extreme[1]) if extreme else (0, 0))
 
 
@@ -118,13 +138,13 @@ def part_of(size: Size, toward: tuple[int, int]) -> Rect:
 
 def direction_pair(contract: Contract) -> tuple[str, str] | None:
     """The words for where a direction is seen from, and for what it points to."""
-    match = next(filter(None, (pattern.search(stem(contract)) for pattern in _PAIRS)), None)
+    match = next(filter(None, (pattern.fullmatch(stem(contract)) for pattern in _PAIRS)), None)
     return (match["origin"], match["other"]) if match else None
 
 
 def ranking(contract: Contract) -> tuple[str, bool] | None:
     """The words for the thing that distances are from, and whether the farthest is wanted."""
-    match = _RANKING.search(stem(contract))
+    match = _RANKING.fullmatch(stem(contract))
     return (match["origin"], match["word"].lower().startswith("f")) if match else None
 
 

@@ -1,0 +1,117 @@
+"""Puts queries to an agent, and reads what comes back."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import shapely
+
+from map_agent.agent import AnswerType, loose
+from map_agent.agent.options import read_options
+from map_agent.agent.replies import UNANSWERED, payload, read_value
+from map_agent.asking.queries import Query, pose
+from map_agent.imagery import Raster, Rect, views
+from map_agent.imagery.area import AreaRaster
+from map_agent.imagery.geometry import bracketed
+from map_agent.uhr_micro.agents import Agent
+from map_agent.uhr_micro.parser import Parsed
+from map_agent.uhr_micro.protocols import Frame
+from map_agent.uhr_micro.tasks import kind_of
+from oddgrid.io.files import Json
+from oddgrid.rollout import Episode, Model, Outcome, run_episodes
+from oddgrid.rollout.reading import CutOff, answer_text
+
+_QUOTED = 400  # Characters of a reply.
+
+
+@dataclass(frozen=True)
+class Answer:
+    query: Query
+    agent: Agent
+    model: Json
+    outcome: Outcome
+
+    @functools.cached_property
+    def value(self) -> Parsed | None:
+        """A count, a letter, free text, or boxes in the whole image's pixels. None if there is no answer."""
+        query, found = self.query, self._found
+        if not isinstance(found, tuple):
+            return found
+        shapes = tuple(map(query.to_source, found))
+        if isinstance(query.shown, AreaRaster):  # The rest of its box is black, so what is found there is not real.
+            shapes = tuple(one for one in shapes if shapely.intersects_xy(query.area, *Rect.around(one).centre))
+        return shapes if shapes or query.contract.answer is AnswerType.BOXES else None
+
+    @functools.cached_property
+    def _found(self) -> Parsed | None:
+        contract, reply = self.query.contract, self.outcome.response
+        if reply is None or reply.startswith(UNANSWERED):
+            return None
+        if contract.answer is AnswerType.COUNT:
+            return loose.read_count(reply)
+        if contract.answer is AnswerType.CHOICE:
+            return loose.read_choice(reply, read_options(contract.question))
+        if contract.answer is AnswerType.TEXT:
+            return (payload(reply) or None) if answer_text(reply) else None
+        shapes = loose.read_units(reply)
+        return None if shapes is None else tuple(map(views.overview(contract.size).to_source, shapes))
+
+    @property
+    def text(self) -> str:
+        """The answer as it is printed, or else why there is none."""
+        if isinstance(self.value, tuple):
+            return "\n".join(map(bracketed, self.value)) or "None found."
+        if self.value is not None:
+            return str(self.value)
+        reply = self.outcome.response or ""
+        if self.outcome.error or reply.startswith(UNANSWERED):
+            return f"No usable answer. {self.outcome.error or reply.removeprefix(UNANSWERED).strip()}"
+        was = "reply was cut short" if isinstance(reply, CutOff) else "model said"
+        return f"No usable answer. The {was}: {_quoted(reply)}"
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the user should know before relying on it."""
+        contract, reply, turns = self.query.contract, self.outcome.response or "", self.outcome.turns
+        reasons = [turn.reply.finish_reason for turn in turns if not (turn.call.choices and turn.observation)]
+        counts = {
+            "were cut off at their token limit. If the model reasons first, raise --max_tokens": reasons.count(
+                "length"
+            ),
+            "were ended by the server's content filter": reasons.count("content_filter"),
+            "could not be read": getattr(self.outcome.state, "unreadable", 0),
+        }
+        caveats = [f"{count} of {len(turns)} replies {what}." for what, count in counts.items() if count]
+        if self.value not in (None, ()) and contract.answer is not AnswerType.TEXT:
+            if read_value(reply, views.overview(contract.size), contract) != self._found:
+                caveats.append(f"The reply was not in the form asked for, and was read leniently: {_quoted(reply)}")
+            if contract.answer is AnswerType.BOX and isinstance(self.value, tuple) and len(self.value) > 1:
+                caveats.append(f"One box was asked for, and the model gave {len(self.value)}.")
+        return caveats
+
+
+def _quoted(reply: str) -> str:
+    return json.dumps(reply if len(reply) <= _QUOTED else f"...{reply[-_QUOTED:]}", ensure_ascii=False)
+
+
+def answer_all(queries: Sequence[Query], model: Model, agent: Agent) -> list[Answer]:
+    """The queries share the model's batches, and a call that several make about one picture is made once."""
+    episodes = [
+        Episode(
+            str(query.raster.path),
+            *agent.start(
+                query.contract.question, kind_of(query.contract.answer), Frame(query.shown.size), query.contract
+            ),
+            draw=query.shown.draw,
+            scene=f"{query.raster.path} {query.area if query.shown is not query.raster else ''}",
+        )
+        for query in queries
+    ]
+    outcomes = run_episodes(episodes, model)
+    return [Answer(query, agent, model.settings, outcome) for query, outcome in zip(queries, outcomes, strict=True)]
+
+
+def ask(raster: Raster, question: str, model: Model, agent: str = "map", budget: int | None = None) -> Answer:
+    """One question. For its answer's type or an area of interest, use `pose` and `answer_all`."""
+    return answer_all([pose(raster, question)], model, Agent(agent, budget))[0]

@@ -1,0 +1,124 @@
+"""Takes the places that a user names, in pixels or on the map, to the pixels of one image."""
+
+import contextlib
+import re
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from map_agent.agent import rewriting
+from map_agent.agent.wording import COORDINATES, NUMBER, coordinates
+from map_agent.imagery import Raster, Rect
+from map_agent.imagery.geography import LONGITUDE_LATITUDE, MapFrame, read_crs, read_footprints
+from map_agent.imagery.geometry import Shape, bracketed, corners
+from oddgrid.io import files
+from oddgrid.io.errors import UserError, require
+
+PIXELS, OWN = "pixels", "image"  # What `--crs` takes besides a code.
+
+_LEAST_INSIDE = 0.5  # Of a box. With less than this in the image, it was not meant in pixels.
+_BOX_IN_PARENTHESES = re.compile(rf"\((\s*{NUMBER}(?:\s*,\s*{NUMBER}){{3}}\s*)\)")
+
+
+def map_frame(raster: Raster, need: str) -> MapFrame:
+    if raster.map_frame is None:
+        raise UserError(
+            f"{raster.path} has no coordinate reference system with a geotransform, which {need} needs. If it has "
+            "ground control points or RPCs, warp it first, as with gdalwarp."
+        )
+    return raster.map_frame
+
+
+def check_on_earth(raster: Raster) -> None:
+    try:
+        map_frame(raster, "--geojson").to_map(shapely.box(0, 0, *raster.size), LONGITUDE_LATITUDE)
+    except ValueError as error:
+        raise UserError(f"{raster.path}: its coordinates have no longitude and latitude, since {error}.") from error
+
+
+def in_pixels(question: str, raster: Raster, crs: str | None) -> tuple[str, list[str]]:
+    """The question with its coordinates as source pixels, and a sentence on each list that was converted."""
+    notes = []
+
+    def convert(match: re.Match[str]) -> str:
+        values = tuple(coordinates(match[0]))
+        if len(values) % 2:
+            return match[0]
+        pixels, source = _locate(values, raster, crs, match[0])
+        if source is None:
+            return match[0]
+        pixels = tuple(Rect.around(pixels)) if len(values) == 4 else pixels
+        notes.append(f"{match[0]} was taken to be in {source}, and is {bracketed(pixels)} in pixels.")
+        return bracketed(pixels)
+
+    for limit in filter(None, map(rewriting.read_limit, rewriting.THRESHOLD.finditer(question))):
+        require(
+            crs in (None, PIXELS) and limit.value <= raster.size[limit.axis],
+            f"The line {'xy'[limit.axis]} = {limit.value:g} must be in pixels, within {_extent(raster)}. For a place "
+            "on the map, use --area.",
+        )
+    return COORDINATES.sub(convert, _BOX_IN_PARENTHESES.sub(r"[\1]", question)), notes
+
+
+def read_area(text: str, raster: Raster, crs: str | None) -> shapely.Geometry:
+    """`--area`, which is four numbers or a GeoJSON file, as polygons in the image's pixels."""
+    if COORDINATES.fullmatch(listed := f"[{text.strip(' []')}]"):
+        values = tuple(coordinates(listed))
+        require(len(values) == 4, f"--area takes two corners, as in x1,y1,x2,y2, or a GeoJSON file, not {text!r}.")
+        pixels, _ = _locate(values, raster, crs, f"--area={text}", may_be_larger=True)
+        return shapely.Polygon(np.reshape(corners(pixels), (-1, 2)))
+    footprints, stated = read_footprints(files.read_object(files.resolve(text)), text)
+    require(footprints, f"{text} holds no polygon.")
+    polygons = shapely.union_all(shapely.make_valid([footprint.polygons for footprint in footprints]))
+    if crs == PIXELS:
+        return polygons
+    frame = map_frame(raster, "an area on the map")
+    try:
+        return frame.to_pixels(polygons, stated if crs is None else _named(crs, frame))
+    except ValueError as error:
+        raise UserError(f"{text}: its coordinates do not fit {raster.path}, since {error}.") from error
+
+
+def _locate(
+    values: Shape, raster: Raster, crs: str | None, said: str, *, may_be_larger: bool = False
+) -> tuple[Shape, CRS | None]:
+    """The values in pixels, and the CRS that they were in, if any. A box on the map comes back as its corners."""
+    frame = raster.map_frame if crs is None else None if crs == PIXELS else map_frame(raster, f"--crs={crs}")
+    could_be_pixels = crs in (None, PIXELS) and _fits(values, raster, _LEAST_INSIDE * (crs is None))
+    if could_be_pixels and all(value.is_integer() for value in values):
+        return values, None
+    systems = [] if frame is None else [_named(crs, frame)] if crs else [frame.crs, LONGITUDE_LATITUDE]
+    points = shapely.multipoints(np.reshape(corners(values) if len(values) == 4 else values, (-1, 2)))
+    for system in systems:
+        assert frame is not None
+        with contextlib.suppress(ValueError):
+            pixels = tuple(shapely.get_coordinates(frame.to_pixels(points, system)).ravel().tolist())
+            if _fits(pixels, raster, 0 if may_be_larger or crs else _LEAST_INSIDE):
+                return pixels, system
+    if could_be_pixels:
+        return values, None
+    place = "has no place on a map"
+    if raster.map_frame:
+        bounds = raster.map_frame.to_map(shapely.box(0, 0, *raster.size)).bounds
+        place = f"spans {bracketed(bounds, 6)} in {raster.map_frame.crs}"
+    raise UserError(
+        f"{said} lies outside {raster.path}, mostly or wholly, or is less than a pixel across. That image is "
+        f"{_extent(raster)}, and {place}. Give x or longitude first, and name any other system with --crs."
+    )
+
+
+def _fits(values: Shape, raster: Raster, least: float) -> bool:
+    box, whole = Rect.around(values), Rect.of(raster.size)
+    if len(values) == 2:
+        return whole.contains(box.centre) and not all(0 < value < 1 for value in values)
+    seen = box.clip(whole)
+    return min(seen.width, seen.height) >= 1 and seen.area >= least * box.area
+
+
+def _named(crs: str, frame: MapFrame) -> CRS:
+    return frame.crs if crs == OWN else read_crs(crs, "--crs")
+
+
+def _extent(raster: Raster) -> str:
+    return "{:,} x {:,} pixels".format(*raster.size)

@@ -1,0 +1,62 @@
+"""Runs a folder's stored traces through the agent again."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from map_agent.agent import VERSION, Contract
+from map_agent.agent.first_wording import read_first_contract
+from map_agent.asking import folder as ask_folder
+from map_agent.uhr_micro.agents import Agent
+from map_agent.uhr_micro.prompt import direct_frame
+from map_agent.uhr_micro.tasks import TASKS, kind_of
+from oddgrid.evaluation import runner
+from oddgrid.io import files
+from oddgrid.io.errors import require
+from oddgrid.io.files import Json
+from oddgrid.io.journal import read_journal
+from oddgrid.io.paths import PathLike
+from oddgrid.rollout import replay
+
+
+class Replayed(NamedTuple):
+    repeated: int
+    outdated: dict[str, int]  # The traces that this version of the agent does not repeat, with theirs, by id.
+
+
+def replay_folder(folder: PathLike) -> Replayed:
+    """Needs neither the model nor the images. Refuses a trace that diverges, if today's version made it."""
+    count, outdated = 0, {}
+    for settings, row in _traces(Path(folder).expanduser()):
+        if not row.get("trace") or row.get("error"):
+            continue
+        size, version = (row["size"][0], row["size"][1]), row.get("agent_version", 1)
+        stored = row.get("contract")
+        contract = Contract.from_stored(stored) if stored else read_first_contract(row["question"], size)
+        kind = TASKS[row["task"]] if "task" in row else kind_of(contract.answer)
+        question = contract.question if stored else row["question"]
+        start = Agent.from_settings(settings).start(
+            question, kind, direct_frame(size, settings.get("protocol", "base1000")), contract
+        )
+        if replay(*start, row["trace"]) == row["response"]:
+            count += 1
+        else:
+            require(version != VERSION, f"{row['id']}: the agent no longer makes these calls, or this answer.")
+            outdated[row["id"]] = version
+    return Replayed(count, outdated)
+
+
+def _traces(folder: Path) -> list[tuple[Json, Json]]:
+    """Each row, with the settings of its agent."""
+    if (evaluated := folder / "settings.json").exists():
+        stored = files.read_object(evaluated)
+        files.check_version(stored, runner.FORMAT_VERSION, evaluated)
+        settings = stored["settings"]["benchmark"]
+        require(settings.get("name") == "uhr_micro", f"{folder} is not an evaluation on UHR-Micro.")
+        return [(settings, row) for row in read_journal(folder / "samples.jsonl")]
+    asked = {
+        path: files.read_object(path) for pattern in ("trace.json", "*/trace.json") for path in folder.glob(pattern)
+    }
+    require(asked, f"{folder} holds neither trace.json nor an evaluation.")
+    for path, row in asked.items():
+        files.check_version(row, ask_folder.FORMAT_VERSION, path)
+    return [(row, row) for row in asked.values()]

@@ -1,0 +1,83 @@
+"""DOTA and YOLO labels: a text file for each image, with a row for each object."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from map_agent.building.labels.class_names import ClassFiles
+from map_agent.building.labels.records import Labelled, annotation, expecting, numbers
+from map_agent.building.scene import Annotation
+from map_agent.imagery.geometry import Rect, Shape, Size, remap
+from oddgrid.io import files
+from oddgrid.io.errors import require
+
+_DOTA_HEADER = re.compile(r"(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
+_DIFFICULT = re.compile(r"[012](?:\.0+)?")
+_SCORE = re.compile(r"[0-9]*\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+")
+
+
+def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+    for number, line in enumerate(files.read_text(path).split("\n"), 1):
+        if line.strip() and not _DOTA_HEADER.match(line.strip()) and not line.lstrip().startswith("#"):
+            yield f"{path}, line {number}", line.replace(",", " ").split()
+
+
+def opens_with_numbers(path: Path) -> bool:
+    """As labels do, and as a README in any encoding does not."""
+    return bool(re.match(rb"\W*(?:[a-z ]+:.*\s+)*(?:-?[0-9.]+[ ,\t]+){4}", files.read_bytes(path)[:400]))
+
+
+def looks_like_dota(paths: Sequence[Path]) -> bool:
+    """DOTA's ninth field is a class, which is a word or else a whole number after coordinates in pixels."""
+    fields = next((fields for path in paths for _, fields in _rows(path)), [])
+    if len(fields) < 9:
+        return False
+    in_pixels = any(not re.match(r"-?[012]?(?:\.|$|e)", field) for field in fields[1:8])
+    return bool(re.search(r"[^0-9.e+-]", fields[8])) or (in_pixels and len(fields) == 10)
+
+
+def read_dota(path: Path) -> Labelled:
+    def read(_: Size) -> list[Annotation]:
+        annotations = []
+        for place, fields in _rows(path):
+            with expecting(place, "DOTA's x1 y1 x2 y2 x3 y3 x4 y4 class [difficult]"):
+                flag = fields.pop() if len(fields) > 9 and _DIFFICULT.fullmatch(fields[-1]) else "0"
+                if score := next(filter(_SCORE.fullmatch, fields[9:]), None):
+                    raise ValueError(f"{score} is a score, so this is a detector's guess and not ground truth")
+                annotations.append(annotation(" ".join(fields[8:]), numbers(fields[:8], 8), difficult=float(flag) > 0))
+        return annotations
+
+    return Labelled(path, path, read)
+
+
+def read_yolo(path: Path, classes: ClassFiles) -> Labelled:
+    def read(size: Size) -> list[Annotation]:
+        annotations, names = [], classes.names
+        for place, (label, *fields) in _rows(path):
+            with expecting(place, "YOLO's class x y width height, or class and corners, as shares of the image"):
+                number, values = float(label), numbers(fields[:4] if classes.has_keypoints else fields)
+                if _has_keypoints(values):
+                    raise ValueError("it seems to have keypoints after its box; if so, add kpt_shape to data.yaml")
+                if len(values) < 4 or len(values) % 2 or max(map(abs, values)) > 1.5:
+                    raise ValueError(f"found {' '.join(fields)[:60]!r}")
+                require(number in names, f"{place}: class {label} is not among the {len(names)} class names.")
+                shares = Rect.centred((values[0], values[1]), *values[2:]) if len(values) == 4 else values
+                shape = remap(shares, Rect.of((1, 1)), Rect.of(size))
+                annotations.append(
+                    annotation(names[int(number)], shape, outline=None if len(shape) in (4, 8) else shape)
+                )
+        return annotations
+
+    return Labelled(path, path, read)
+
+
+def _has_keypoints(values: Shape) -> bool:
+    """A pose row and a polygon can have one length. Keypoints have visibility flags, or lie in the row's box."""
+    if len(values) < 6:
+        return False
+    rest, box = values[4:], Rect.centred((values[0], values[1]), 1.2 * values[2], 1.2 * values[3])
+    if len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1, 2} and (2 in rest[2::3] or len(values) % 2):
+        return True
+    step = 3 if len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1} else 2
+    points = [point for point in zip(rest[::step], rest[1::step], strict=False) if any(point)]
+    return all(map(box.contains, points)) and not box.contains((values[2], values[3]))
