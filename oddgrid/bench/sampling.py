@@ -18,6 +18,7 @@ SPLITS = ("train", "val", "test")
 
 # A turn must move this share of the icon's ink. A disc moves under 0.01, through resampling alone.
 _VISIBLE_TURN = 0.06
+_LEAST_TURN = 0.02  # Enough where no icon moves more, as with discs that have an arrow cut out.
 _ATTEMPTS = 500
 
 
@@ -51,11 +52,11 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
 
     turn = differences.rotation
     angles = (None, None) if turn is None else (angle, angle + turn)
-    for _ in range(_ATTEMPTS):
+    for least in [_VISIBLE_TURN] * _ATTEMPTS + [_LEAST_TURN] * _ATTEMPTS:
         icon = icons[int(random.integers(len(icons)))]
         ordinary = coverage(icon.mask, layout.side, angles[0])
         odd = ordinary if turn is None else coverage(icon.mask, layout.side, angles[1])
-        if turn is None or changed_share(ordinary, odd) >= _VISIBLE_TURN:
+        if turn is None or changed_share(ordinary, odd) >= least:
             break
     else:
         raise UserError(f"No icon of the {split} split visibly changes when turned by {turn} degrees. Add others.")
