@@ -22,7 +22,10 @@ _CLASSES = ("small-vehicle", "large-vehicle", "ship", "plane", "storage-tank")
 
 def _seconds(objects: int, classes: int) -> float:
     corners = np.random.default_rng(0).integers(0, _SIDE - 20, (objects, 2))
-    rows = [f"{x} {y} {x + 9} {y + 1} {x + 8} {y + 9} {x} {y + 8} {_CLASSES[n % classes]} 0" for n, (x, y) in enumerate(corners)]
+    rows = [
+        f"{x} {y} {x + 9} {y + 1} {x + 8} {y + 9} {x} {y + 8} {_CLASSES[n % classes]} 0"
+        for n, (x, y) in enumerate(corners)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         Image.new("L", (_SIDE, _SIDE)).save(Path(folder, "scene.png"), compress_level=1)
         Path(folder, "scene.txt").write_text("\n".join(rows))

@@ -30,7 +30,8 @@ _OTHER_QUESTION = re.compile(
 _ENDS_NOUN = words(
     r"of|in|on|at|to|by|near|with|without|inside|within|outside|along|around|between|beside|behind|above|below|under"
     r"|from|for|as|and|that|which|whose|are|is|next|nearest|closest|farthest|furthest|left|right|north|south|east|west"
-    r"|visible|present|(?!building|crossing|opening|clearing|landing|dwelling|parking)\w{3,}ing|\w{3,}[^e\W]ed"
+    r"|visible|present|here|there|please|only|now|\w+er than"
+    r"|(?!building|crossing|opening|clearing|landing|dwelling|parking)\w{3,}ing|\w{3,}[^e\W]ed"
 )
 _PLURAL = re.compile(
     r"\w*[^\Wsui]s|taxis|people|men|women|children|cattle|aircraft|watercraft|sheep|fish", re.IGNORECASE
@@ -48,6 +49,13 @@ _COUNT_FORM = words(
     r"numerals?|(?:an|one|single|negative) integer|(?:with|give|as|return|output)(?: only| just)? (?:a"
     r"|one)(?: single| whole)? number|count difference"
 )
+_ABOUT_A_THING = re.compile(
+    rf"{_CLAUSE}(?:what|which)\s+(?!(?:is|are)\s+(?:the|its|their)\s+(?:\w+\s+)?(?:b?box|location|coordinates))", re.I
+)
+_GIVEN_BOX = re.compile(r"\b(?:bounding\s+)?b?box(?:es)?\s*(?=\[\s*[-0-9])", re.IGNORECASE)
+_NO_OBJECT = words(
+    "distance|size|area|colou?r|type|cover|use|photo|picture|image|scene|height|length|width|name|difference"
+)
 _EVERY = words("all|every|each")
 
 
@@ -61,9 +69,11 @@ def answer_type(question: str, stem: str) -> AnswerType:
     if counts and not is_mixed:
         return AnswerType.COUNT
     pointing = _pointing(stem)
-    if _BOXES_FORM.search(question):
+    # A box may be what a question is about, as in "What colour is the car in the bounding box [...]?"
+    request = question.replace(stem, "") if _ABOUT_A_THING.search(stem) else _GIVEN_BOX.sub("", question)
+    if _BOXES_FORM.search(request):
         return AnswerType.BOXES
-    if _BOX_FORM.search(question) and not is_mixed:
+    if _BOX_FORM.search(request) and not is_mixed:
         return pointing or (AnswerType.BOXES if _EVERY.search(stem) else AnswerType.BOX)
     if _COUNT_FORM.search(question):
         return AnswerType.COUNT
@@ -78,7 +88,8 @@ def _pointing(stem: str) -> AnswerType | None:
     if _EVERY.search(determiners):
         return AnswerType.BOXES
     rest = phrase[len(_noun(phrase)) :].strip().lower()
-    if _ASKS_FOR_FACT.match(phrase) or (not only_points and re.match(r"(?:of|between)\b|\w+ing(?: to)?$", rest)):
+    is_fact = re.match(r"(?:of|between)\b|\w+ing(?: to)?$", rest) or _NO_OBJECT.search(_noun(phrase))
+    if _ASKS_FOR_FACT.match(phrase) or (is_fact and not only_points):
         return None
     return AnswerType.BOXES if _is_plural(phrase) else AnswerType.BOX
 

@@ -5,8 +5,8 @@ import dataclasses
 from map_agent.agent import wording
 from map_agent.agent.answer_types import words
 from map_agent.agent.contract import AnswerType, Contract, Situation
-from map_agent.agent.options import OPTION, read_options
 from map_agent.imagery.geometry import Size
+from oddgrid.reading.options import OPTION, read_options
 
 _SEVERAL = words(
     "(?:find|detect|locate|list|identify|mark|box|retrieve|return|output|give|show) (?:me )?(?:all|every|each)"

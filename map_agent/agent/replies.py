@@ -8,7 +8,7 @@ from typing import Any
 from map_agent.agent.contract import AnswerType, Contract
 from map_agent.imagery.geometry import Point, Rect, Shape, is_proper
 from map_agent.imagery.views import View
-from oddgrid.rollout.reading import after_thinking, declines
+from oddgrid.reading import after_thinking, declines
 
 FINAL = "Final answer:"
 UNANSWERED = "Unanswered."  # Opens the response of an agent that has found nothing to go on. The reason follows.

@@ -4,9 +4,9 @@ import re
 
 from map_agent.agent.answer_types import answer_type, words
 from map_agent.agent.contract import AnswerType, Contract, Situation
-from map_agent.agent.options import OPTION, on_own_lines, read_options
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Size
+from oddgrid.reading.options import OPTION, on_own_lines, read_options
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 COORDINATES = re.compile(rf"\[\s*{NUMBER}(?:\s*,\s*{NUMBER})+\s*\]")
@@ -27,8 +27,12 @@ _REGION = words(r"region|area|rectangle|zone|inside|within|in(?=\s*\[)")
 _ANCHOR = words(
     r"(?:nearest|closest|farthest|furthest|next|adjacent)\s+(?:to|from)|near|(?:left|right|north|south|east|west)\s+of"
 )
-_EXCLUDING = words(
-    "outside|out of|beyond|except|exclud\\w+|other than|apart from|rest of|ignor\\w+|not (?:\\w+ )?(?:in|inside|within)"
+_PLACES_ALONE = re.compile(r"^\(?A[.:)]\s*\[", re.MULTILINE)  # Regions A and B, and not options.
+_EXCLUDING = re.compile(
+    r"(?:\b(?:outside|out|beyond|except|exclud\w+|besides|other than|apart from|ignor\w+|without|not)|n't)\s+"
+    r"(?:(?:of|for|those|ones|any|that|which|are|located|in|inside|within|the|this|given|bounding|region|area|rectangle"
+    r"|zone|box)\s+)*\[|\b(?:outside|beyond|rest of the (?:image|scene))\b",
+    re.IGNORECASE,
 )
 # What stands before a place that is only a landmark, as in "north of the region [" and "within 50 m of [".
 _BESIDE = re.compile(
@@ -37,7 +41,7 @@ _BESIDE = re.compile(
     r"|bordering)\s+(?:(?:the|this|that|given|bounding|region|area|rectangle|zone|box)\s+)*\[[^\],]+,[^\],]+,",
     re.IGNORECASE,
 )
-_CORNERS = words(r"corners?|(?:top|upper)[\s-]+left|rectangle|from\s*(?=\[)")
+_CORNERS = words(r"corners?|(?:top|upper)[\s-]+left|rectangle|(?:from|between)\s*(?=\[)")
 _SUBTYPE = words(r"model|sub-?types?|variant|sub-?category|sub-?class|fine-grained|specific\s+type")
 _PART = words(
     r"wings?|engines?|bow|stern|cab|cabin|tail|nose|fuselage|deck|hull|trailer|rotors?|wheels?|windshield|bridge\s+of"
@@ -85,6 +89,8 @@ def read_contract(question: str, size: Size, answer: AnswerType | None = None) -
     """
     question = on_own_lines(question) if answer in (None, AnswerType.CHOICE) else question
     letters = "".join(read_options(question)) if answer in (None, AnswerType.CHOICE) else ""
+    if answer is None and answer_type(question, question) is AnswerType.COUNT and _PLACES_ALONE.search(question):
+        letters = ""
     stem = OPTION.sub("", without_format_request(question)) if letters else without_format_request(question)
     answer = answer or (AnswerType.CHOICE if letters else answer_type(question, stem))
     situation, given = _situation(stem, answer, _geometry(question, size))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import shapely
 
 from map_agent.agent import AnswerType, loose
-from map_agent.agent.options import read_options
 from map_agent.agent.replies import UNANSWERED, payload, read_value
 from map_agent.asking.queries import Query, pose
 from map_agent.imagery import Raster, Rect, views
@@ -19,8 +18,8 @@ from map_agent.uhr_micro.parser import Parsed
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import kind_of
 from oddgrid.io.files import Json
+from oddgrid.reading import CutOff, answer_text, read_choice, read_count, read_options
 from oddgrid.rollout import Episode, Model, Outcome, run_episodes
-from oddgrid.rollout.reading import CutOff, answer_text
 
 _QUOTED = 400  # Characters of a reply.
 
@@ -49,9 +48,9 @@ class Answer:
         if reply is None or reply.startswith(UNANSWERED):
             return None
         if contract.answer is AnswerType.COUNT:
-            return loose.read_count(reply)
+            return read_count(reply)
         if contract.answer is AnswerType.CHOICE:
-            return loose.read_choice(reply, read_options(contract.question))
+            return read_choice(reply, read_options(contract.question))
         if contract.answer is AnswerType.TEXT:
             return (payload(reply) or None) if answer_text(reply) else None
         shapes = loose.read_units(reply)

@@ -18,7 +18,12 @@ from oddgrid.io.errors import UserError, require
 PIXELS, OWN = "pixels", "image"  # What `--crs` takes besides a code.
 
 _LEAST_INSIDE = 0.5  # Of a box. With less than this in the image, it was not meant in pixels.
-_BOX_IN_PARENTHESES = re.compile(rf"\((\s*{NUMBER}(?:\s*,\s*{NUMBER}){{3}}\s*)\)")
+_LEAST_FRACTIONAL_SIDE = 8  # Pixels. A smaller box with decimals, near the origin, is degrees from somewhere else.
+_VALUE = rf"{NUMBER}°?"
+# Lists as people also write them: in parentheses, without commas, or as four numbers with no brackets.
+_ANY_LIST = re.compile(
+    rf"[\[(]\s*{_VALUE}(?:(?:\s*[,;]\s*|\s+){_VALUE})+\s*,?\s*[\])]|(?<![\w.,\[]){_VALUE}(?:,\s*{_VALUE}){{3}}(?![\w,\]]|\.[0-9])"
+)
 
 
 def map_frame(raster: Raster, need: str) -> MapFrame:
@@ -58,7 +63,17 @@ def in_pixels(question: str, raster: Raster, crs: str | None) -> tuple[str, list
             f"The line {'xy'[limit.axis]} = {limit.value:g} must be in pixels, within {_extent(raster)}. For a place "
             "on the map, use --area.",
         )
-    return COORDINATES.sub(convert, _BOX_IN_PARENTHESES.sub(r"[\1]", question)), notes
+    return COORDINATES.sub(convert, _ANY_LIST.sub(_bracketed, question)), notes
+
+
+def _bracketed(match: re.Match[str]) -> str:
+    values = re.findall(NUMBER, match[0])
+    is_as_it_should_be = COORDINATES.fullmatch(match[0]) or len(values) % 2
+    return (
+        match[0]
+        if is_as_it_should_be or re.fullmatch(r"\(?\d{1,3}(?:,\d{3})\)?", match[0])
+        else f"[{', '.join(values)}]"
+    )
 
 
 def read_area(text: str, raster: Raster, crs: str | None) -> shapely.Geometry:
@@ -84,8 +99,12 @@ def _locate(
     values: Shape, raster: Raster, crs: str | None, said: str, *, may_be_larger: bool = False
 ) -> tuple[Shape, CRS | None]:
     """The values in pixels, and the CRS that they were in, if any. A box on the map comes back as its corners."""
-    frame = raster.map_frame if crs is None else None if crs == PIXELS else map_frame(raster, f"--crs={crs}")
-    could_be_pixels = crs in (None, PIXELS) and _fits(values, raster, _LEAST_INSIDE * (crs is None))
+    if crs is None:
+        frame, could_be_pixels = raster.map_frame, _fits(values, raster, _LEAST_INSIDE) and not _is_like_degrees(values)
+    elif crs == PIXELS:
+        frame, could_be_pixels = None, _fits(values, raster, 0)
+    else:
+        frame, could_be_pixels = map_frame(raster, f"--crs={crs}"), False
     if could_be_pixels and all(value.is_integer() for value in values):
         return values, None
     systems = [] if frame is None else [_named(crs, frame)] if crs else [frame.crs, LONGITUDE_LATITUDE]
@@ -103,7 +122,7 @@ def _locate(
         bounds = raster.map_frame.to_map(shapely.box(0, 0, *raster.size)).bounds
         place = f"spans {bracketed(bounds, 6)} in {raster.map_frame.crs}"
     raise UserError(
-        f"{said} lies outside {raster.path}, mostly or wholly, or is less than a pixel across. That image is "
+        f"{said} lies outside {raster.path}, mostly or wholly, or is too small to be in pixels. That image is "
         f"{_extent(raster)}, and {place}. Give x or longitude first, and name any other system with --crs."
     )
 
@@ -114,6 +133,12 @@ def _fits(values: Shape, raster: Raster, least: float) -> bool:
         return whole.contains(box.centre) and not all(0 < value < 1 for value in values)
     seen = box.clip(whole)
     return min(seen.width, seen.height) >= 1 and seen.area >= least * box.area
+
+
+def _is_like_degrees(values: Shape) -> bool:
+    box, has_decimals = Rect.around(values), not all(value.is_integer() for value in values)
+    is_small = max(box.width, box.height) < _LEAST_FRACTIONAL_SIDE and len(values) > 2
+    return has_decimals and is_small and box.right <= 180 and box.bottom <= 90
 
 
 def _named(crs: str, frame: MapFrame) -> CRS:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import shapely
 
 from map_agent.agent import AnswerType, Contract, read_contract, rewriting
-from map_agent.agent.options import read_options
 from map_agent.agent.wording import COORDINATES, coordinates
 from map_agent.asking import places
 from map_agent.imagery import Raster
 from map_agent.imagery.area import AreaRaster
 from map_agent.imagery.geometry import Shape
 from oddgrid.io.errors import UserError, require
+from oddgrid.reading import read_options
 
 
 @dataclass(frozen=True)

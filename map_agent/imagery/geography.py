@@ -101,6 +101,7 @@ def _footprints(stored: Json, path: object) -> Iterator[Footprint]:
     require(isinstance(features, list), f"{path}: expected GeoJSON's list of features.")
     for number, feature in enumerate(features, 1):
         place = f"{path}, feature {number}"
+        require(not isinstance(feature, dict) or feature.get("geometry", True), f"{place} has no geometry.")
         try:
             polygons = shapely.geometry.shape(feature)
             properties = dict(feature.get("properties") or {})

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from map_agent.agent.options import on_own_lines
 from map_agent.imagery.geometry import Size
 from map_agent.uhr_micro.packed import LAYOUT
 from map_agent.uhr_micro.protocols import Frame, rewrite_question
@@ -18,6 +17,7 @@ from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.image_file import SUFFIXES, ImageFile
 from oddgrid.io.paths import PathLike
+from oddgrid.reading import on_own_lines
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
 SPLITS = ("Development", "Validation", "Test")

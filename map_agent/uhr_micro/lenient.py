@@ -1,10 +1,9 @@
 """A forgiving reader, tried where the official one fails. The gap between their scores is lost to format."""
 
-from map_agent.agent.loose import read_choice, read_count, read_shapes
-from map_agent.agent.options import on_own_lines, read_options
 from map_agent.agent.replies import UNANSWERED
 from map_agent.uhr_micro.parser import Parsed
 from map_agent.uhr_micro.tasks import Kind
+from oddgrid.reading import on_own_lines, read_choice, read_count, read_options, read_shapes
 
 
 def parse_leniently(reply: str, kind: Kind, question: str) -> Parsed | None:

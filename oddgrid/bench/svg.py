@@ -20,6 +20,7 @@ _NAMESPACE = "http://www.w3.org/2000/svg"
 _SMOOTHING = 96  # Of 255. Two drawings of one shape differ by less, if either may be shifted by a pixel.
 _PAPER = 64  # A colour counts as ink in full once a channel is this far below white.
 _VARIABLE = re.compile(r"var\(\s*(--[\w-]+)\s*(?:,((?:[^()]|\([^()]*\))*))?\)")
+_MODERN_RGB = re.compile(r"rgba?\(\s*([\d.%]+)\s+([\d.%]+)\s+([\d.%]+)\s*/\s*([\d.]+)\s*\)")
 _DEFINITION = re.compile(r"(--[\w-]+)\s*:\s*([^;}\"<]+)")
 
 
@@ -85,11 +86,11 @@ def _covers(first: Image.Image, second: Image.Image) -> bool:
 
 
 def _without_variables(svg: str) -> str:
-    """resvg knows no CSS variables, so each becomes its definition or else its fallback."""
+    """resvg knows no CSS variables, so each becomes its definition or else its fallback. Nor does it know `rgb(/)`."""
     defined = dict(_DEFINITION.findall(svg))
     for _ in range(4):  # They may refer to each other.
         svg = _VARIABLE.sub(lambda match: (defined.get(match[1]) or match[2] or "inherit").strip()[:200], svg)
-    return svg
+    return _MODERN_RGB.sub(r"rgba(\1, \2, \3, \4)", svg)
 
 
 def _resvg(svg: str) -> bytes:

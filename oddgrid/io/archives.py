@@ -1,5 +1,6 @@
 """Lays a dataset's archives, parquet files and loose files out as one folder, in this host's cache."""
 
+import lzma
 import re
 import shutil
 import tarfile
@@ -68,7 +69,10 @@ def _extract(path: Path, place: Path, folders: re.Pattern[str]) -> None:
                 members = [(one.filename, one.file_size, one) for one in archive.infolist() if not one.is_dir()]
                 read: Callable = archive.open
             else:
-                members, read = [(one.name, one.size, one) for one in archive if one.isfile()], archive.extractfile  # type: ignore[misc]
+                members, read = (
+                    [(one.name, one.size, one) for one in archive if one.isfile() or one.islnk()],
+                    archive.extractfile,
+                )  # type: ignore[misc]
             paths = [PurePosixPath(name.replace("\\", "/")) for name, _, _ in members]
             is_whole = any(folders.fullmatch(part) for inner in paths for part in inner.parts[:-1])
             target = place.parent if is_whole else place.with_name(_ARCHIVE.sub("", place.name))
@@ -82,7 +86,7 @@ def _extract(path: Path, place: Path, folders: re.Pattern[str]) -> None:
                     (target / inner).parent.mkdir(parents=True, exist_ok=True)
                     with read(member) as source, (target / inner).open("wb") as copy:
                         shutil.copyfileobj(source, copy)
-    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
         raise UserError(f"{path}: the archive is damaged or cut short ({first_line(error)}).") from error
 
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import io
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import rasterio
@@ -22,6 +23,7 @@ from oddgrid.io.images import Box, Size, damaged
 GDAL_ERRORS = (rasterio.errors.RasterioError, CPLE_BaseError)  # rasterio has no public name for the second.
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
+_SCIENTIFIC = ("GTiff", "JP2OpenJPEG")  # Their bands may be any measurements. Those of other formats are a photo's.
 _OPAQUE = (255, 32767, 65535)
 _GDAL_OPTIONS = {
     "GDAL_CACHEMAX": 128 * 2**20,  # The default is a twentieth of the machine's memory.
@@ -52,10 +54,14 @@ class BandReader:
         )
         with self._reading():
             self.dataset = self._level(0)
-            overviews = len(self.dataset.overviews(1)) if driver in ("GTiff", "JP2OpenJPEG") else 0
+            overviews = len(self.dataset.overviews(1)) if driver in _SCIENTIFIC else 0
             self.levels: list[Size] = [self._level(level).shape[::-1] for level in range(overviews + 1)]
-            if driver == "GTiff":
-                self._check_length(len(source) if isinstance(source, bytes) else source.stat().st_size)
+            if any(
+                self._level(level).mask_flag_enums != self.dataset.mask_flag_enums for level in range(overviews + 1)
+            ):
+                del self.levels[1:]  # The mask was added after the overviews were made.
+            if driver in _SCIENTIFIC:
+                self._check_length(source)
         require("complex" not in self.dataset.dtypes[0], f"{name}: its pixels are complex. Save their magnitude.")
         require(len(bands) in (0, 1, 3), f"Choose one band or three, not {len(bands)}.")
         require(
@@ -78,6 +84,8 @@ class BandReader:
                 pixels, opacity = np.stack(colours), np.minimum(opacity, own)
             elif self._stretch:
                 pixels = self._stretch(pixels)
+            if self._palette is None and self.dataset.tags(ns="IMAGE_STRUCTURE").get("MINISWHITE") == "YES":
+                pixels = 255 - pixels
         image = Image.merge("RGB", [Image.fromarray(pixels[band % len(pixels)]) for band in range(3)])
         if opacity.min() == 255:
             return image
@@ -91,15 +99,20 @@ class BandReader:
         except GDAL_ERRORS as error:
             raise damaged(self._name, error.__cause__ or error) from error
 
-    def _check_length(self, length: int) -> None:
+    def _check_length(self, source: Path | bytes) -> None:
         """A download that stopped early still opens, and its overviews may even read."""
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+            length = file.seek(0, io.SEEK_END)
+            end = self._end_of_tiff() if self.dataset.driver == "GTiff" else _end_of_jpeg_2000(file, length)
+        if end > length:
+            raise damaged(self._name, EOFError(f"its pixels run past its last byte, number {length:,}"))
+
+    def _end_of_tiff(self) -> int:
         (rows, columns), band = self.dataset.block_shapes[0], self.dataset.count
         last = f"{(self.dataset.width - 1) // columns}_{(self.dataset.height - 1) // rows}"
-        end = sum(
+        return sum(
             int(self.dataset.get_tag_item(f"BLOCK_{tag}_{last}", "TIFF", band) or 0) for tag in ("OFFSET", "SIZE")
         )
-        if end > length:
-            raise damaged(self._name, EOFError(f"it has {length:,} bytes, and its pixels run to byte {end:,}"))
 
     def _sample(self, bands: Sequence[int] | int) -> np.ndarray:
         return self.dataset.read(bands, out_shape=self._sample_shape)
@@ -121,11 +134,11 @@ class BandReader:
         tags = self.dataset.colorinterp
         if ColorInterp.alpha not in tags or (band := tags.index(ColorInterp.alpha) + 1) in self._bands:
             return None
-        if self.dataset.driver not in ("GTiff", "JP2OpenJPEG"):
+        if self.dataset.driver not in _SCIENTIFIC:
             return _Alpha(band, np.iinfo(self.dataset.dtypes[0]).max)
         sample = self._sample(band)
         visible = sample[sample > 0]
-        if visible.size and visible.max() in _OPAQUE and np.mean(visible == visible.max()) > 0.5:
+        if visible.size and visible.max() in _OPAQUE and np.mean(visible == visible.max()) > 0.8:
             return _Alpha(band, int(visible.max()))
         return None
 
@@ -145,7 +158,8 @@ class BandReader:
             return Stretch(np.zeros(1), np.array(255 / (2**bits - 1))) if bits < 8 else None
         sample = self._sample(self._bands)
         valid = self._valid(self.dataset, sample, out_shape=self._sample_shape)
-        return Stretch.fit(sample, valid & (self._sample(self._alpha.band) > 0) if self._alpha else valid)
+        valid = valid & (self._sample(self._alpha.band) > 0) if self._alpha else valid
+        return Stretch.fit(sample, valid, together=self.dataset.driver not in _SCIENTIFIC)
 
     def _valid(self, dataset: rasterio.DatasetReader, pixels: np.ndarray, **where: object) -> np.ndarray:
         """For each band, what is not NaN, nodata or masked. Alpha is judged apart, since its tag may be wrong."""
@@ -155,3 +169,19 @@ class BandReader:
         if MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags:
             valid &= dataset.read_masks(self._bands[0], **where) > 0
         return valid
+
+
+def _end_of_jpeg_2000(file: IO[bytes], length: int) -> int:
+    """The file is a row of boxes that state their lengths. Where one does not, an end mark must close it."""
+    end = 0
+    while end < length:
+        file.seek(end)
+        head = file.read(16)
+        size = int.from_bytes(head[8:] if head[:4] == b"\0\0\0\1" else head[:4])
+        if size < 8 or head.startswith(b"\xff\x4f"):
+            file.seek(-2, io.SEEK_END)
+            return length + (file.read() != b"\xff\xd9")
+        end += size
+        if head[4:8] == b"jp2c":
+            break
+    return end

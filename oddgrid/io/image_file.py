@@ -102,6 +102,16 @@ class ImageFile:
                 result.paste(self._resampled(part, (width, count), level, levels[level]), (0, start))
         return result
 
+    def check_end(self) -> None:
+        """Refuses a photo that is cut short. It is decoded only if it lacks its format's closing bytes."""
+        if self._by_window:
+            return  # Opening it has checked that.
+        with self._open() as file:
+            file.seek(max(file.seek(0, io.SEEK_END) - 8, 0))
+            is_closed = file.read().endswith((b"IEND\xaeB`\x82", b"\xff\xd9"))
+        if not is_closed:
+            self._decode()
+
     def pixels(self) -> np.ndarray:
         """The whole image as (rows, columns, 3). That of a large image is mapped from a temporary file."""
         pixels = self._decoded()
@@ -119,11 +129,10 @@ class ImageFile:
 
     def _resampled(self, part: tuple[float, ...], size: Size, level: int, limits: Size) -> Image.Image:
         """The filter reaches past the part's edges, so that strips meet without a seam."""
-        reach = [(part[axis + 2] - part[axis]) / size[axis] for axis in (0, 1)]
-        left, top = (max(math.floor(part[axis] - reach[axis] * (reach[axis] != 1)), 0) for axis in (0, 1))
-        right, bottom = (
-            min(math.ceil(part[axis + 2] + reach[axis] * (reach[axis] != 1)), limits[axis]) for axis in (0, 1)
-        )
+        scales = [(part[axis + 2] - part[axis]) / size[axis] for axis in (0, 1)]
+        reach = [0 if scale == 1 else scale for scale in scales]
+        left, top = (max(math.floor(part[axis] - reach[axis]), 0) for axis in (0, 1))
+        right, bottom = (min(math.ceil(part[axis + 2] + reach[axis]), limits[axis]) for axis in (0, 1))
         if self._by_window:
             image = self.reader.read((left, top, right, bottom), level)
         else:

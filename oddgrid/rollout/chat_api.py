@@ -10,7 +10,7 @@ from oddgrid.rollout.models import Reply, Request
 from oddgrid.vlm.messages import Message, as_messages
 
 _FILTERED = ("content_filter", "safety", "prohibited_content", "recitation", "refusal", "sensitive", "blocklist")
-_CUT_OFF = ("length", "max_tokens", "model_length")
+_CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
 _FAILED = ("abort", "error")
 # A server's tokenizer is unknown here, so these are the forms that control tokens have in the usual models.
 _CONTROL_TOKEN = re.compile(
@@ -47,13 +47,14 @@ def read_completion(completion: Any) -> Reply | None:
     try:
         choice = completion["choices"][0]
         message, reason = choice.get("message") or {}, str(choice.get("finish_reason") or "").lower()
-        text = message.get("content")
+        text, refusal = message.get("content"), message.get("refusal")
         if isinstance(text, list):  # Parts of other types hold reasoning.
-            text = "".join(part["text"] for part in text if part.get("type") in ("text", "output_text"))
+            refusal = next((part["refusal"] for part in text if part.get("type") == "refusal"), refusal)
+            text = "".join(p["text"] for p in text if p.get("type") in ("text", "output_text") and not p.get("thought"))
     except (AttributeError, KeyError, IndexError, TypeError):
         return None
-    if reason.startswith(_FILTERED) or (message.get("refusal") and not text):
-        text, reason = text or "", "content_filter"
+    if reason.startswith(_FILTERED) or (refusal and not text):
+        text, reason = text or refusal or "", "content_filter"
     elif reason in _CUT_OFF:
         text, reason = text or "", "length"
     if reason in _FAILED or not isinstance(text, str):

@@ -13,8 +13,9 @@ from PIL import Image
 from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json
 from oddgrid.io.threads import in_groups
+from oddgrid.reading import CutOff
+from oddgrid.rollout.choices import choice_probabilities
 from oddgrid.rollout.models import CUT_SHORT, Model, Reply, Request, Sampling
-from oddgrid.rollout.reading import CutOff, choice_probabilities
 from oddgrid.vlm.messages import Message, as_messages
 
 

@@ -13,9 +13,9 @@ from jaxtyping import Array, UInt32
 from oddgrid.distributed.placement import Placement, Program, Spread, choose_placement
 from oddgrid.io.files import Json
 from oddgrid.io.threads import cores, map_ahead
+from oddgrid.rollout.choices import LEAST_MASS, choice_weights
 from oddgrid.rollout.features import FeatureStore
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
-from oddgrid.rollout.reading import LEAST_MASS, choice_weights
 from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, Replies, generation
 from oddgrid.vlm.messages import as_messages
 from oddgrid.vlm.model import Weights

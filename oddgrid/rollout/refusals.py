@@ -14,7 +14,7 @@ _UNSUPPORTED = (
 # The fields that a request can do without, each with the words by which servers refuse it.
 _OPTIONAL = {
     "max_tokens": r"max_completion_tokens\W* instead|max_tokens\W* is not supported|unsupported[^.]*max_tokens",
-    "temperature": rf"^(?=.*temperature).*(?:{_UNSUPPORTED})",
+    "temperature": rf"^(?=.*temperature).*(?:{_UNSUPPORTED}|must be)",
     "logprobs": r"log[\s_-]?prob",
     "seed": rf"^(?=.*\bseed\b).*(?:{_UNSUPPORTED})",
 }

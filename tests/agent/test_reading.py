@@ -8,15 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from map_agent.agent import AnswerType, Contract, Situation, loose, read_contract
-from map_agent.agent.options import read_options
+from oddgrid.reading import CutOff, read_choice, read_count, read_options, read_shapes
 from oddgrid.rollout import Reply
-from oddgrid.rollout.reading import CutOff, choice_probabilities
+from oddgrid.rollout.choices import choice_probabilities
 
 SIZE = (4000, 3000)
 OPTIONS = dict(zip("ABCDE", ("ship", "cargo ship", "plane", "car", "none of these"), strict=True))
 TYPES = {
     "count": [
         "Tally the buses",
+        "How many cars are in (A) the lot and (B) the street?",
+        "How many more cars are in A than in B?\nA: [0, 0, 9, 9]\nB: [9, 9, 20, 20]",
         "Please count parked cars.",
         "What is the number of ships?",
         "Give the total number of small vehicles in the image.",
@@ -25,6 +27,8 @@ TYPES = {
     ],
     "box set": [
         "Mark the trucks",
+        "Mark the trucks please",
+        "Locate ships longer than 100 m",
         "Outline the buildings",
         "Locate the parked cars near the hall.",
         "Find every tugboat.",
@@ -50,6 +54,10 @@ TYPES = {
         "What kind of location is this?",
         "How many ships are there and what colour are they?",
         "Enumerate the boats.",
+        "What colour is the car in the bounding box [10,10,200,200]?",
+        "What color is the truck with boxes?",
+        "Where is this photo taken?",
+        "Find the distance from the ship to the pier",
         "图中有几艘船？",  # noqa: RUF001
     ],
 }
@@ -75,6 +83,8 @@ def test_a_known_type_overrides_the_wording():
         "at the airport",
         "outside the region [10, 10, 500, 500]",
         "not in [10, 10, 500, 500]",
+        "there, besides those in [10, 10, 500, 500]",
+        "there, leaving out the region [10, 10, 500, 500]",
         "north of the region [10, 900, 500, 1500]",
         "in [733600, 3724000, 733900, 3724300]",
     ],
@@ -111,6 +121,11 @@ def test_options_run_to_h_on_one_line_or_many(form):
         ("There are 3 ships inside [50, 50, 250, 250].", 3),
         ("Twenty-three cars are visible in the picture.", 23),
         ("1,204", 1204),
+        ("Answer: 7 (3 left, 4 right)", 7),
+        ('{"answer": 7, "confidence": 90}', 7),
+        ("Number of ships: 7", 7),
+        ("There are 12 cars. I hope this answer is helpful.", 12),
+        ("图中有三辆车,没有卡车", 3),
         ('{"count": 3}', 3),
         ("There are no ships.", 0),
         ("I don't see any ships.", 0),
@@ -125,6 +140,10 @@ def test_options_run_to_h_on_one_line_or_many(form):
                 "Sorry, I cannot count them in one picture.",
                 "There are more than 10.",
                 "3-5",
+                "The cars are not visible at this resolution.",
+                "There are no cars on the left, but several on the right.",
+                "This is one of the busiest ports, and its largest ship is 200 m long.",
+                "Total: 5 + 3 + 4",
                 "-3",
                 "<think>There are 3",
                 "grid which one Row no Column {{ odd",
@@ -134,7 +153,7 @@ def test_options_run_to_h_on_one_line_or_many(form):
     ],
 )
 def test_counts(reply, count):
-    assert loose.read_count(reply) == count
+    assert read_count(reply) == count
 
 
 @pytest.mark.parametrize(
@@ -147,11 +166,19 @@ def test_counts(reply, count):
         ("A cargo ship is moored there.", "B"),
         ("答案是\uff23", "C"),
         ("C.\n\nIt cannot be B.", "C"),
-        *((reply, None) for reply in ("F", "A or B", "It is not a plane.", "xq B zz {{", "A. ship\nB. cargo ship")),
+        ("Option A is wrong. It is a plane.", "C"),
+        ("A is incorrect. B is incorrect. C is correct.", "C"),
+        ("(A) is unlikely; the correct option is (C).", "C"),
+        ("Answer: C because it has wings", "C"),
+        ("Answer: C\n\nA. ship: no\nB. cargo ship: no", "C"),
+        *(
+            (reply, None)
+            for reply in ("F", "It is not (B).", "A or B", "It is not a plane.", "xq B zz {{", "A. ship\nB. cargo ship")
+        ),
     ],
 )
 def test_choices(reply, letter):
-    assert loose.read_choice(reply, OPTIONS) == letter
+    assert read_choice(reply, OPTIONS) == letter
 
 
 @pytest.mark.parametrize(
@@ -166,29 +193,43 @@ def test_choices(reply, letter):
         "It is at x1=10, y1=20, x2=30, y2=40.",
         "[0.01, 0.02, 0.03, 0.04]",
         "[30, 40, 10, 20]",
+        "In region [0,0,500,500], the ship is at [10,20,30,40]",
+        "**box_2d**: [20, 10, 40, 30]",
+        "x_min: 10, x_max: 30, y_min: 20, y_max: 40",
+        "[x, y, width, height] = [10, 20, 20, 20]",
+        "10 20 30 40",
     ],
 )
 def test_boxes(reply):
     assert loose.read_units(reply) == (pytest.approx((10, 20, 30, 40)),)
 
 
-@pytest.mark.parametrize("reply", ["", "In 2019, 3 of 12 ships sailed 40 km.", "[10, 20, 3000, 4000]", "[0, 0, 0, 0]"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "Ships 1, 2, 3, 4 are visible.",
+        "In 2019, 3 of 12 ships sailed 40 km.",
+        "[10, 20, 3000, 4000]",
+        "[0, 0, 0, 0]",
+    ],
+)
 def test_what_is_no_box(reply):
-    assert loose.read_units(reply) is None and loose.read_units("There are no ships.") == ()
+    assert loose.read_units(reply) is None and loose.read_units("There is no ship in the region [1, 2, 50, 80].") == ()
 
 
 def test_next_to_nothing_is_read_from_gibberish():
     random, vocabulary = np.random.default_rng(0), "Row Column one two no 3 17 B odd grid {{ } the \\box which xq"
     words = vocabulary.split()
     texts = [" ".join(random.choice(words, 12)) for _ in range(300)]
-    found = [(loose.read_count(text), loose.read_choice(text, OPTIONS), loose.read_shapes(text)) for text in texts]
+    found = [(read_count(text), read_choice(text, OPTIONS), read_shapes(text)) for text in texts]
     assert set(found) == {(None, None, None)}
 
 
 @given(st.lists(st.sampled_from([*"[](){},.:-\n 1A", "</think>", "box_2d", "total", "x1", "\\boxed{"]) | st.text()))
 def test_no_text_breaks_a_reader(pieces):
     text = "".join(pieces)
-    assert (loose.read_count(text) or 0) >= 0 and loose.read_choice(text, OPTIONS) in (None, *OPTIONS)
+    assert (read_count(text) or 0) >= 0 and read_choice(text, OPTIONS) in (None, *OPTIONS)
     assert all(0 <= value <= 1000 for shape in loose.read_units(text) or () for value in shape)
     assert read_contract(text, SIZE).answer in AnswerType
 

@@ -76,8 +76,10 @@ def test_the_box_is_where_the_object_is(write, labels, box):
         ({"a.txt": "0 .5 .5 .1 .1", "data.yaml": "names: [null]"}, "line 1: .*the class has no name"),
         ({"a.txt": "0 .55 .52 .1 .04 .55 .52 .56 .52", "classes.txt": "ship"}, "keypoints"),
         ({"a.txt": "0 .55 .52 .1 .04 .55 .52 2 .5 .5 1", "classes.txt": "ship"}, "keypoints"),
-        ({"a.txt": "1 1 9 1 9 9 1 9 ship 0.93"}, "0.93 is a score"),
-        ({"a.txt": "1 1 9 1 9 9 1 9 ship 0.93 0"}, "0.93 is a score"),
+        ({"a.txt": "1 1 9 1 9 9 1 9 ship 0.93"}, "has a score"),
+        ({"a.txt": "1 1 9 1 9 9 1 9 ship 93"}, "has a score"),
+        ({"l.json": coco(annotations=[SHIP | {"score": 0.3}])}, "has a score"),
+        ({"a.txt": "1 1 9 1 9 9 1 9 ship 0.93 0"}, "has a score"),
         ({"a.xml": voc("<name>ship</name>")}, r"a\.xml, object 1: expected Pascal VOC's"),
         ({"a.xml": "<annotation><object>"}, "not valid XML"),
     ],
@@ -93,6 +95,12 @@ def test_labels_do_not_move_to_another_folders_image_of_that_name(write, capsys,
     folder = write({"f2/1.png": None, other: None, "l.json": coco([(1, "f1\\1.png"), (2, other)])})
     assert [scene.annotations for scene in read_scenes(folder, folder / "l.json")] == [[]]
     assert "such as f1/1.png" in capsys.readouterr().err
+
+
+def test_turned_boxes_are_not_taken_for_keypoints(write):
+    rows = ["0 .5459 .0309 .5195 .1153 .4563 .0956 .4827 .0111", "0 .1 .1 .3 .12 .29 .3 .09 .28"]
+    folder = write({"a.png": None, "a.txt": "\n".join(rows), "classes.txt": "0 ship"})
+    assert [(one.name, len(one.quad)) for one in read_scenes(folder, folder)[0].annotations] == [("ship", 8)] * 2
 
 
 def test_splits_with_the_same_file_names_keep_their_own_labels(write):

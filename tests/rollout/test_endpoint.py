@@ -139,7 +139,7 @@ def test_a_reasoning_model_is_asked_again_without_what_it_refuses(server, capsys
         (reply([{"type": "thinking", "thinking": "2"}, {"type": "text", "text": "3"}]), "3", "stop"),
         (reply(None, "length", reasoning_content="Let me"), "", "length"),
         (reply(None, "content_filter"), "", "content_filter"),
-        (reply(None, refusal="I cannot help"), "", "content_filter"),
+        (reply(None, refusal="I cannot help"), "I cannot help", "content_filter"),
         (
             refusal(400, "Could not finish the message because max_tokens or model output limit was reached."),
             "",

@@ -11,6 +11,7 @@ from map_agent.agent.search import cells
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Shape, Size
 from map_agent.imagery.views import View
+from oddgrid.reading import read_count
 from oddgrid.rollout import Call
 
 Result = TypeVar("Result")
@@ -171,7 +172,7 @@ class SearchContext:
             )
 
         def read(cell: Rect, reply: str) -> tuple[int, int] | None:
-            return None if (count := loose.read_count(reply)) is None else (count, count)
+            return None if (count := read_count(reply)) is None else (count, count)
 
         return sum((yield from self._survey(area, share, call, read)))
 

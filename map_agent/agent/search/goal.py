@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from map_agent.agent import rewriting
 from map_agent.agent.contract import AnswerType, Contract, Situation
-from map_agent.agent.options import OPTION
 from map_agent.agent.search import cells
 from map_agent.agent.wording import COORDINATES, coordinates, without_format_request
 from map_agent.imagery.geometry import Point, Rect, Size
+from oddgrid.reading.options import OPTION
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 
 from map_agent.agent import answers, loose, rewriting
 from map_agent.agent.contract import AnswerType, Contract, Situation
-from map_agent.agent.options import OPTION, read_options
 from map_agent.agent.replies import UNANSWERED, Value
 from map_agent.agent.search import cells, goal
 from map_agent.agent.search.context import LIKELY, Asking, SearchContext, Unanswered
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Point, Rect, Shape
+from oddgrid.reading import answer_text, read_count
+from oddgrid.reading.options import OPTION, read_options
 from oddgrid.rollout import Call
-from oddgrid.rollout.reading import answer_text
 
 _OBJECT_SIDE = 64  # The search for one object ends at a cell of this side.
 _LANDMARK_SHARE = 0.26  # Of the image's side, the cell that is close enough to take directions and distances from.
@@ -71,7 +71,7 @@ def _as_asked(context: SearchContext, contract: Contract) -> Asking[str]:
 
     def read(_: Call, reply: str) -> Value | None:
         if contract.answer is AnswerType.COUNT:
-            return loose.read_count(reply)
+            return read_count(reply)
         if contract.answer in (AnswerType.TEXT, AnswerType.CHOICE):
             return answer_text(reply) or None
         shapes = loose.read_units(reply)

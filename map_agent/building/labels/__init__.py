@@ -48,7 +48,8 @@ def read_scenes(
         upright = stated != file.stored_size or stated == file.size
         size = file.size if upright else file.stored_size
         require(stated in (None, size), f"{own[0].source}: the labels are for {stated} pixels, but {image} is {size}.")
-        unsure += [image] * (file.is_turned and (stated is None or file.size == file.stored_size))
+        if file.is_turned and (stated is None or file.size == file.stored_size):
+            unsure.append(image)
         annotations = _without_hulls([annotation for one in own for annotation in one.read(size)])
         scenes.append(replace(Scene.of(image, size, annotations), is_turned=file.is_turned and upright))
     if unsure:
@@ -84,6 +85,8 @@ def _read_all(
 ) -> Iterator[Labelled]:
     if format is None and paths[0].suffix.lower() == ".txt":
         format = "dota" if text.looks_like_dota(paths) else "yolo"
+    if format == "yolo" and not classes.has_keypoints:
+        text.refuse_keypoints(paths)
     for path in paths:
         if format in ("dota", "yolo"):
             yield text.read_dota(path) if format == "dota" else text.read_yolo(path, classes)
@@ -91,19 +94,22 @@ def _read_all(
             yield voc.read_voc(path, pictures)
         else:
             stored = files.read_object(path)
-            kind = format or (
-                "xview"
-                if geojson.is_xview(stored)
-                else "geojson"
-                if "type" in stored and "images" not in stored
-                else "coco"
-            )
+            kind = format or _json_format(stored)
+            if len(paths) > 1 and not stored.keys() & {"categories", "features", "geometry", "coordinates"}:
+                terminal.warn(f"{path} holds no boxes, and is left out.")
+                continue
             if kind == "coco":
                 yield from coco.read_coco(path, stored)
             elif kind == "xview":
                 yield from geojson.read_xview(path, stored, classes.names)
             else:
                 yield from geojson.read_footprints_on(pictures, path, stored, naming)
+
+
+def _json_format(stored: files.Json) -> str:
+    if geojson.is_xview(stored):
+        return "xview"
+    return "geojson" if "type" in stored and "images" not in stored else "coco"
 
 
 def _without_hulls(annotations: list[Annotation]) -> list[Annotation]:

@@ -42,14 +42,16 @@ class ClassFiles:
                 raise UserError(f"{path}: expected YAML with a list of names.")
             return {int(key): name for key, name in listed.items()}
         lines = [line.strip() for line in files.read_text(path).split("\n") if line.strip()]
-        numbered = [match for line in lines if (match := re.fullmatch(r"([0-9]+)\s*:\s*(.+)", line))]
+        numbered = [match for line in lines if (match := re.fullmatch(r"([0-9]+)\s*[:\s]\s*(.+)", line))]
         return (
             {int(match[1]): match[2] for match in numbered} if len(numbered) == len(lines) else dict(enumerate(lines))
         )
 
     @functools.cached_property
     def has_keypoints(self) -> bool:
-        return any("kpt_shape" in _yaml(path) for path in [p for p in self._paths if p.suffix.lower() in _YAML][:1])
+        named = [path for path in self._paths if path.suffix.lower() in _YAML]
+        others = [path for near in self._near[:2] for path in near.glob("*pose*.y*ml")]
+        return any("kpt_shape" in _yaml(path) for path in named[:1] or others)
 
 
 def _yaml(path: Path) -> dict[str, Any]:

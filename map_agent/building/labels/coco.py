@@ -28,6 +28,8 @@ def read_coco(path: Path, stored: Json) -> Iterator[Labelled]:
                 str(entry["image_id"]),
                 numbers(entry["bbox"], 4),
             )
+            if float(entry.get("score") or 1) < 1:
+                raise ValueError("it has a score, and a detector's guess is not ground truth")
             # CVAT stores the box as it was before it was turned.
             attributes = entry.get("attributes")
             turn = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0

@@ -92,6 +92,8 @@ def _class_names(footprints: Sequence[Footprint], naming: Naming, path: Path) ->
         if field in _OSM_CLASSES and not naming.field:
             if all(value not in (None, "", "no") for value in values):
                 return [field] * len(rows)
+            if any(field in row for row in rows):
+                break
         elif any(value not in (None, "") for value in values):
             return values
     raise UserError(

@@ -12,6 +12,7 @@ from oddgrid.io.image_file import SUFFIXES
 
 # Folders that tell images from labels, and not one image from another.
 _GENERIC = {"images", "image", "imgs", "jpegimages", "labels", "label", "labeltxt", "annotations"}
+_SPLITS = {"train", "val", "valid", "validation", "test"}
 
 
 def visible(folder: Path, suffixes: Sequence[str]) -> list[Path]:
@@ -41,16 +42,22 @@ class Pictures:
         """Each image's labels. Warns of labels without an image, and refuses any match that is in doubt."""
         claims, layers = collections.defaultdict(list), collections.defaultdict(list)
         folders = {_folders(one.image)[:1] for one in labelled}
+        moved = []
         for one in labelled:
             if one.is_layer:
                 layers[one.image].append(one)
             elif ranked := sorted(((_fit(one.image, path), path) for path in self.named(one.image)), reverse=True):
                 (fit, path), *others = ranked
                 # Where other labels name the image's folder, those of another folder are for another image.
-                if fit[0] or _folders(path)[:1] not in folders:
+                named, theirs = _folders(one.image)[:1], _folders(path)[:1]
+                if fit[0] or not (theirs in folders or _SPLITS.issuperset(named + theirs)):
+                    if not fit[0] and _folders(path.relative_to(self._folder), absolute=False) and _names_folder(one):
+                        moved.append(f"{_place(one)} for {path}")
                     if others and others[0][0] == fit:
                         raise UserError(f"The labels of {one.image.name} could belong to {others[0][1]} or to {path}.")
                     claims[path].append((fit, one))
+        if moved:
+            terminal.warn(f"{len(moved)} image(s) are in another folder than their labels say. This takes {moved[0]}.")
         matched = dict(layers)
         for path, own in claims.items():
             # Within one label file, a.jpg and a.png are two images. Across files they are two versions.
@@ -74,9 +81,14 @@ def _place(labelled: Labelled) -> str:
     return str(labelled.source) if labelled.image == labelled.source or not inner else f"{inner} of {labelled.source}"
 
 
-def _folders(path: Path) -> tuple[str, ...]:
+def _names_folder(labelled: Labelled) -> bool:
+    return bool(_folders(labelled.image.relative_to(labelled.source.parent), absolute=False))
+
+
+def _folders(path: Path, *, absolute: bool = True) -> tuple[str, ...]:
     """From the innermost out."""
-    return tuple(name for part in reversed(path.absolute().parent.parts) if (name := part.lower()) not in _GENERIC)
+    parts = (path.absolute() if absolute else path).parent.parts
+    return tuple(name for part in reversed(parts) if (name := part.lower()) not in _GENERIC)
 
 
 def _fit(name: Path, path: Path) -> tuple[int, bool, bool]:

@@ -22,7 +22,7 @@ def read_voc(path: Path, pictures: Pictures) -> Labelled:
     try:
         root = ElementTree.fromstring(files.read_bytes(path).removeprefix(codecs.BOM_UTF8).lstrip())
     except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise UserError(f"{path}: not valid XML ({first_line(error)}).") from error
+        raise UserError(f"{path}: not valid XML in UTF-8 ({first_line(error)}).") from error
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     require(root.tag == "annotation", f"{path}: expected Pascal VOC's <annotation>, found <{root.tag}>.")

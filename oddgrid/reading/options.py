@@ -11,6 +11,7 @@ OPTION = re.compile(rf"^[ \t]*\(?([{LETTERS}])[.:)][ \t]*(\S.*)$", re.MULTILINE)
 _FIRST = re.compile(
     r"(?:^[ \t]*|(?<=[?:.\uff1f])\s*)(?:\(([Aa])\)\s*|([Aa])[.)]\s+|(A)[.:)]\s*)(?=\S)|(?<=\s)\((A)\)\s*", re.MULTILINE
 )
+_LEADS_ON = (" in", " at", " of", " between", " on")  # As in "How many are in (A) the lot and (B) the street?"
 _REQUEST = re.compile(r"(?<=\S)[.,;]?[ \t]+(?=(?:Answer|Reply|Respond|Please|Choose|Select)\b)")
 
 
@@ -26,7 +27,7 @@ def on_own_lines(question: str) -> str:
             marks.append(found)
         if len(marks) > len(LETTERS):
             raise ValueError(f"there are {len(marks)} options, and at most {len(LETTERS)} can be read")
-        if len(marks) > 1:
+        if len(marks) > 1 and not question[: first.start()].rstrip().endswith(_LEADS_ON):
             if len(OPTION.findall(question)) >= len(marks):
                 return question
             texts = [question[this.end() : after.start()] for this, after in itertools.pairwise(marks)]

@@ -1,69 +1,16 @@
-"""Finds the answer in a reply that also holds reasoning, markup or prose."""
+"""How likely each of a few words is to be a reply's answer."""
 
 import itertools
 import math
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 
+from oddgrid.reading import CutOff, after_thinking, answer_text, declines
 from oddgrid.rollout.models import Reply
 
 LEAST_MASS = 0.01  # If the choices together are less likely than this to open the reply, its text decides.
 
-_THINK = r"(?:seed:)?think(?:ing)?|thought|reasoning"
-_THOUGHT_START = re.compile(rf"<(?:{_THINK})>|◁think▷|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
-_THOUGHT_END = re.compile(
-    rf"</(?:{_THINK})>|◁/think▷|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>", re.I
-)
-# What opens a marked answer, and what closes it.
-_MARKS = (
-    (re.compile(r"<\|begin_of_box\|>"), re.compile(r"<\|end_of_box\|>")),
-    (re.compile(r"\\boxed\s*+\{(?:\\(?:text|mathbf|textbf|mathrm)\{)?"), re.compile(r"\}")),
-    (re.compile(r"<answer>", re.I), re.compile(r"</answer>", re.I)),
-    (re.compile(r"answer(?:\s++is)?[\s*\"]*+[:=]|answer\s++is\b|答案[是为:]++", re.I), None),
-)
 _LEADS_TO_CHOICE = ("is", "are", "s", "be", "see", "say", "looks", "appears", "option", "choose", "so")
-_DECLINES = re.compile(
-    r"\b(?:no (?:idea|way|clue|answer|image|picture|information|comment)|not (?:sure|certain|clear|possible|able)|sorry"
-    r"|(?:cannot|can.t|can not) (?!see any|find any|be seen)|do(?: not|n.t) know|unable|unclear|impossible)"
-    r"|无法|不确定",
-    re.I,
-)
-
-
-class CutOff(str):
-    """The text of a reply that a token limit or a content filter ended. It may be all reasoning."""
-
-
-def after_thinking(reply: str) -> str:
-    """What follows the model's reasoning. It is empty if the reasoning was opened and never closed."""
-    return _THOUGHT_START.split(_THOUGHT_END.split(reply)[-1], maxsplit=1)[0]
-
-
-def marked_answer(text: str) -> str | None:
-    """What the text last marks as its answer, by box tokens, `\\boxed`, an answer tag or the word "answer"."""
-    for start, end in _MARKS:
-        *before, rest = start.split(text)
-        if before:
-            return end.split(rest, maxsplit=1)[0] if end else rest
-    return None
-
-
-def answer_text(reply: str) -> str:
-    """The part to read an answer from, with full-width characters made plain. Empty if the reply has none.
-
-    In a reply that was cut off, reasoning cannot be told from an answer unless it ended, so nothing else is trusted.
-    """
-    if isinstance(reply, CutOff) and not _THOUGHT_END.search(reply):
-        return ""
-    text = unicodedata.normalize("NFKC", after_thinking(reply))
-    marked = marked_answer(text)
-    return (text if marked is None else marked).strip()
-
-
-def declines(text: str) -> bool:
-    """Whether the model says that it cannot tell."""
-    return bool(_DECLINES.search(text))
 
 
 def choice_weights(first_token: Mapping[str, float], choices: Sequence[str], text: str = "") -> list[float]:
@@ -100,8 +47,9 @@ def _named_choice(reply: Reply, choices: Sequence[str]) -> str | None:
     if declines(text):
         return None
     words = re.findall(r"\w+", re.sub(r"\b[Aa] (?!is\b)(?=[a-z])", "", text).lower())  # The article is not option A.
+    words = words[2:] if words[:2] == ["no", "doubt"] else words
     if words and words[0] in choices:
         return words[0]
     named = set(words).intersection(choices)
     is_stated = any(before in _LEADS_TO_CHOICE and word in named for before, word in itertools.pairwise(words))
-    return named.pop() if whole and is_stated and len(named) == 1 else None
+    return named.pop() if whole and is_stated and "not" not in words and len(named) == 1 else None
