@@ -70,6 +70,13 @@ def server():
         server.shutdown()
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub import serve_hub
+
+    yield from serve_hub(tmp_path, monkeypatch)
+
+
 def _forbid_skip(report):
     if os.environ.get("ODDGRID_NO_SKIPS") and report.skipped and "accelerator" not in str(report.longrepr):
         report.outcome = "failed"

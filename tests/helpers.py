@@ -1,7 +1,9 @@
+import io
 import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import rasterio
 import safetensors.numpy
 from PIL import Image
@@ -30,6 +32,11 @@ def write_geotiff(path, pixels, mask=None, **options):
         if mask is not None:
             dataset.write_mask(mask)
     return path
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer := io.BytesIO())
+    return buffer.getvalue()
 
 
 def noisy_tiny(folder, tied=False):

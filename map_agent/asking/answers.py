@@ -94,20 +94,17 @@ def _quoted(reply: str) -> str:
     return json.dumps(reply if len(reply) <= _QUOTED else f"...{reply[-_QUOTED:]}", ensure_ascii=False)
 
 
+def episode_for(query: Query, agent: Agent) -> Episode:
+    contract, path = query.contract, str(query.raster.path)
+    start = agent.start(contract.question, kind_of(contract.answer), Frame(query.shown.size), contract)
+    return Episode(
+        path, *start, query.shown.draw, scene=path if query.shown is query.raster else f"{path} {query.area}"
+    )
+
+
 def answer_all(queries: Sequence[Query], model: Model, agent: Agent) -> list[Answer]:
     """The queries share the model's batches, and a call that several make about one picture is made once."""
-    episodes = [
-        Episode(
-            str(query.raster.path),
-            *agent.start(
-                query.contract.question, kind_of(query.contract.answer), Frame(query.shown.size), query.contract
-            ),
-            draw=query.shown.draw,
-            scene=f"{query.raster.path} {query.area if query.shown is not query.raster else ''}",
-        )
-        for query in queries
-    ]
-    outcomes = run_episodes(episodes, model)
+    outcomes = run_episodes([episode_for(query, agent) for query in queries], model)
     return [Answer(query, agent, model.settings, outcome) for query, outcome in zip(queries, outcomes, strict=True)]
 
 

@@ -31,9 +31,10 @@ def replay_folder(folder: PathLike) -> Replayed:
             continue
         size, version = (row["size"][0], row["size"][1]), row.get("agent_version", 1)
         stored = row.get("contract")
-        contract = Contract.from_stored(stored) if stored else read_first_contract(row["question"], size)
-        kind = TASKS[row["task"]] if "task" in row else kind_of(contract.answer)
-        question = contract.question if stored else row["question"]
+        contract = Contract.from_stored(stored) if stored else None
+        question = contract.question if contract else row["question"]
+        contract = read_first_contract(question, size) if version == 1 else contract
+        kind = TASKS[row["task"]] if "task" in row else kind_of(contract.answer) if contract else None
         start = Agent.from_settings(settings).start(
             question, kind, direct_frame(size, settings.get("protocol", "base1000")), contract
         )

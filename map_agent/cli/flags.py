@@ -5,11 +5,16 @@ import argparse
 from oddgrid.cli.command import names, positive
 
 
-def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+def add_agent_flags(parser: argparse.ArgumentParser, *, has_bands: bool = True) -> None:
     add = parser.add_argument_group("agent").add_argument
-    add("--agent", type=str.lower, choices=("map", "search", "direct"), default="map", help="default: map")
+    add("--agent", type=agent_name, default="map", help="map (the default), search, direct, or your own MODULE:OBJECT")
     add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question (default: 160)")
-    add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
+    if has_bands:
+        add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
+
+
+def agent_name(text: str) -> str:
+    return text if ":" in text else text.lower()
 
 
 def bands(text: str) -> list[int]:
@@ -20,7 +25,7 @@ def bands(text: str) -> list[int]:
 
 def apply_pixel_limits(flags: argparse.Namespace) -> None:
     """Unless told otherwise, images are resized for Qwen3-VL and for endpoints as in the agent's published run."""
-    from map_agent.uhr_micro.agents import PIXEL_LIMITS
+    from map_agent.uhr_micro.agents import Agent
 
     if flags.min_pixels is None and flags.max_pixels is None:
-        flags.min_pixels, flags.max_pixels = PIXEL_LIMITS[flags.agent]
+        flags.min_pixels, flags.max_pixels = Agent(flags.agent).pixel_limits

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from map_agent.cli import ask
+from map_agent.cli import ask, serve
 from map_agent.cli.flags import bands
 from oddgrid.cli.command import as_command, names, natural, positive
 from oddgrid.io import terminal
@@ -16,6 +16,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     asking = commands.add_parser("ask", help="answer questions about your images", allow_abbrev=False)
     asking.set_defaults(run=ask.run)
     ask.add_flags(asking)
+
+    serving = commands.add_parser("serve", help="offer a model and an agent as an OpenAI endpoint", allow_abbrev=False)
+    serving.set_defaults(run=serve.run)
+    serve.add_flags(serving)
 
     build = commands.add_parser("build", help="make a benchmark from detection labels", allow_abbrev=False)
     build.set_defaults(run=_build)

@@ -25,10 +25,13 @@ if TYPE_CHECKING:
 class Raster:
     """Opening one reads its header. Its pixels are decoded at most once, however many views are drawn."""
 
-    def __init__(self, path: PathLike, bands: Sequence[int] = (), *, upright: bool = True) -> None:
+    def __init__(self, path: PathLike | bytes, bands: Sequence[int] = (), *, upright: bool = True) -> None:
         """Without `upright`, EXIF rotation is ignored, and coordinates refer to the pixels as they are stored."""
-        self.path = store.local_file(path) if is_remote(path) else Path(path).expanduser()
-        self._file = ImageFile(self.path, bands, upright=upright)
+        if isinstance(path, bytes):  # The file's content.
+            self.path = Path("the image")
+        else:
+            self.path = path = store.local_file(path) if is_remote(path) else Path(path).expanduser()
+        self._file = ImageFile(path, bands, name=self.path, upright=upright)
         self.size, self.is_turned = self._file.size, self._file.is_turned
 
     @functools.cached_property

@@ -1,35 +1,56 @@
 """The agents, by name. Each starts from a question's text, its answer's type and its image's size."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from map_agent.agent import Contract, SearchState, State, map_step, read_contract, search_step
 from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
+from map_agent.imagery import View
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import ANSWER_TYPES, Kind
-from oddgrid.io.errors import require, unknown
+from oddgrid.io import registry
+from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
-from oddgrid.rollout import single_call
+from oddgrid.rollout import Call, single_call
 from oddgrid.rollout.episodes import Step
 
 # Qwen3-VL's least and largest image area: as in the published runs, and for `search` as for `map`.
 PIXEL_LIMITS = {**dict.fromkeys(("map", "search"), (768 * 32**2, 12_800 * 32**2)), "direct": (65_536, 16_777_216)}
+_OWN_FORM = "a function that takes a Contract and returns a first state and a step function"
 
 
 @dataclass(frozen=True)
 class Agent:
-    name: str = "map"
+    name: str = "map"  # Or `module:object`, a function from a `Contract` to a first state and a step function.
     budget: int | None = None  # The most calls that `search` may make for a question.
     template: str | None = None  # Replaces the prompt of `direct`.
 
     def __post_init__(self) -> None:
-        if self.name not in PIXEL_LIMITS:
-            raise unknown("agent", self.name, PIXEL_LIMITS)
+        if ":" in self.name:
+            _ = self._own
+        elif self.name not in PIXEL_LIMITS:
+            raise unknown("agent", self.name, [*PIXEL_LIMITS, "module:object"])
         require(self.budget is None or self.name == "search", "--budget is for --agent=search.")
         require(self.budget is None or self.budget >= LEAST_BUDGET, f"--budget must be at least {LEAST_BUDGET}.")
         require(self.template is None or self.name == "direct", "--prompt is for --agent=direct.")
         require("{question}" in (self.template or TEMPLATE).lower(), "The --prompt template lacks {question}.")
+
+    @functools.cached_property
+    def _own(self) -> Callable[[Contract], Any]:
+        start = registry.load("agent", self.name)
+        try:
+            inspect.signature(start).bind(None)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The agent {self.name!r} must be {_OWN_FORM} ({error}).") from error
+        return start
+
+    @property
+    def pixel_limits(self) -> tuple[int, int]:
+        return PIXEL_LIMITS.get(self.name, PIXEL_LIMITS["map"])
 
     @classmethod
     def from_settings(cls, stored: Json) -> "Agent":
@@ -47,8 +68,25 @@ class Agent:
         if self.name == "direct":
             return direct_call(question, kind, frame, self.template or TEMPLATE), single_call
         contract = contract or read_contract(question, frame.size, ANSWER_TYPES[kind] if kind else None)
+        if ":" in self.name:
+            started = self._own(contract)
+            is_pair = isinstance(started, tuple) and len(started) == 2 and callable(started[1])
+            require(is_pair, f"The agent {self.name!r} must be {_OWN_FORM}, but it returned {started!r:.60}.")
+            return started[0], functools.partial(self._checked, started[1])
         return (
             (State(contract), map_step)
             if self.name == "map"
             else (SearchState(contract, self.settings["budget"]), search_step)
         )
+
+    def _checked(self, step: Step, state: Any, replies: tuple[Any, ...]) -> tuple[Any, tuple[Call, ...] | str]:
+        result = step(state, replies)
+        wanted = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+        is_calls = isinstance(wanted, tuple | list) and wanted and all(isinstance(call, Call) for call in wanted)
+        require(
+            isinstance(wanted, str)
+            or (is_calls and all(isinstance(v, View) for call in wanted or () for v in call.views)),
+            f"The step of {self.name!r} must return a state, and either its answer or calls that show a View each; "
+            f"it returned {result!r:.80}.",
+        )
+        return result[0], wanted if isinstance(wanted, str) else tuple(wanted or ())

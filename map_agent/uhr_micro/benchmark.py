@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from PIL import Image
 
-from map_agent.agent import VERSION
+from map_agent.agent import VERSION, SearchState, State
 from map_agent.agent.wording import outside_image
 from map_agent.imagery import Raster, View
 from map_agent.imagery.geometry import Shape
@@ -218,8 +218,8 @@ def _within_memory(questions: Sequence[Question]) -> Iterator[list[Question]]:
 def _agents_notes(outcome: Outcome) -> Json:
     """What a replay needs besides the trace, and how many replies the agent could not read."""
     notes: Json = {"agent_version": VERSION} if outcome.turns else {}
-    if contract := getattr(outcome.state, "contract", None):
-        notes |= {"contract": contract.stored, "unreadable": outcome.state.unreadable}
+    if isinstance(outcome.state, State | SearchState):
+        notes |= {"contract": outcome.state.contract.stored, "unreadable": outcome.state.unreadable}
     return notes
 
 

@@ -66,7 +66,7 @@ def prediction_row(
         "requested_coordinate_protocol": frame.protocol,
         **_DIGESTS,
         "source_image_size": _size(frame.size),
-        "transmitted_image_size": _size(trace[-1]["views"][0]["canvas"] if trace else None),
+        "transmitted_image_size": _size(trace[-1]["views"][0]["canvas"] if trace and trace[-1]["views"] else None),
         "model_input_size": _size(frame.input_size),
         "runtime_status": status,
         "attempt": 1,

@@ -66,7 +66,7 @@ def _figures(row: Json, picture: Callable[[View, int], bytes]) -> list[Figure]:
     marks = [Mark(kind, remap(box, Rect.of(size), _UNIT)) for kind, own in boxes.items() for box in own]
     figures = [Figure(picture(views.marked_overview(size, []), _OVERVIEW_SIDE), marks=marks)]
     for number, turn in enumerate(row.get("trace", ()), 1):
-        view = View.from_stored(turn["views"][0])
+        view = View.from_stored(turn["views"][0]) if turn["views"] else views.overview(size)
         view = view if view.is_crop else views.marked_overview(size, view.marks)
         odds = zip(turn.get("choices", ()), turn.get("odds", ()), strict=False)  # There are none if it was unreadable.
         reply = ", ".join(f"{choice} {share:.0%}" for choice, share in odds) or json.dumps(

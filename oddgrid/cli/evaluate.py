@@ -1,16 +1,21 @@
 """Evaluates a model, or replies made elsewhere, on a benchmark. Run the same command again to resume."""
 
 import argparse
+import inspect
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from oddgrid.cli.command import as_command, names, natural, positive
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.io import files, registry, terminal
-from oddgrid.io.errors import require
+from oddgrid.io.errors import UserError, require
 from oddgrid.io.paths import digest
+
+if TYPE_CHECKING:
+    from oddgrid.evaluation import Benchmark
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,9 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         early.add_argument("--bench")
         name = early.parse_known_args(arguments)[0].bench
         parser = _parser()
-        if name:
-            registry.find("benchmark", name).add_flags(parser)
-        _evaluate(parser.parse_args(arguments))
+        entry = name and registry.find("benchmark", name)
+        if hasattr(entry, "add_flags"):
+            entry.add_flags(parser)
+        _evaluate(parser.parse_args(arguments), entry)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,12 +55,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _evaluate(flags: argparse.Namespace) -> None:
+def _create(entry: Any, flags: argparse.Namespace) -> "Benchmark":
+    """From a `BenchmarkEntry`, a benchmark, or a class or function that makes one, from `--data` if that is given."""
+    from oddgrid.evaluation import BenchmarkEntry
+    from oddgrid.evaluation.simple import as_benchmark
+
+    if isinstance(entry, BenchmarkEntry) or hasattr(entry, "create"):
+        entry = entry.create(flags)
+    elif callable(entry):
+        arguments = [flags.data] if flags.data else []
+        try:
+            inspect.signature(entry).bind(*arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{flags.bench} is called with --data, or else with nothing, but: {error}.") from error
+        entry = entry(*arguments)
+    return as_benchmark(entry, limit=flags.limit, seed=flags.seed)
+
+
+def _evaluate(flags: argparse.Namespace, entry: Any) -> None:
     from oddgrid.evaluation.runner import evaluate, result_tables, score_predictions
 
     require(not (flags.model and flags.predictions), "Give --model or --predictions, not both.")
     join_hosts(flags)
-    benchmark = registry.find("benchmark", flags.bench).create(flags)
+    benchmark = _create(entry, flags)
     terminal.say(benchmark.title)
 
     def folder(source: str, identity: object) -> str:

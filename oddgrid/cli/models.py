@@ -63,41 +63,37 @@ def _json_object(text: str) -> dict[str, object]:
     raise argparse.ArgumentTypeError("expected a JSON object")
 
 
-def open_model(flags: argparse.Namespace) -> "Model":
+def open_model(flags: argparse.Namespace, *, raise_limits: bool = True) -> "Model":
+    """Without `raise_limits`, each call keeps its own limit on tokens, which the caller has capped."""
     is_endpoint = (flags.model or "").startswith("openai:")
     require(is_endpoint == bool(flags.base_url), "--model=openai:NAME and --base_url go together.")
-    return _open_endpoint(flags) if is_endpoint else _open_jax_model(flags)
+    return _open_endpoint(flags, raise_limits) if is_endpoint else _open_jax_model(flags, raise_limits)
 
 
-def _open_endpoint(flags: argparse.Namespace) -> "Model":
+def _open_endpoint(flags: argparse.Namespace, raise_limits: bool) -> "Model":
     from oddgrid.evaluation import EndpointModel
 
-    passed = ("concurrency", "timeout", "attempts", "max_tokens", "max_pixels", "image_format", "extra_body")
+    passed = ("concurrency", "timeout", "attempts", "max_pixels", "image_format", "extra_body")
     name, key = flags.model.removeprefix("openai:"), os.environ.get(flags.api_key_env)
-    return EndpointModel(name, flags.base_url, key, **{option: getattr(flags, option) for option in passed})
-
-
-def _open_jax_model(flags: argparse.Namespace) -> "Model":
-    import jax
-
-    from oddgrid.distributed.placement import has_accelerator
-    from oddgrid.evaluation import JaxModel
-    from oddgrid.train.trained import load_trained
-    from oddgrid.train.workdir import Workdir
-    from oddgrid.vlm import Compute, ImageOptions, open_pretrained
-    from oddgrid.vlm.flash import kernel_for
-    from oddgrid.vlm.model import FAMILIES
-
-    on_cpu = not has_accelerator()
-    name = flags.model or (CPU_MODEL if on_cpu else ACCELERATOR_MODEL)
-    compute = Compute(flags.dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.default_backend()))
-    options = {"batch_size": flags.batch_size, "raise_limits": bool(flags.max_tokens)}
-    if Workdir.at(name).holds_run():
-        images = ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images, flags.image_side)
-        return load_trained(Workdir.at(name), images, compute, max_tokens=flags.max_tokens, **options)
-    split = False if on_cpu and flags.split_images is None else flags.split_images
-    pretrained = open_pretrained(
-        name, ImageOptions(flags.min_pixels, flags.max_pixels, split, flags.image_side), compute
+    return EndpointModel(
+        name,
+        flags.base_url,
+        key,
+        max_tokens=flags.max_tokens if raise_limits else None,
+        **{option: getattr(flags, option) for option in passed},
     )
-    cap = FAMILIES[pretrained.config.family].cpu_max_tokens if on_cpu else None
-    return JaxModel.load(pretrained, name, max_tokens=flags.max_tokens or cap, **options)
+
+
+def _open_jax_model(flags: argparse.Namespace, raise_limits: bool) -> "Model":
+    from oddgrid.distributed.placement import has_accelerator
+    from oddgrid.train.trained import load_model
+    from oddgrid.vlm import ImageOptions
+
+    return load_model(
+        flags.model or (ACCELERATOR_MODEL if has_accelerator() else CPU_MODEL),
+        ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images, flags.image_side),
+        flags.dtype,
+        batch_size=flags.batch_size,
+        max_tokens=flags.max_tokens,
+        raise_limits=raise_limits and bool(flags.max_tokens),
+    )

@@ -1,4 +1,4 @@
-"""Generate grids, compare evaluations, and run the paper's ablation."""
+"""Generate grids, compare runs, and run the paper's ablation."""
 
 import argparse
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from oddgrid.cli.config_file import read_overrides
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
+from oddgrid.io.paths import digest
 from oddgrid.report import tables
 
 
@@ -33,13 +34,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     add("--workers", type=positive, help="default: one per core")
 
-    compare = commands.add_parser("compare", help="paired differences between evaluations", allow_abbrev=False)
+    compare = commands.add_parser("compare", help="compare evaluations, or training runs", allow_abbrev=False)
     compare.set_defaults(run=_compare)
     add = compare.add_argument
-    add("runs", nargs="+", metavar="RUN", help="evaluation folders; the first is the baseline")
+    add("runs", nargs="+", metavar="RUN", help="evaluation folders, of which the first is the baseline; or workdirs")
     add("--score", default="score", help="the field of samples.jsonl to compare, such as lenient_score")
     add("--format", type=_format, help="print csv, markdown or latex")
-    add("--out", metavar="DIR", help="also write comparison.csv, .md and .tex there")
+    add("--out", metavar="DIR", help="also write comparison.csv, .md and .tex there; for workdirs, also the curves")
 
     keys = "--config.KEY=VALUE sets a key in every run."
     ablate = commands.add_parser("ablate", help="train and test the five methods", epilog=keys, allow_abbrev=False)
@@ -73,7 +74,11 @@ def _format(text: str) -> str:
 
 def _compare(flags: argparse.Namespace) -> None:
     from oddgrid.evaluation import compare
+    from oddgrid.train.workdir import Workdir
 
+    if any(Workdir.at(run).holds_run() for run in flags.runs):
+        _compare_workdirs(flags)
+        return
     table = compare(flags.runs, flags.score)
     if flags.out:
         texts = {files.resolve(flags.out) / f"comparison.{end}": write(table) for end, write in tables.FORMATS.items()}
@@ -85,6 +90,27 @@ def _compare(flags: argparse.Namespace) -> None:
         print(tables.FORMATS[flags.format](table), end="")
     else:
         terminal.show(table)
+
+
+def _compare_workdirs(flags: argparse.Namespace) -> None:
+    from oddgrid.report.page import Picture, write_page
+    from oddgrid.train.comparison import compare_runs
+
+    found, identity = compare_runs(flags.runs), digest([str(files.resolve(run)) for run in flags.runs])
+    out = files.resolve(flags.out or f"runs/compare/{identity[:6]}")
+    # The same runs may be compared again as they go on.
+    is_own = (out / f".{identity}").exists()
+    require(is_own or not files.visible_names(out), f"{out} holds other files. Choose another --out.")
+    files.write_atomically(out / f".{identity}", "")
+    files.write_atomically(out / "curves.png", found.curves)
+    for end, write in tables.FORMATS.items():
+        files.write_atomically(out / f"comparison.{end}", write(found.ends))
+        files.write_atomically(out / f"settings.{end}", write(found.settings))
+    curves = Picture("Curves", found.curves, "Any warm-up lies left of step 0.")
+    write_page(out / "report.html", "Training runs", [found.ends, curves, found.settings], settings={})
+    for table in (found.ends, found.settings):
+        print(tables.FORMATS[flags.format](table)) if flags.format else terminal.show(table)
+    terminal.say(f"\nThe curves are in {out / 'curves.png'}.", stderr=True)
 
 
 def _ablate(flags: argparse.Namespace) -> None:

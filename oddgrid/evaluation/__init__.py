@@ -3,10 +3,11 @@
 from oddgrid.evaluation.benchmark import Benchmark, BenchmarkEntry
 from oddgrid.evaluation.comparison import compare
 from oddgrid.evaluation.runner import evaluate, score_predictions
+from oddgrid.evaluation.simple import SimpleBenchmark
 from oddgrid.io.terminal import Table
 from oddgrid.report.page import Card, Figure, Gallery, Mark, Picture, Section
 from oddgrid.rollout.endpoint import EndpointModel
-from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, replay, run_episodes, single_call
+from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, one_question, replay, run_episodes, single_call
 from oddgrid.rollout.jax_model import JaxModel
 from oddgrid.rollout.models import Model, Reply, Request
 
@@ -27,10 +28,12 @@ __all__ = [
     "Reply",
     "Request",
     "Section",
+    "SimpleBenchmark",
     "Table",
     "Turn",
     "compare",
     "evaluate",
+    "one_question",
     "replay",
     "run_episodes",
     "score_predictions",

@@ -9,6 +9,7 @@ from etils import epath
 from oddgrid.distributed import hosts
 from oddgrid.evaluation import endings
 from oddgrid.evaluation.benchmark import Benchmark
+from oddgrid.evaluation.simple import SimpleBenchmark, as_benchmark
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
@@ -26,8 +27,9 @@ _SAMPLES = "samples.jsonl"
 _HOST_SAMPLES = re.compile(rf"\.[0-9]+\.{re.escape(_SAMPLES)}")  # The journal of a host other than the lead.
 
 
-def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
+def evaluate(benchmark: Benchmark | SimpleBenchmark, model: Model, out: PathLike) -> Json:
     """Asks the model every question that the folder has no answer to, and returns the results."""
+    benchmark = as_benchmark(benchmark)
 
     def ask(done: set[str], failed: set[str]) -> Iterator[list[Outcome]]:
         # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
@@ -41,8 +43,9 @@ def evaluate(benchmark: Benchmark, model: Model, out: PathLike) -> Json:
     return _run(benchmark, {"model": model.settings}, ask, out, model)
 
 
-def score_predictions(benchmark: Benchmark, path: PathLike, out: PathLike) -> Json:
+def score_predictions(benchmark: Benchmark | SimpleBenchmark, path: PathLike, out: PathLike) -> Json:
     """Scores replies that were made elsewhere. A sample without one scores 0."""
+    benchmark = as_benchmark(benchmark)
     replies = benchmark.read_predictions(path)
     require(replies, f"{path} holds no predictions.")
 

@@ -65,6 +65,7 @@ def _extract(path: Path, place: Path, folders: re.Pattern[str]) -> None:
     """Beside `place` if the archive's paths name the layout's folders, and otherwise into a folder of its name."""
     try:
         with zipfile.ZipFile(path) if place.suffix.lower() == ".zip" else tarfile.open(path) as archive:
+            members: list[tuple[str, int, object]]
             if isinstance(archive, zipfile.ZipFile):
                 members = [(one.filename, one.file_size, one) for one in archive.infolist() if not one.is_dir()]
                 read: Callable = archive.open
@@ -72,7 +73,7 @@ def _extract(path: Path, place: Path, folders: re.Pattern[str]) -> None:
                 members, read = (
                     [(one.name, one.size, one) for one in archive if one.isfile() or one.islnk()],
                     archive.extractfile,
-                )  # type: ignore[misc]
+                )
             paths = [PurePosixPath(name.replace("\\", "/")) for name, _, _ in members]
             is_whole = any(folders.fullmatch(part) for inner in paths for part in inner.parts[:-1])
             target = place.parent if is_whole else place.with_name(_ARCHIVE.sub("", place.name))

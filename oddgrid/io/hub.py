@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,7 @@ from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.threads import map_ahead
 
 _TRANSFERS = 8
+_ANNOUNCED_BYTES = 10_000_000
 
 
 def download(name: str, kind: Literal["model", "dataset"], patterns: list[str] | None = None) -> Path:
@@ -31,39 +32,51 @@ def download(name: str, kind: Literal["model", "dataset"], patterns: list[str] |
     return Path(str(folder))
 
 
-def download_dataset(name: str, layout: archives.Layout, is_needed: Callable[[str], bool] = lambda _: True) -> Path:
-    """The needed files, unpacked. They are listed first, so that nothing is fetched that could not be read or held."""
-    import huggingface_hub.constants
+class Repository:
+    """A dataset's files and their sizes, listed before any is fetched. Offline, they are those in the cache."""
 
-    try:
-        api = huggingface_hub.HfApi()
-        revision = api.dataset_info(name).sha
-        listed = api.list_repo_tree(name, repo_type="dataset", revision=revision, recursive=True)
-        sizes = {entry.path: entry.size for entry in listed if isinstance(entry, huggingface_hub.RepoFile)}
-    except Exception:  # As in `download`, which gives the cached copy or says what is wrong.
-        root = download(name, "dataset", patterns=[])
-        return archives.unpacked(root, list(filter(is_needed, archives.visible_files(root))), layout)
-    needed = [path for path in sizes if is_needed(path)]
+    def __init__(self, name: str) -> None:
+        import huggingface_hub.constants
+
+        self.name, self._cache = name, Path(huggingface_hub.constants.HF_HUB_CACHE)
+        try:
+            api = huggingface_hub.HfApi()
+            revision = api.dataset_info(name).sha
+            listed = api.list_repo_tree(name, repo_type="dataset", revision=revision, recursive=True)
+            self.sizes = {entry.path: entry.size for entry in listed if isinstance(entry, huggingface_hub.RepoFile)}
+            self.root = self._cache / f"datasets--{name.replace('/', '--')}" / "snapshots" / str(revision)
+        except Exception:  # As in `download`, which gives the cached copy or says what is wrong.
+            self.root = download(name, "dataset", patterns=[])
+            self.sizes = dict.fromkeys(archives.visible_files(self.root), 0)
+
+    def fetch(self, paths: Sequence[str]) -> None:
+        """Afterwards they lie under `root`."""
+        import huggingface_hub
+
+        def fetch(path: str) -> None:
+            try:
+                huggingface_hub.hf_hub_download(self.name, path, repo_type="dataset")
+            except Exception as error:
+                raise UserError(f"{path} of {self.name!r} could not be fetched ({first_line(error)}).") from error
+
+        missing = [path for path in paths if not (self.root / path).exists()]
+        if (size := sum(self.sizes[path] for path in missing)) > _ANNOUNCED_BYTES:
+            archives.require_room(self._cache, size, f"Downloading {self.name}", "HF_HOME")
+            terminal.say(f"Downloading {size / 1e9:.2f} GB of {self.name} into {self._cache}.", stderr=True)
+        list(map_ahead(fetch, missing, workers=_TRANSFERS, ahead=_TRANSFERS))
+
+
+def download_dataset(name: str, layout: archives.Layout, is_needed: Callable[[str], bool] = lambda _: True) -> Path:
+    """The needed files, unpacked. Nothing is fetched if their names show that they could not be read."""
+    repository = Repository(name)
+    needed = list(filter(is_needed, repository.sizes))
     if any(map(layout.index.search, needed)):
         needed = [path for path in needed if not path.lower().endswith(".parquet")]  # A copy, for the hub's viewer.
     parts = [path for path in needed if re.search(r"\.(?:7z|rar|z?[0-9]{2,3}|part[\w-]*|a[a-z])$", path)]
     require(
         not parts and any(layout.index.search(path) or archives.is_packed(path) for path in needed),
-        f"The dataset {name!r} is not in a layout that can be read, so nothing was downloaded. Its {len(sizes)} files "
-        f"include {', '.join((parts or list(sizes))[:8])}. Download and unpack it, and give --data the folder.",
+        f"The dataset {name!r} is not in a layout that can be read, so nothing was downloaded. Its files include "
+        f"{', '.join((parts or list(repository.sizes))[:8])}. Download and unpack it, and give --data the folder.",
     )
-    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
-    root = cache / f"datasets--{name.replace('/', '--')}" / "snapshots" / str(revision)
-    if missing := [path for path in needed if not (root / path).exists()]:
-        size = sum(sizes[path] for path in missing)
-        archives.require_room(cache, size, f"Downloading {name}", "HF_HOME")
-        terminal.say(f"Downloading {len(missing)} file(s) of {name}, {size / 1e9:.2f} GB, into {cache}.", stderr=True)
-
-        def fetch(path: str) -> None:
-            try:
-                huggingface_hub.hf_hub_download(name, path, repo_type="dataset")
-            except Exception as error:
-                raise UserError(f"{path} of {name!r} could not be fetched ({first_line(error)}).") from error
-
-        list(map_ahead(fetch, missing, workers=_TRANSFERS, ahead=_TRANSFERS))
-    return archives.unpacked(root, needed, layout)
+    repository.fetch(needed)
+    return archives.unpacked(repository.root, needed, layout)

@@ -1,32 +1,55 @@
 """The one table of benchmarks and training tasks. A user's `module:object` works in the same places."""
 
-import importlib
+import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from oddgrid.io.errors import UserError, first_line, unknown
+from oddgrid.io.errors import UserError, first_line, require, unknown
+from oddgrid.io.paths import digest
 
 REGISTRY = {
     "benchmark": {
         "oddgrid": "oddgrid.cli.oddgrid_flags:ODDGRID",
         "uhr_micro": "map_agent.cli.uhr_micro_flags:UHR_MICRO",
+        "vqa": "oddgrid.cli.vqa_flags:VQA",
     },
     "task": {
         "oddgrid": "oddgrid.bench.task:OddGridTask",
+        "vqa": "oddgrid.vqa.task:VqaTask",
     },
+    # The agents live in map_agent, which oddgrid does not import.
+    "agents": {"for_questions": "map_agent.asking.plain:for_questions"},
 }
 
 
 def find(kind: str, name: str) -> Any:
     """Imports the benchmark or task of that name, or the object at `module:object`."""
-    module, colon, attribute = REGISTRY[kind].get(name.lower(), name).partition(":")
-    if not (module and colon):
+    if ":" not in (place := REGISTRY[kind].get(name.lower(), name)):
         raise unknown(kind, name, [*REGISTRY[kind], "module:object"])
-    # An installed command, unlike `python train.py`, does not look for modules where it is run.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    return load(kind, place)
+
+
+def load(kind: str, place: str) -> Any:
+    """The object at `module:object` or `path/to/file.py:object`. `kind` is for messages."""
+    module, _, attribute = place.rpartition(":")
+    folder = Path.cwd()  # An installed command, unlike `python train.py`, does not look for modules where it is run.
+    if module.endswith(".py"):
+        require((path := Path(module).expanduser().resolve()).is_file(), f"The {kind} {place!r}: no such file.")
+        folder = path.parent
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
     try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise UserError(f"The {kind} {name!r} cannot be imported: {first_line(error)}.") from error
+        return getattr(_from_file(path) if module.endswith(".py") else importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+        raise UserError(f"The {kind} {place!r} cannot be imported: {first_line(error)}.") from error
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Under a name of its own, since another module may have the file's."""
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{digest(str(path))}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -40,7 +40,7 @@ _OTHER_NUMBERS = pattern(
 
 
 class _Found(NamedTuple):
-    count: int
+    value: int
     before: str
     after: str
 
@@ -70,13 +70,13 @@ def read_count(reply: str) -> int | None:
     if not found:
         return 0 if marks.denies(text) else None
     if totals := [one for one in found if _LEADS_TO_TOTAL.search(one.before) or _FOLLOWS_TOTAL.match(one.after)]:
-        return totals[-1].count
+        return totals[-1].value
     if found[0].opens and marks.marked_answers(reply):
-        return found[0].count
+        return found[0].value
     is_stated = any(
         _LEADS_TO_COUNT.search(one.before) or (one.opens and _FOLLOWS_COUNT.match(one.after)) for one in found
     )
-    return found[0].count if is_stated and len({one.count for one in found}) == 1 and not marks.declines(text) else None
+    return found[0].value if is_stated and len({one.value for one in found}) == 1 and not marks.declines(text) else None
 
 
 def _opening_of_cut_off(reply: str) -> str:

@@ -38,6 +38,14 @@ def panels(
     return figure, axes
 
 
+def grid(count: int, **options: Any) -> tuple[Any, list[Any]]:
+    """That many panels, three to a row."""
+    figure, axes = panels(min(count, 3), -(-count // 3), **options)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
 def png(figure: Any) -> bytes:
     figure.savefig(picture := io.BytesIO(), format="png")
     return picture.getvalue()

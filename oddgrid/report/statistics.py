@@ -29,7 +29,7 @@ def proportion(share: float, count: int) -> Estimate:
 
 
 def mean(scores: Sequence[float]) -> Estimate:
-    is_share = set(scores) <= {0, 1} or len(scores) == 1
+    is_share = set(scores) <= {0, 1} or (len(scores) == 1 and 0 <= scores[0] <= 1)
     return proportion(float(np.mean(scores)), len(scores)) if is_share else mean_of_means([scores])
 
 
@@ -47,7 +47,7 @@ def mean_of_means(strata: Iterable[Sequence[float]], least: float = 0) -> Estima
     value = float(np.mean([own.mean() for own in arrays]))
     if np.isclose(*bounds):  # Ties are not certainty: this share of further samples might lie at either end.
         unseen = proportion(0, len(pooled)).high
-        return Estimate(value, value + unseen * (least - value), value + unseen * (1 - value))
+        return Estimate(value, value + unseen * min(least - value, 0), value + unseen * max(1 - value, 0))
     return Estimate(value, *bounds.clip(pooled.min(), pooled.max()).tolist())
 
 

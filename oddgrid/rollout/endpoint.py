@@ -170,6 +170,7 @@ class EndpointModel:
         else:
             sampling = request.sampling
             fields |= {"temperature": sampling.temperature, "seed": sampling.seed % _SEEDS, "logprobs": True}
+            fields |= {"top_p": sampling.top_p} if sampling.top_p < 1 else {}
         left_out = tuple(sorted(fields.keys() & self._refused_fields))
         fields = {key: value for key, value in fields.items() if key not in left_out} | self._extra_body
         if request.first_token and fields.get("logprobs"):

@@ -12,6 +12,8 @@ from PIL import Image
 
 from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json
+from oddgrid.io.image_file import decode_image
+from oddgrid.io.paths import PathLike
 from oddgrid.io.threads import in_groups
 from oddgrid.reading import CutOff
 from oddgrid.rollout.choices import choice_probabilities
@@ -74,6 +76,17 @@ class Outcome:
 def single_call(call: Call, replies: tuple[str, ...]) -> tuple[Call, tuple[Call, ...] | str]:
     """The simplest agent: its state is one call, and the reply is the answer."""
     return call, replies[0] if replies else (call,)
+
+
+def one_question(
+    id: str, prompt: str | tuple[Message, ...], images: Sequence[Image.Image | PathLike] = (), max_tokens: int = 1024
+) -> Episode:
+    """An episode of one call, whose reply is the answer."""
+
+    def draw(index: int) -> Image.Image:
+        return image if isinstance(image := images[index], Image.Image) else decode_image(image)
+
+    return Episode(id, Call("answer", prompt, tuple(range(len(images))), max_tokens), single_call, draw)
 
 
 class _Job(NamedTuple):

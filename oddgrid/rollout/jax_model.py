@@ -36,6 +36,7 @@ Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
 class _Decoding(NamedTuple):
     max_tokens: int
     temperature: float | None  # None is greedy.
+    top_p: float = 1.0
 
 
 class _Row(NamedTuple):
@@ -87,7 +88,7 @@ class JaxModel:
             "max_tokens": max_tokens,
             "images": processor.image_rules.settings(),
         }
-        self._config, self._processor, self.placement = config, processor, placement
+        self._config, self.processor, self.placement = config, processor, placement
         self._max_tokens, self._raise_limits, self._buckets = max_tokens, raise_limits, buckets
         self._prefill = _prefill_program(config, placement, max((bucket.tokens - 1 for bucket in buckets), default=0))
         self._first_tokens = _first_tokens_program(config, placement)
@@ -110,7 +111,7 @@ class JaxModel:
             self._features.clear()
 
     def input_pixels(self, size: tuple[int, int]) -> int:
-        tiles = self._processor.image_rules.layout(size)[1]
+        tiles = self.processor.image_rules.layout(size)[1]
         return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
 
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
@@ -119,7 +120,7 @@ class JaxModel:
         replies = self._decoded({n: request for n, request in enumerate(requests) if n not in spelled})
         for (index, words), own in zip(spelled.items(), scores, strict=True):
             likeliest, prompt = dict(zip(words, own, strict=True)), requests[index]
-            size = self._processor.measure(prompt.prompt, [image.size for image in prompt.images])
+            size = self.processor.measure(prompt.prompt, [image.size for image in prompt.images])
             text = max(likeliest, key=likeliest.__getitem__) if np.exp(own).sum() >= LEAST_MASS else ""
             replies[index] = Reply(text, size.tokens, 1, first_token=likeliest)
         if self._raise_limits:  # A model that reasons first opens with none of the choices, and is heard out.
@@ -148,7 +149,7 @@ class JaxModel:
     def _long_choices(self, request: Request) -> dict[str, Tokens]:
         """The tokens of each spelling of the choices, unless a first token can tell them all."""
         spellings = (word for choice in request.choices for word in (choice, choice.capitalize()))
-        words = {word: tuple(self._processor.encode_reply(word)[:-1].tolist()) for word in spellings}
+        words = {word: tuple(self.processor.encode_reply(word)[:-1].tolist()) for word in spellings}
         return words if any(len(tokens) > 1 for tokens in words.values()) and all(words.values()) else {}
 
     def _decoded(self, wanted: Mapping[int, Request]) -> dict[int, Reply]:
@@ -172,14 +173,14 @@ class JaxModel:
             limit = self._max_tokens or request.max_tokens
             limit = limit if self._raise_limits else min(limit, request.max_tokens)
             if request.sampling and not request.first_token:
-                how = _Decoding(limit, request.sampling.temperature)
+                how = _Decoding(limit, request.sampling.temperature, request.sampling.top_p)
                 sharing[how, as_messages(request.prompt, len(request.images)), *map(id, request.images)].append(index)
             else:
                 sharing[_Decoding(_FIRST_TOKEN if request.first_token else limit, None), index].append(index)
 
         def encode(indices: Sequence[int]) -> _Row:
-            prompt = self._processor.encode(requests[indices[0]].prompt, requests[indices[0]].images)
-            return _Row(prompt, bucket_for(prompt.size, self._buckets, self._processor.image_rules.padded), indices)
+            prompt = self.processor.encode(requests[indices[0]].prompt, requests[indices[0]].images)
+            return _Row(prompt, bucket_for(prompt.size, self._buckets, self.processor.image_rules.padded), indices)
 
         rows = map_ahead(encode, sharing.values(), workers=cores(), ahead=len(sharing))
         alike = collections.defaultdict(list)
@@ -218,7 +219,7 @@ class JaxModel:
                 yield (
                     index,
                     Reply(
-                        self._processor.decode(tokens[:length]),
+                        self.processor.decode(tokens[:length]),
                         row.prompt.size.tokens,
                         len(tokens[:length]),
                         tokens=tuple(tokens[:length].tolist()),
@@ -229,7 +230,7 @@ class JaxModel:
                 )
 
     def _first_token(self, prompt: Prompt, logp: np.ndarray, tokens: np.ndarray) -> Reply:
-        texts = [self._processor.decode(token) for token in tokens[:, None]]
+        texts = [self.processor.decode(token) for token in tokens[:, None]]
         likeliest = dict(zip(texts[::-1], logp[::-1].tolist(), strict=True))  # Of tokens that read alike, the best.
         return Reply(texts[0], prompt.size.tokens, 1, first_token=likeliest)
 
@@ -247,7 +248,9 @@ def _decode_program(config: ModelConfig, placement: Placement, how: _Decoding) -
     def decode(weights: Weights, prefix: generation.Prefix, words: Array | None) -> Replies:
         keys = None if words is None else jax.random.wrap_key_data(words, impl="threefry2x32")
         model = VLM.with_weights(config, weights)
-        return generation.decode(model, prefix, keys, max_tokens=how.max_tokens, temperature=how.temperature or 1.0)
+        return generation.decode(
+            model, prefix, keys, max_tokens=how.max_tokens, temperature=how.temperature or 1.0, top_p=how.top_p
+        )
 
     return placement.program(decode, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
 

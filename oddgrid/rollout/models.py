@@ -18,15 +18,17 @@ CUT_SHORT = ("length", "content_filter")  # The finish reasons of a reply that t
 
 @dataclass(frozen=True)
 class Sampling:
-    """Draws from the whole distribution. A local model gives the same reply for the same seed, in any batch."""
+    """Draws from the likeliest tokens that together have `top_p`. A local reply depends on its seed, not its batch."""
 
     temperature: float = 1.0
     seed: int = 0
+    top_p: float = 1.0
 
     def __post_init__(self) -> None:
         require(
             0 < self.temperature < math.inf, "A temperature must be above 0. Without `Sampling`, a reply is greedy."
         )
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Examples from a user's JSON Lines file."""
 
 import functools
+import json
 import math
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import PathLike, is_remote
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.train.task import Example
+from oddgrid.vlm import IMAGE, Message
 
 
 def read_examples(path: PathLike) -> list[Example]:
@@ -19,6 +21,7 @@ def read_examples(path: PathLike) -> list[Example]:
     `id`, `group` and `difficulty` are optional. Every image is decoded once, so that a bad one stops the run now.
     """
     resolved = files.resolve(path)
+    require(resolved.suffix.lower() != ".parquet", f"{path}: this reads JSON Lines. configs/vqa.py trains on parquet.")
     records = files.read_records(resolved)
     require(records, f"{path} holds no records.")
 
@@ -45,11 +48,20 @@ def _example(number: str, record: Json, folder: PathLike) -> Example:
     loaders = tuple(functools.partial(decode_image, path) for path in paths)
     return Example(
         id=str(record.get("id", number)),
-        prompt=record["prompt"],
+        prompt=_prompt(record["prompt"], len(names)),
         images=loaders,
         image_sizes=tuple(load().size for load in loaders),
-        target=str(record["answer"]),
+        target=answer if isinstance(answer := record["answer"], str) else json.dumps(answer, ensure_ascii=False),
         answer=record["answer"],
         difficulty=difficulty,
         group=str(record.get("group") or ""),
     )
+
+
+def _prompt(text: str, images: int) -> str | tuple[Message, ...]:
+    """`<image>` says where an image stands. Where they all come first, as they do without tags, it stays plain text."""
+    first, *others = pieces = text.split("<image>")
+    require(len(others) in (0, images), f"the prompt has {len(others)} <image> tag(s) for {images} image(s).")
+    if not "".join(pieces[:-1]).strip():
+        return pieces[-1].lstrip("\n") if others else text
+    return (Message("user", tuple(filter(None, [first, *(part for piece in others for part in (IMAGE, piece))]))),)

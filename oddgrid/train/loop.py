@@ -17,11 +17,14 @@ from oddgrid.io.errors import Stopped
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
 from oddgrid.train import speed
+from oddgrid.train.metrics import Callback
 from oddgrid.train.phases import MAIN, WARMUP, Phase, phases
 from oddgrid.train.programs import TrainState
 from oddgrid.train.records import Position, Records, open_records
 from oddgrid.train.run import Run, assemble
+from oddgrid.train.settings import TINY
 from oddgrid.train.summary import write_report
+from oddgrid.train.trackers import check_installed
 from oddgrid.train.workdir import Workdir
 from oddgrid.vlm import VLM
 from oddgrid.vlm.config import PARTS
@@ -31,10 +34,14 @@ _FLAT_STEPS, _FLAT_SHARE = 10, 0.95
 _LEAST_LEGAL_SHARE = 0.001
 
 
-def train(config: Any, workdir: PathLike) -> list[Json]:
-    """Runs a config to its end, from the workdir's last checkpoint if it has one. Returns the metric rows."""
+def train(config: Any, workdir: PathLike, callback: Callback | None = None) -> list[Json]:
+    """Runs a config to its end, from the workdir's last checkpoint if it has one. Returns the metric rows.
+
+    `callback` gets each new row as it is written, on the first host.
+    """
     folder = Workdir.at(workdir)
     settings = hosts.together(lambda: folder.admit(config))
+    check_installed(settings)
     with hosts.shared_folder(folder.root), contextlib.ExitStack() as stack:
         run, trainable = assemble(settings, folder)
         count = sum(weight.size for weight in trainable.values())
@@ -42,7 +49,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
         terminal.say(f"Its parts: {', '.join(f'{part} {settings.model.training(part)}' for part in PARTS)}.")
         phase, shapes = phases(run), run.policy.placement.shapes(trainable)
         records, resumed = stack.enter_context(
-            open_records(run, folder, lambda name: phase[name].step.programs.shapes(shapes), trainable.clear)
+            open_records(run, folder, lambda name: phase[name].step.programs.shapes(shapes), trainable.clear, callback)
         )
         if resumed:
             state, at = resumed
@@ -69,7 +76,7 @@ def train(config: Any, workdir: PathLike) -> list[Json]:
 
         if not hosts.on_lead(lambda: folder.keep_export(run.base)):
             _export(run, state.trainable, folder)
-        hosts.on_lead(lambda: terminal.show(write_report(run, records.metrics.rows, folder.root)))
+        hosts.on_lead(lambda: terminal.show(write_report(run, records.metrics.rows, folder)))
         return records.metrics.rows
 
 
@@ -99,6 +106,7 @@ def _run_phase(
                 row |= (
                     rollouts.metrics | learned | ({"samples": rollouts.samples} if scores and rollouts.samples else {})
                 )
+                metrics.write_groups(step, rollouts.logs)
                 del rollouts  # They hold the step's pixels.
             metrics.write(row | scores)
             _warn_of_trouble(metrics.rows)
@@ -147,6 +155,13 @@ def _export(run: Run, trainable: Weights, folder: Workdir) -> None:
     for name, weight in (run.policy.frozen | trainable).items():
         whole = run.policy.placement.whole(weight)  # Every host takes part.
         weights[name] = np.asarray(whole) if hosts.is_lead() else None
+    if run.policy.config.lora:  # First, since the export is what marks the run as finished.
+        name, trained = (
+            str(folder.base) if run.settings.model.name == TINY else run.settings.model.name,
+            {k: weights[k] for k in trainable},
+        )
+        hosts.on_lead(lambda: store.remove_folder(folder.adapter))
+        hosts.on_lead(lambda: run.base.export_adapter(run.policy.config, trained, name, folder.adapter))
     hosts.on_lead(lambda: run.base.export(VLM.with_weights(run.policy.config, weights), folder.export))
 
 

@@ -1,11 +1,12 @@
-"""`metrics.jsonl`, and the same rows for TensorBoard."""
+"""`metrics.jsonl` and `rollouts.jsonl`, and the same metrics for TensorBoard, trackers and a callback."""
 
 import contextlib
+import copy
 import math
 import tempfile
 import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,14 @@ from etils import epath
 from oddgrid.distributed import hosts
 from oddgrid.io import store
 from oddgrid.io.errors import unwritable
-from oddgrid.io.files import Json, flatten
-from oddgrid.io.journal import Journal
+from oddgrid.io.files import Json
+from oddgrid.io.journal import Journal, read_journal
 from oddgrid.io.paths import is_remote
+from oddgrid.train.settings import Settings
+from oddgrid.train.trackers import Tracker, scalars
+from oddgrid.train.workdir import Workdir
+
+Callback = Callable[[Json], object]
 
 
 class Metrics:
@@ -25,25 +31,45 @@ class Metrics:
     Every host has the rows, and the lead writes them.
     """
 
-    def __init__(self, workdir: epath.Path, rows: Sequence[Json] = ()) -> None:
-        path, self.rows = workdir / "metrics.jsonl", list(rows)
-        self._writers = (
-            (Journal(path, self.rows), _Board(workdir / "tensorboard", self.rows)) if hosts.is_lead() else ()
-        )
+    def __init__(self, workdir: Workdir, settings: Settings, rows: Sequence[Json], callback: Callback | None) -> None:
+        self.rows, self._callback = list(rows), callback
+        self._journals: list[Journal] = []
+        self._trackers: list[Tracker] = []
+        self._board: _Board | None = None
+        if hosts.is_lead():
+            last = max((row["step"] for row in rows if row["stage"] != "warmup"), default=-1)
+            groups = [group for group in read_journal(workdir.rollouts) if group["step"] <= last]
+            self._journals = [Journal(workdir.metrics, self.rows), Journal(workdir.rollouts, groups)]
+            self._board = _Board(workdir.root / "tensorboard", self.rows)
+            self._trackers = [Tracker(name, settings, workdir) for name in settings.logging.tracker_names]
 
     def write(self, *rows: Json) -> None:
         finite = [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in rows]
         self.rows += finite
-        for writer in self._writers:
-            writer.extend(finite)
+        if self._board:
+            self._journals[0].extend(finite)
+            self._board.extend(finite)
+            for tracker in self._trackers:
+                tracker.extend(finite)
+        if self._board and self._callback:
+            for row in finite:
+                self._callback(copy.deepcopy(row))
+
+    def write_groups(self, step: int, groups: Sequence[Json]) -> None:
+        if self._journals:
+            self._journals[1].extend({"step": step, **group} for group in groups)
 
     def flush(self) -> None:
-        for writer in self._writers:
-            writer.flush()
+        for journal in self._journals:
+            journal.flush()
+        if self._board:
+            self._board.flush()
 
-    def close(self) -> None:
-        if self._writers:
-            self._writers[1].close()
+    def close(self, *, has_failed: bool) -> None:
+        for tracker in self._trackers:
+            tracker.close(has_failed=has_failed)
+        if self._board:
+            self._board.close()
 
 
 class _Board:
@@ -89,10 +115,9 @@ class _Board:
 def _summaries(row: Json) -> Iterator[Any]:
     from tensorboardX import summary
 
-    phase = "warmup" if row["stage"] == "warmup" else "grpo"
-    for key, value in flatten(row).items():
-        if key != "step" and isinstance(value, int | float):
-            yield summary.scalar(f"{phase}/{key}", value)
-        elif isinstance(value, list):
+    phase, numbers = scalars(row)
+    yield from map(summary.scalar, numbers, numbers.values())
+    for key, value in row.items():
+        if isinstance(value, list):
             # Indented, because TensorBoard would otherwise render a reply as Markdown.
             yield summary.text(f"{phase}/{key}", textwrap.indent("\n".join(map(str, value)), "    "))

@@ -14,7 +14,7 @@ from oddgrid.distributed.checkpoints import Checkpoints, Saved
 from oddgrid.io import terminal
 from oddgrid.io.files import Json
 from oddgrid.io.journal import read_journal
-from oddgrid.train.metrics import Metrics
+from oddgrid.train.metrics import Callback, Metrics
 from oddgrid.train.phases import MAIN, WARMUP
 from oddgrid.train.programs import TrainState
 from oddgrid.train.run import Run
@@ -45,7 +45,11 @@ class Records:
 
 @contextlib.contextmanager
 def open_records(
-    run: Run, folder: Workdir, shapes: Callable[[str], TrainState], before_reading: Callable[[], None]
+    run: Run,
+    folder: Workdir,
+    shapes: Callable[[str], TrainState],
+    before_reading: Callable[[], None],
+    callback: Callback | None,
 ) -> Iterator[tuple[Records, tuple[TrainState, Position] | None]]:
     """Also gives what the newest sound checkpoint holds, if there is one. `shapes` takes a phase's name."""
     with contextlib.closing(Checkpoints(folder.checkpoints, run.settings.checkpoint.keep)) as checkpoints:
@@ -58,8 +62,12 @@ def open_records(
         else:
             hosts.on_lead(lambda: folder.give_steps(run.settings.grpo.steps, None))
         del saved
-        with contextlib.closing(Metrics(folder.root, rows)) as metrics:
+        metrics, has_failed = Metrics(folder, run.settings, rows, callback), True
+        try:
             yield Records(folder, metrics, checkpoints, lost), resumed.pop() if resumed else None
+            has_failed = False
+        finally:
+            metrics.close(has_failed=has_failed)
 
 
 def _resume(saved: Saved, run: Run, folder: Workdir) -> tuple[Position, list[Json], int]:

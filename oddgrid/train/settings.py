@@ -16,6 +16,7 @@ from oddgrid.vlm.config import PARTS
 from oddgrid.vlm.flash import KERNELS, kernel_for
 
 TINY = "tiny"
+_TRACKERS = ("wandb", "mlflow")
 _TRAINING = ("auto", "frozen", "lora", "whole")
 
 
@@ -195,6 +196,22 @@ class CheckpointSettings:
 
 
 @dataclass(frozen=True)
+class LoggingSettings:
+    groups: int = 2  # Of each step, that rollouts.jsonl keeps whole.
+    trackers: str = ""  # "wandb", "mlflow" or both, with a comma between.
+    project: str = "oddgrid"  # W&B's project, and MLflow's experiment.
+
+    def __post_init__(self) -> None:
+        _at_least(0, "logging.", self, "groups")
+        for name in set(self.tracker_names) - set(_TRACKERS):
+            raise unknown("tracker", name, _TRACKERS)
+
+    @property
+    def tracker_names(self) -> list[str]:
+        return self.trackers.lower().replace(",", " ").split()
+
+
+@dataclass(frozen=True)
 class Settings:
     """The defaults are the paper's recipe, where it has one."""
 
@@ -209,6 +226,7 @@ class Settings:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    logging: LoggingSettings = field(default_factory=LoggingSettings)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**31, f"seed must be from 0 to 2**31 - 1, not {self.seed}.")

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import optax
@@ -30,6 +31,7 @@ class Rollouts:
     updates: Sequence[Sequence[Rollout]]
     metrics: Json
     samples: Sequence[Json]
+    logs: Sequence[Json]  # Some whole groups, of any host.
     meter: Meter
 
 
@@ -57,10 +59,17 @@ class Step:
         ):
             every = [slot for update in slots for slot in update]
             rollouts = self.method.collect(every, StepContext(step, run, substitute))
-        each_host = hosts.gather([[rollout.metrics for rollout in rollouts], rollouts[0].samples])
-        metrics = _means(own for metrics, _ in each_host for own in metrics)
+        # The first places of the batch are a fair sample of it, and the same on any number of hosts.
+        kept = self._settings.logging.groups
+        logs: list[Any] = [
+            [slot.place, one.log] for slot, one in zip(every, rollouts, strict=True) if one.log and slot.place < kept
+        ]
+        each_host = hosts.gather([[rollout.metrics for rollout in rollouts], rollouts[0].samples, logs])
+        metrics = _means(own for metrics, _, _ in each_host for own in metrics)
+        logs = sorted((pair for _, _, own in each_host for pair in own), key=lambda pair: pair[0])
         remaining = iter(rollouts)
-        return Rollouts([[next(remaining) for _ in update] for update in slots], metrics, each_host[0][1], meter)
+        updates = [[next(remaining) for _ in update] for update in slots]
+        return Rollouts(updates, metrics, each_host[0][1], [log for _, log in logs], meter)
 
     def learn(self, state: TrainState, rollouts: Rollouts) -> tuple[TrainState, Json]:
         """Makes the step's updates. Donates `state`."""

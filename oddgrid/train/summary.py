@@ -1,36 +1,29 @@
 """What a finished run shows: a before-and-after table, its curves, and how its replies changed."""
 
+import collections
+import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from etils import epath
-
 from oddgrid.io import files
 from oddgrid.io.files import Json
+from oddgrid.io.journal import read_journal
 from oddgrid.io.terminal import Table
 from oddgrid.report import charts
 from oddgrid.report.page import Card, Figure, Gallery, Picture, Section, thumbnail, write_page
 from oddgrid.report.statistics import proportion
+from oddgrid.train.curves import curve_titles, smoothed
 from oddgrid.train.run import Run
 from oddgrid.train.task import Example
+from oddgrid.train.workdir import Workdir
 from oddgrid.vlm.messages import transcript
 
-_HEALTH = {
-    "kl": "KL to the reference",
-    "entropy": "entropy per token",
-    "flat_groups": "share of zero-variance groups",
-    "reply_tokens": "tokens per reply",
-    "gradient_norm": "gradient norm",
-    "clipped": "share of clipped tokens",
-    "legal_share": "probability of a legal reply",
-    "loss": "loss",
-}
+_PICTURED_GROUPS = 60
 
 
-def write_report(run: Run, rows: Sequence[Json], folder: epath.Path) -> Table:
+def write_report(run: Run, rows: Sequence[Json], workdir: Workdir) -> Table:
     """Writes `curve.png` and `report.html`, and returns the closing table."""
-    method = run.settings.objective.title
+    method, folder = run.settings.objective.title, workdir.root
     moments = _moments(rows, method, bool(run.settings.warmup.steps))
     table, curve = _before_and_after(moments, run.description), _learning_curve(rows, method)
     files.write_atomically(folder / "curve.png", curve)
@@ -39,6 +32,7 @@ def write_report(run: Run, rows: Sequence[Json], folder: epath.Path) -> Table:
         Picture("Learning curve", curve, "The band is the 95% interval of validation accuracy."),
         Picture("Other metrics", _health(_phases(rows)[1], method), "Grey lines mark the curriculum's stages."),
         _replies(moments, run.validate.samples),
+        *([_groups(groups, run.examples)] if (groups := read_journal(workdir.rollouts)) else []),
     ]
     write_page(
         folder / "report.html", f"Training {run.settings.model.name}", sections, settings=run.settings.to_config()
@@ -79,7 +73,7 @@ def _learning_curve(rows: Sequence[Json], method: str) -> bytes:
     warmup, main = _phases(rows)
     offset = warmup[-1]["step"] if warmup else 0
     figure, (axes,) = charts.panels(1, width=8, height=4)
-    _smoothed(axes, main, "reward", color="tab:orange", label="training reward")
+    smoothed(axes, main, "reward", color="tab:orange", label="training reward")
     validated = [row for row in rows if "val_accuracy" in row]
     steps = [row["step"] - offset * (row["stage"] == "warmup") for row in validated]
     value, low, high = zip(*(proportion(row["val_accuracy"], row["val_count"]) for row in validated), strict=True)
@@ -95,26 +89,14 @@ def _learning_curve(rows: Sequence[Json], method: str) -> bytes:
 
 
 def _health(main: Sequence[Json], method: str) -> bytes:
-    """The first six that the method has. A policy loss says little, so the loss comes last."""
-    logged = [key for key in _HEALTH if any(row.get(key) is not None for row in main)][:6] or ["loss"]
-    figure, panels = charts.panels(min(len(logged), 3), -(-len(logged) // 3), width=3.3, height=2.2)
-    for spare in panels[len(logged) :]:
-        spare.remove()
-    for axes, key in zip(panels, logged, strict=False):
-        _smoothed(axes, main, key, color="tab:blue")
+    titles = curve_titles(main)
+    figure, panels = charts.grid(len(titles), width=3.3, height=2.2)
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
+        smoothed(axes, main, key, color="tab:orange" if key.startswith("reward") else "tab:blue")
         _stages(axes, main)
-        axes.set_title(_HEALTH[key], fontsize=10)
+        axes.set_title(title, fontsize=10, parse_math=False)
     figure.supxlabel(f"{method} step", fontsize=10)
     return charts.png(figure)
-
-
-def _smoothed(axes: Any, rows: Sequence[Json], key: str, *, color: str, label: str = "") -> None:
-    if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
-        steps, values = zip(*points, strict=True)
-        window = np.ones(len(points) // 50 + 1)
-        smooth = np.convolve(values, window, "same") / np.convolve(np.ones(len(points)), window, "same")
-        axes.plot(steps, values, color=color, alpha=0.2, linewidth=0.8)
-        axes.plot(steps, smooth, color=color, label=label)
 
 
 def _stages(axes: Any, main: Sequence[Json]) -> dict[str, int]:
@@ -134,3 +116,28 @@ def _replies(moments: dict[str, Json], examples: Sequence[Example]) -> Gallery:
             Card(example.id, {}, {"prompt": transcript(example.prompt), "target": example.target, **replies}, figures)
         )
     return Gallery("Replies before and after", cards, "Greedy replies to a few validation examples.", wide=True)
+
+
+def _groups(groups: Sequence[Json], examples: Sequence[Example]) -> Gallery:
+    """Evenly spaced over the run, newest first."""
+    by_id, cards = {example.id: example for example in examples}, []
+    for group in groups[::-1][:: -(-len(groups) // _PICTURED_GROUPS)]:
+        ranked = sorted(group["replies"], key=lambda reply: -reply["reward"])
+        copies = collections.Counter(map(json.dumps, ranked))
+        facts = {"prompt": group["prompt"], "target": group["target"]}
+        for rank, (stored, count) in enumerate(copies.items(), 1):
+            reply = json.loads(stored)
+            parts = ", ".join(f"{name} {part:.3g}" for name, part in reply["parts"].items() if len(reply["parts"]) > 1)
+            figures = f"reward {reply['reward']:.3g}{f' ({parts})' * bool(parts)}, advantage {reply['advantage']:+.2f}"
+            notes = ", cut off" * (reply["finish_reason"] == "length") + f", {count} times" * (count > 1)
+            facts[f"reply {rank}"] = "\n".join([*reply.get("turns", [reply["reply"]]), f"[{figures}{notes}]"])
+        tags = {
+            "rewards": "differ" if ranked[0]["reward"] > ranked[-1]["reward"] else "all tie",
+            "cut off": "some" if any(reply["finish_reason"] == "length" for reply in ranked) else "none",
+        }
+        pictures = (
+            [Figure(thumbnail(load(), 240)) for load in by_id[group["id"]].images] if group["id"] in by_id else []
+        )
+        cards.append(Card(f"step {group['step']}: {group['id']}", tags, facts, pictures))
+    note = f"{len(cards)} of the {len(groups)} groups in rollouts.jsonl, each with its best reply first."
+    return Gallery("Sampled groups", cards, note, wide=True)

@@ -1,9 +1,13 @@
-"""Opens a workdir as a model."""
+"""Opens a hub name, a model folder or a workdir as a model."""
 
+from dataclasses import replace
 from typing import Any
+
+import jax
 
 from oddgrid.distributed import hosts
 from oddgrid.distributed.checkpoints import Checkpoints
+from oddgrid.distributed.placement import has_accelerator
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError
 from oddgrid.rollout import JaxModel
@@ -12,6 +16,24 @@ from oddgrid.train.policy import load_weights
 from oddgrid.train.run import open_base
 from oddgrid.train.workdir import Workdir
 from oddgrid.vlm import Compute, ImageOptions, open_pretrained
+from oddgrid.vlm.flash import kernel_for
+from oddgrid.vlm.model import FAMILIES
+
+
+def load_model(
+    name: str, images: ImageOptions, dtype: str | None, *, is_capped: bool = True, **options: Any
+) -> JaxModel:
+    """With the defaults that suit this machine. `is_capped` keeps replies short on a CPU, for models that ramble."""
+    on_cpu = not has_accelerator()
+    compute = Compute(dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.default_backend()))
+    if Workdir.at(name).holds_run():
+        return load_trained(Workdir.at(name), images, compute, **options)
+    if on_cpu and images.split_images is None:
+        images = replace(images, split_images=False)
+    pretrained = open_pretrained(name, images, compute)
+    if on_cpu and is_capped and not options.get("max_tokens"):
+        options["max_tokens"] = FAMILIES[pretrained.config.family].cpu_max_tokens
+    return JaxModel.load(pretrained, name, **options)
 
 
 def load_trained(workdir: Workdir, images: ImageOptions, compute: Compute, **options: Any) -> JaxModel:

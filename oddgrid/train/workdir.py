@@ -1,6 +1,7 @@
 """A run's folder: what it holds, and whether a command may continue it."""
 
 import itertools
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,15 @@ from oddgrid.vlm import Pretrained, open_pretrained
 FORMAT_VERSION = 2  # Version 1 has fewer keys, and no `earlier_steps`.
 
 # These change how a run is computed or stored, and not what it computes.
-_MAY_CHANGE = ("parallel.", "checkpoint.", "model.remat", "model.attention", "task.data_dir", "profile_step")
+_MAY_CHANGE = (
+    "parallel.",
+    "checkpoint.",
+    "logging.",
+    "model.remat",
+    "model.attention",
+    "task.data_dir",
+    "profile_step",
+)
 # Keys that version 1 lacks. At their defaults they leave a default workdir the name that it had.
 _LATER_KEYS = (
     *("model.image_side", "model.encoder.", "model.connector.", "model.decoder."),
@@ -73,6 +82,24 @@ class Workdir:
         return self.root / "metrics.jsonl"
 
     @property
+    def adapter(self) -> epath.Path:
+        return self.root / "adapter"
+
+    @property
+    def rollouts(self) -> epath.Path:
+        return self.root / "rollouts.jsonl"
+
+    def tracking_id(self) -> str:
+        """Names this run to a tracker. A run that begins afresh in the same place has another."""
+        if not (path := self.root / ".tracking_id").exists():
+            files.write_atomically(path, uuid.uuid4().hex[:16])
+        return path.read_text()
+
+    def inputs(self) -> Json:
+        """Fingerprints of the model and the data that the run began with."""
+        return files.read_object(self._config)["inputs"]
+
+    @property
     def _config(self) -> epath.Path:
         return self.root / "config.json"
 
@@ -114,12 +141,13 @@ class Workdir:
         return self.holds_export()
 
     def _set_export_aside(self, label: str) -> None:
-        """A bucket cannot rename a folder, so there it is removed."""
-        if is_remote(self.export):
-            store.remove_folder(self.export)
-        elif self.export.exists():
-            names = (self.root / f"export-{label}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-            self.export.rename(next(name for name in names if not name.exists()))
+        """And the adapter. A bucket cannot rename a folder, so there they are removed."""
+        for folder in (self.export, self.adapter):
+            if is_remote(folder):
+                store.remove_folder(folder)
+            elif folder.exists():
+                names = (self.root / f"{folder.name}-{label}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+                folder.rename(next(name for name in names if not name.exists()))
 
     def holds_run(self) -> bool:
         """False also for a model folder, which has a config.json of another kind."""
@@ -170,7 +198,7 @@ class Workdir:
 
     def check_inputs(self, inputs: Json) -> None:
         """Refuses a model or data that has changed under the same name since the run began."""
-        stored = files.read_object(self._config)["inputs"]
+        stored = self.inputs()
         changed = [name for name in inputs if inputs[name] != stored[name]]
         require(
             not changed,

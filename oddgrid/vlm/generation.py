@@ -45,7 +45,7 @@ class _Loop(NamedTuple):
     cache: Cache
 
 
-@functools.partial(jax.jit, static_argnames=("max_tokens", "temperature"))
+@functools.partial(jax.jit, static_argnames=("max_tokens", "temperature", "top_p"))
 def generate(
     model: VLM,
     prompts: PromptBatch,
@@ -53,11 +53,15 @@ def generate(
     *,
     max_tokens: int,
     temperature: float = 1.0,
+    top_p: float = 1.0,
 ) -> Replies:
-    """Samples one reply per key, or without keys the greedy reply. Stops when every reply has."""
+    """Samples one reply per key, or without keys the greedy reply. Stops when every reply has.
+
+    `logp` is that of the whole distribution, whatever `top_p` leaves of it.
+    """
     # Cast once, not at every token.
     model = jax.tree.map(lambda weight: weight.astype(model.config.compute.dtype), model)
-    return decode(model, prefill(model, prompts), keys, max_tokens=max_tokens, temperature=temperature)
+    return decode(model, prefill(model, prompts), keys, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
 
 
 @jax.named_scope("prefill")
@@ -80,7 +84,13 @@ def prefill(model: VLM, prompts: PromptBatch, length: int = 0) -> Prefix:
 
 @jax.named_scope("decode")
 def decode(
-    model: VLM, prefix: Prefix, keys: Key[Array, "prompts replies"] | None, *, max_tokens: int, temperature: float
+    model: VLM,
+    prefix: Prefix,
+    keys: Key[Array, "prompts replies"] | None,
+    *,
+    max_tokens: int,
+    temperature: float,
+    top_p: float = 1.0,
 ) -> Replies:
     config = model.config
     shape = (len(prefix.lengths), 1) if keys is None else keys.shape
@@ -88,7 +98,7 @@ def decode(
     def advance(loop: _Loop) -> _Loop:
         hidden, cache = _next_state(model, prefix, loop)
         logp = model.log_probabilities(hidden, temperature)
-        token = logp.argmax(axis=-1) if keys is None else _draw(keys, loop.step, logp)
+        token = logp.argmax(axis=-1) if keys is None else _draw(keys, loop.step, _nucleus(logp, top_p))
         chosen = jnp.take_along_axis(logp, token[..., None], axis=-1)[..., 0]
         replies = Replies(
             loop.replies.tokens.at[..., loop.step].set(jnp.where(loop.running, token, 0)),
@@ -137,6 +147,16 @@ def _next_state(model: VLM, prefix: Prefix, loop: _Loop) -> tuple[Array, Cache]:
 
     positions = jnp.broadcast_to((prefix.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))
     return model.decoder(model.decoder.embed(loop.last), positions, attend, loop.cache)
+
+
+def _nucleus(logp: Float[Array, "*batch vocabulary"], top_p: float) -> Float[Array, "*batch vocabulary"]:
+    """Rules out all but the fewest likeliest tokens whose probabilities reach `top_p`."""
+    if top_p == 1:
+        return logp
+    ranked = jnp.sort(logp, axis=-1, descending=True)
+    before = jnp.cumsum(jnp.exp(ranked), axis=-1) - jnp.exp(ranked)
+    least = jnp.min(ranked, axis=-1, where=before < top_p, initial=jnp.inf, keepdims=True)
+    return jnp.where(logp >= least, logp, -jnp.inf)
 
 
 def _draw(keys: Key[Array, "prompts replies"], step: Array, logp: Array) -> Int[Array, "prompts replies"]:

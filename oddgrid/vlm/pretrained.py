@@ -13,12 +13,13 @@ import numpy as np
 
 from oddgrid.io import hub, store
 from oddgrid.io.errors import UserError, first_line, require
-from oddgrid.io.files import Json, describe_contents, read_object, read_text, staged_folder, write_json
+from oddgrid.io.files import Json, describe_contents, read_object, read_text, resolve, staged_folder, write_json
 from oddgrid.io.paths import PathLike, digest
 from oddgrid.vlm.config import Compute, ModelConfig
 from oddgrid.vlm.family import ImageOptions
 from oddgrid.vlm.lora import merge_lora
 from oddgrid.vlm.model import FAMILIES, VLM, Weights
+from oddgrid.vlm.peft import write_adapter
 from oddgrid.vlm.processor import Processor
 from oddgrid.vlm.tensors import locate_tensors, read_weights, weight_files, write_weights
 
@@ -57,6 +58,13 @@ class Pretrained:
         with staged_folder(folder, last="config.json") as partial:
             self._write(model, partial)
 
+    def export_adapter(self, config: ModelConfig, trained: Weights, name: str, folder: PathLike) -> None:
+        """Writes the trained weights of a LoRA run for PEFT, with the run's processor. `name` is the base model's."""
+        with staged_folder(folder, last="adapter_config.json") as partial:
+            self._write_processor(partial)
+            (partial / "config.json").unlink()  # With it, transformers would take the folder for a whole model.
+            write_adapter(partial, config, trained, name)
+
     def copy_to(self, folder: PathLike) -> None:
         """Copies the checkpoint as it is."""
         small = [path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)]
@@ -70,6 +78,10 @@ class Pretrained:
         return sorted(name for name in small if not name.endswith(".index.json"))
 
     def _write(self, model: VLM, partial: Path) -> None:
+        self._write_processor(partial)
+        write_weights(partial, self.config, merge_lora(model.config, model.weights()))
+
+    def _write_processor(self, partial: Path) -> None:
         for name in self.exported_files():
             shutil.copyfile(self.folder / name, partial / name)
         write_json(partial / "config.json", _as_float32(read_object(self.folder / "config.json")))
@@ -81,11 +93,11 @@ class Pretrained:
             joint["image_processor"] = images
         if joint:
             write_json(partial / "processor_config.json", joint)
-        write_weights(partial, self.config, merge_lora(model.config, model.weights()))
 
 
 def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None) -> Pretrained:
-    """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder or a name on the hub."""
+    """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder, a name on the hub, or a finished training workdir."""
+    name = _export_of(name)
     # The config first, so that a model that we cannot run is refused before its weights are fetched.
     config = peek_config(name)
     folder = _locate(name, [*_SMALL_FILES, "model*.safetensors"])
@@ -105,9 +117,22 @@ def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute:
 
 def peek_config(name: PathLike) -> ModelConfig:
     """The model's shape, from its config.json alone."""
+    name = _export_of(name)
     stored = _supported_config(_locate(name, ["config.json"]), name)
     with _naming(name):
         return FAMILIES[stored["model_type"]].read_config(stored)
+
+
+def _export_of(name: PathLike) -> PathLike:
+    """The name itself, unless it is a workdir's."""
+    folder = resolve(name)
+    if not (folder / "config.json").exists() or "format_version" not in read_object(folder / "config.json"):
+        return name
+    require(
+        (folder / "export" / "config.json").exists(),
+        f"The run in {name} has no export yet. oddgrid.load and --model read its newest checkpoint.",
+    )
+    return folder / "export"
 
 
 @contextlib.contextmanager

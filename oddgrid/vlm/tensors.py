@@ -87,6 +87,22 @@ def read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.nd
         yield name, np.ascontiguousarray(np.stack(layers)).reshape(wanted.shape)
 
 
+def as_theirs(config: ModelConfig, name: str, weight: Any, *, is_shared: bool = False) -> dict[str, np.ndarray]:
+    """One weight as float32 tensors. Those that we fuse get a part of it each, or with `is_shared` all of it."""
+    weight, tensors = np.asarray(weight, np.float32), dict[str, np.ndarray]()
+    layers = weight if name.startswith(("decoder.layers", "tower.layers", "tower.deepstack")) else [weight]
+    for parts, layer in zip(_their_names(config, name, weight.shape), layers, strict=True):
+        whole = _to_theirs(config, name, layer)
+        pieces = [whole] * len(parts) if is_shared else np.split(whole, len(parts))
+        tensors |= {key: np.ascontiguousarray(piece) for key, piece in zip(parts, pieces, strict=True)}
+    return tensors
+
+
+def save_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(usual_mode(path.parent))  # safetensors leaves it readable by its owner alone.
+
+
 def write_weights(
     folder: Path, config: ModelConfig, weights: Mapping[str, Any], shard_bytes: int = _SHARD_BYTES
 ) -> None:
@@ -101,15 +117,9 @@ def write_weights(
     for number, names in enumerate(shards, 1):
         tensors: dict[str, np.ndarray] = {}
         for name in names:
-            weight = np.asarray(weights[name], np.float32)
-            keys = _their_names(config, name, weight.shape)
-            layers = weight if name.startswith(("decoder.layers", "tower.layers", "tower.deepstack")) else [weight]
-            for parts, layer in zip(keys, layers, strict=True):
-                pieces = np.split(_to_theirs(config, name, layer), len(parts))
-                tensors |= {key: np.ascontiguousarray(piece) for key, piece in zip(parts, pieces, strict=True)}
+            tensors |= as_theirs(config, name, weights[name])
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
-        (folder / file).chmod(usual_mode(folder))  # safetensors leaves it readable by its owner alone.
+        save_tensors(folder / file, tensors)
         weight_map |= dict.fromkeys(tensors, file)
     if len(shards) > 1:
         size = 4 * sum(shape.size for shape in shapes.values())

@@ -1,17 +1,10 @@
 """Both datasets from a hub on loopback, packed in each way that the hub's limits lead to."""
 
-import hashlib
-import http.server
 import io
 import json
 import tarfile
-import threading
-import urllib.parse
 import zipfile
 
-import huggingface_hub.constants
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from map_agent.uhr_micro import read_dataset
@@ -19,48 +12,7 @@ from map_agent.uhr_micro.builder import load_dataset
 from oddgrid import UserError
 from oddgrid.bench import Generated, Released, write_released
 from oddgrid.io.images import encode_png
-from tests.helpers import noise_image, write_icons
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves `files`, and notes in `fetched` those that were downloaded."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = urllib.parse.unquote(self.path.partition("?")[0])
-            if "/resolve/" in path:
-                body = server.files[name := path.split("/", 6)[6]]
-                server.fetched += [name] * (self.command == "GET")
-            elif "/tree/" in path:
-                listed = [{"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in server.files.items()]
-                body = json.dumps(listed).encode()
-            else:
-                body = json.dumps({"id": "a/b", "sha": "c" * 40}).encode()
-            self.send_response(200)
-            for key, value in {
-                "Content-Length": len(body),
-                "ETag": hashlib.sha1(body).hexdigest(),
-                "X-Repo-Commit": "c" * 40,
-            }.items():
-                self.send_header(key, str(value))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.fetched, url = {}, [], f"http://127.0.0.1:{server.server_port}"
-        constants = huggingface_hub.constants
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+from tests.helpers import noise_image, parquet, write_icons
 
 
 def zipped(contents):
@@ -75,11 +27,6 @@ def tarred(contents):
         for name, data in contents.items():
             (entry := tarfile.TarInfo(name)).size = len(data)
             archive.addfile(entry, io.BytesIO(data))
-    return buffer.getvalue()
-
-
-def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer := io.BytesIO())
     return buffer.getvalue()
 
 

@@ -29,6 +29,7 @@ def config(**changes):
         "objective": {},
         "parallel": {"buckets": 1},
         "checkpoint": {"every": 2},
+        "logging": {},
     }
     return {name: section | changes.get(name, {}) for name, section in sections.items()}
 
@@ -43,6 +44,7 @@ def exported(workdir, folder="export"):
 
 def assert_same_run(found, expected):
     assert timeless(found) == timeless(expected)
+    assert read_rows(found / "rollouts.jsonl") == read_rows(expected / "rollouts.jsonl")
     jax.tree.map(np.testing.assert_array_equal, exported(found), exported(expected))
 
 

@@ -50,6 +50,7 @@ class Sighted:
         return [Reply(self._reply(request.prompt, list(blobs(request.images[0])))) for request in requests]
 
     def _reply(self, prompt, seen):
+        prompt = prompt if isinstance(prompt, str) else prompt[-1].text
         if "Do not answer it yet" in prompt:
             most = int(re.search(r"(\d) points", prompt)[1])
             return json.dumps([[(box[0] + box[2]) / 2, (box[1] + box[3]) / 2] for _, box in seen][:most])

@@ -14,7 +14,7 @@ from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, bui
 from oddgrid import UserError
 from oddgrid.cli import evaluate as eval_command
 from oddgrid.evaluation import evaluate, score_predictions
-from tests.helpers import read_rows
+from tests.helpers import ROOT, read_rows
 from tests.uhr_micro.sighted import COLORS, Sighted, paint
 
 SIZE = (4000, 3000)
@@ -204,3 +204,25 @@ def test_a_batch_holds_only_as_many_scenes_as_fit(data, monkeypatch):
     parts = list(chosen.episodes([chosen.ids]))
     assert [len({episode.scene for episode in part}) for part in parts] == [1, 1]
     assert [episode.id for part in parts for episode in part] == chosen.ids
+
+
+def test_an_agent_and_a_benchmark_of_ones_own(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(eval_command, "open_model", lambda flags: Sighted())
+    own, aerial = ROOT / "examples/own_benchmark.py", ["--bench=uhr_micro", f"--data={data}", "--tasks=RegionCount"]
+    eval_command.main([*aerial, f"--agent={own}:look_at_the_centre", f"--out={tmp_path / 'a'}"])
+    main.main(["replay", str(tmp_path / "a")])
+    eval_command.main([f"--bench={own}:Colours", "--limit=3", f"--out={tmp_path / 'b'}"])
+    assert [[row["score"] for row in read_rows(tmp_path / name / "samples.jsonl")] for name in "ab"] == [
+        [1, 1],
+        [0] * 3,
+    ]
+    assert "2 trace(s) replayed" in capsys.readouterr().out
+    for arguments, message in [
+        ([*aerial, "--agent=math:pi"], "must be a function that takes a Contract"),
+        ([*aerial, "--agent=builtins:repr"], "but it returned"),
+        (["--bench=math:pi"], "float is not a benchmark: it lacks ids, episode, score"),
+        (["--bench=math:sqrt"], "is called with --data, or else with nothing"),
+    ]:
+        with pytest.raises(SystemExit):
+            eval_command.main([*arguments, f"--out={tmp_path / message[:3]}"])
+        assert message in capsys.readouterr().err

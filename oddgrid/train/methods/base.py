@@ -43,6 +43,7 @@ class Rollout:
     groups: Sequence[Group]  # One for each distinct prompt of its episodes.
     metrics: dict[str, float] = field(default_factory=dict)  # Each is averaged over the slots that have it.
     samples: Sequence[Json] = ()
+    log: Json | None = None  # The whole group, for rollouts.jsonl.
 
 
 class Scores(NamedTuple):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
+from oddgrid.io.files import Json
 from oddgrid.io.threads import in_groups
 from oddgrid.rollout import Outcome, Sampling
 from oddgrid.train.advantages import centred_rewards, group_advantages
@@ -18,6 +19,7 @@ from oddgrid.train.env import Grades, grade
 from oddgrid.train.losses import loss_sums
 from oddgrid.train.methods.base import Method, Rollout, Scores, Slot, StepContext, Sums
 from oddgrid.train.task import Example
+from oddgrid.vlm.messages import transcript
 
 _QUOTED_REPLIES = 4
 
@@ -85,7 +87,24 @@ class Grpo(Method):
             for outcome, reward in zip(outcomes[:_QUOTED_REPLIES], grades.rewards.tolist(), strict=False)
         ]
         means = {name: float(np.mean(values, dtype=float)) for name, values in metrics.items()}
-        return Rollout(self._groups(sampled), means, samples)
+        return Rollout(self._groups(sampled), means, samples, self._log(sampled))
+
+    def _log(self, sampled: _Sampled) -> Json:
+        example, outcomes, grades = sampled
+        advantages = np.asarray(self._advantages(grades.rewards[None]))[0]
+        replies = [
+            {
+                "reply": outcome.response,
+                **({"turns": [turn.reply.text for turn in outcome.turns]} if len(outcome.turns) > 1 else {}),
+                "reward": round(grades.rewards[n].item(), 6),
+                "parts": {name: round(part[n].item(), 6) for name, part in grades.parts.items()},
+                "advantage": round(advantages[n].item(), 6),
+                "tokens": sum(turn.reply.reply_tokens for turn in outcome.turns),
+                "finish_reason": outcome.turns[-1].reply.finish_reason if outcome.turns else "",
+            }
+            for n, outcome in enumerate(outcomes)
+        ]
+        return {"id": example.id, "prompt": transcript(example.prompt), "target": example.target, "replies": replies}
 
     def _groups(self, sampled: _Sampled) -> list[Group]:
         """Every reply of an episode has the episode's advantage. Replies to the same prompt share a tree."""
@@ -128,6 +147,7 @@ class Dapo(Grpo):
                 [] if last.tied else self._groups(last),
                 rollout.metrics | {"resamples": count, "dropped_groups": last.tied},
                 rollout.samples,
+                rollout.log,
             )
             for rollout, last, count in zip(map(self._rollout, first), kept, attempts, strict=True)
         ]

@@ -1,0 +1,72 @@
+"""`--bench=vqa`."""
+
+import argparse
+
+from oddgrid.cli.command import names, positive
+from oddgrid.evaluation import BenchmarkEntry
+from oddgrid.io import registry
+from oddgrid.io.errors import require
+from oddgrid.rollout import Sampling
+from oddgrid.train.workdir import Workdir
+from oddgrid.vqa import Columns, VqaBenchmark
+from oddgrid.vqa.rewards import AUTO
+from oddgrid.vqa.sources import BENCHMARKS
+
+_ROLES = ("prompt", "answer", "images")
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    about = f"--data is a file, a folder, a hub name or one of {', '.join(BENCHMARKS)}."
+    add = parser.add_argument_group(
+        "vqa", f"{about} A workdir's own reward, template and columns are the defaults."
+    ).add_argument
+    add("--reward", metavar="NAME,..", help="auto (the default), exact, choice, number, iou, format or MODULE:FUNCTION")
+    add("--group_by", type=names, default=[], metavar="COLUMN,..", help="default: category, if there is one")
+    add("--samples", type=positive, default=1, metavar="K", help="replies to each record, for pass@k")
+    add("--temperature", type=float, help="default: 0, or 1 with --samples")
+    add("--top_p", type=float, default=1.0)
+    add("--template", metavar="TEXT", help="the prompt, which may quote columns as {name}")
+    add("--system", metavar="TEXT", help="a system prompt, for records that have none")
+    add("--image_root", metavar="DIR", help="where the images' relative paths start")
+    for role in _ROLES:
+        add(f"--{role}_column", metavar="NAME", help="default: guessed")
+    add("--agent", default="direct", help="direct (the default), or for large images map, search or MODULE:OBJECT")
+    add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question")
+
+
+def _create(flags: argparse.Namespace) -> VqaBenchmark:
+    run = Workdir.at(flags.model).settings() if flags.model and Workdir.at(flags.model).holds_run() else None
+    task = run.task if run and run.task["name"] == "vqa" else {}
+    data = flags.data or task.get("validation", "")
+    require(data, "Give --data: a file, a folder or a hub name.")
+    # A public benchmark has its own columns and wording.
+    own = {} if data.lower() in BENCHMARKS else task
+
+    def setting(name: str, stored: str | None) -> str:
+        return (stored or "") if getattr(flags, name) is None else getattr(flags, name)
+
+    columns = Columns(
+        **{role: setting(f"{role}_column", own.get("columns", {}).get(role)) for role in _ROLES},
+        **{key: setting(key, own.get(key)) for key in ("template", "system", "image_root")},
+    )
+    temperature = float(flags.samples > 1) if flags.temperature is None else flags.temperature
+    require(temperature or flags.top_p == 1, "--top_p needs a --temperature above 0.")
+    require(not flags.budget or flags.agent.lower() == "search", "--budget is for --agent=search.")
+    is_direct = flags.agent.lower() == "direct" or flags.predictions
+    return VqaBenchmark(
+        data,
+        flags.split if flags.data else "validation",
+        columns=columns,
+        reward=flags.reward or own.get("reward", AUTO),
+        group_by=flags.group_by,
+        groups=flags.tasks,
+        limit=flags.limit,
+        seed=flags.seed,
+        samples=flags.samples,
+        sampling=Sampling(temperature, flags.seed, flags.top_p) if temperature else None,
+        max_tokens=run.grpo.max_reply_tokens if run and own else 1024,
+        agent=None if is_direct else registry.find("agents", "for_questions")(flags),
+    )
+
+
+VQA = BenchmarkEntry(_create, _add_flags)

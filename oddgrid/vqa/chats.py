@@ -1,0 +1,61 @@
+"""Conversations as OpenAI's API, TRL, verl, LLaVA and LLaMA-Factory write them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oddgrid.io.errors import UserError, require
+from oddgrid.vlm import IMAGE, Message
+from oddgrid.vlm.messages import ImageSlot
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+}
+_LISTED = object()  # A place for the next of the images that are given beside the conversation.
+
+
+def read_chat(chat: Any, images: Sequence[Any] = (), *, tags: bool = True) -> tuple[list[Message], list[Any]]:
+    """The messages, and their images in order, as the data holds them.
+
+    An image is placed by a typed part or, with `tags`, by `<image>`. If none is placed, they open the first question.
+    """
+    turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+    require(isinstance(turns, list | tuple) and turns, "the prompt must be text, or a list of messages.")
+    read = [_turn(turn, number, tags) for number, turn in enumerate(turns, 1)]
+    places = sum(part is _LISTED for _, parts in read for part in parts)
+    if images and not places:
+        first = next((parts for role, parts in read if role == "user"), [])
+        first[:0] = [_LISTED] * (places := len(images))
+    require(places == len(images), f"the prompt has {places} place(s) for images, but there are {len(images)}.")
+    listed, messages, ordered = iter(images), [], []
+    for role, parts in read:
+        ordered += [next(listed) if part is _LISTED else part for part in parts if not isinstance(part, _Text)]
+        messages.append(Message(role, tuple(str(part) if isinstance(part, _Text) else IMAGE for part in parts)))
+    return messages, ordered
+
+
+class _Text(str):
+    """Tells a message's words from the path of an image."""
+
+
+def _turn(turn: Any, number: int, tags: bool) -> tuple[str, list[Any]]:
+    if isinstance(turn, Message):
+        return turn.role, [_LISTED if isinstance(part, ImageSlot) else _Text(part) for part in turn.parts]
+    require(isinstance(turn, Mapping), f"message {number} must have a role and content.")
+    role, content = str(turn.get("role") or turn.get("from")).lower(), turn.get("content", turn.get("value"))
+    require(role in _ROLES, f"message {number} has the role {role!r}, and not system, user or assistant.")
+    parts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        kind = part.get("type") if isinstance(part, Mapping) else "text"
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if kind in ("text", "input_text") and isinstance(text, str):
+            pieces = re.split("(<image>)", text) if tags else [text]
+            parts += [_LISTED if index % 2 else _Text(piece) for index, piece in enumerate(pieces) if piece]
+        elif kind in ("image", "image_url", "input_image"):
+            own = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), _LISTED)
+            parts.append(own["url"] if isinstance(own, Mapping) and "url" in own else own)
+        else:
+            raise UserError(f"message {number} has content that is neither text nor an image: {str(part)[:60]}")
+    return _ROLES[role], parts

@@ -1,0 +1,55 @@
+"""An image that a record refers to. Its header is checked when the data is read, and its pixels wait until needed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from oddgrid.io.errors import UserError, require
+from oddgrid.io.image_file import ImageFile, decode_image
+from oddgrid.io.images import Size
+from oddgrid.io.paths import digest
+from oddgrid.vqa.tables import Blob
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    stored: str | Blob | bytes  # A path, or the file's content.
+    name: str  # For messages.
+
+    @classmethod
+    def of(cls, cell: Any, folder: Path, place: str) -> "Picture":
+        """From a path, an embedded file, or `datasets`' pair of `bytes` and `path`."""
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path") or cell.get("image")
+        if isinstance(cell, Blob | bytes):
+            return cls(cell, f"{place}, its image")
+        if not isinstance(cell, str) or not cell.strip() or len(cell) > 4096:
+            raise UserError(f"an image must be a path or an embedded file, not {str(cell)[:60]!r}.")
+        path = cell.strip().removeprefix("file://")
+        require(
+            not path.lower().startswith(("http:", "https:")), f"{path} is a web address. Download the images first."
+        )
+        path = path if path.startswith("gs://") else str(folder / path.replace("\\", "/"))
+        return cls(path, path)
+
+    @property
+    def source(self) -> str | bytes:
+        return self.stored.read() if isinstance(self.stored, Blob) else self.stored
+
+    @property
+    def key(self) -> str:
+        """Equal for records that share the image."""
+        if isinstance(self.stored, Blob):
+            return self.stored.digest
+        return digest(self.stored) if isinstance(self.stored, bytes) else self.stored
+
+    def measure(self) -> Size:
+        """Also refuses a file that is missing, no image, or cut short."""
+        file = ImageFile(self.source, name=self.name)
+        file.check_end()
+        return file.size
+
+    def __call__(self) -> Image.Image:
+        return decode_image(self.source, self.name)

@@ -1,0 +1,114 @@
+"""The usual rewards. Each takes the reply and the record, and gives a number from 0 to 1.
+
+They read the answer that follows any reasoning, and that which is marked, as by `<answer>` or `\\boxed{}`.
+"""
+
+import contextlib
+import json
+import math
+import re
+import string
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+
+from oddgrid import reading
+
+Reward = Callable[[str, Mapping[str, Any]], float]
+
+_NUMBER = re.compile(
+    r"(?<![\w.])[-+]?(?:[0-9]{1,3}(?:,[0-9]{3}){1,5}|[0-9]{1,18})?(?:\.[0-9]{1,18}|/[1-9][0-9]{0,9})?(?<=[0-9])"
+)
+_LETTERS = re.compile(r"\(?[A-H]\)?(?:(?:[\s,;&]|and)*+\(?[A-H]\)?)*+\.?")
+_FORMAT = re.compile(
+    r"\s*+<think>(?:(?!</?think>).)++</think>\s*+<answer>(?:(?!</?answer>).)++</answer>\s*+", re.DOTALL
+)
+
+
+def exact_match(reply: str, record: Mapping[str, Any]) -> float:
+    """The same words, whatever their case, spacing and closing punctuation; or the same JSON value."""
+    said, truth = _plain(reply), _plain(_truth(record))
+    with contextlib.suppress(ValueError, RecursionError):
+        return float(json.loads(said) == json.loads(truth))
+    return float(bool(said) and said == truth)
+
+
+def multiple_choice(reply: str, record: Mapping[str, Any]) -> float:
+    """The same set of letters. A single option may also be named in a sentence, or by its words."""
+    options = reading.read_options(reading.on_own_lines(record["question"])) or dict.fromkeys(reading.LETTERS, "")
+
+    def letters(text: str) -> set[str]:
+        bare = reading.answer_text(text).strip("*[] ").replace('"', "")
+        if _LETTERS.fullmatch(bare):
+            return set(bare) & set(reading.LETTERS)
+        return set(reading.read_choice(text, options) or "")
+
+    return float(bool(said := letters(reply)) and said == letters(_truth(record)))
+
+
+def number(reply: str, record: Mapping[str, Any]) -> float:
+    """The same number, within a millionth. A reply with several numbers must mark one, or call it the total."""
+    said, truth = _number(reply), _number(_truth(record))
+    return float(said is not None and truth is not None and math.isclose(said, truth, rel_tol=1e-6))
+
+
+def box_iou(reply: str, record: Mapping[str, Any]) -> float:
+    """The mean intersection over union of the best matching, in which a missing or a spare box counts as 0."""
+    said, truth = (reading.read_shapes(text) for text in (reply, _truth(record)))
+    if not said or not truth:
+        return float(said == truth == ())
+    first, second = (np.array([_envelope(shape) for shape in own[:1000]]) for own in (said, truth))
+    first = first[:, None]
+    shared = (np.minimum(first[..., 2:], second[:, 2:]) - np.maximum(first[..., :2], second[:, :2])).clip(0).prod(-1)
+    areas = (first[..., 2:] - first[..., :2]).prod(-1) + (second[:, 2:] - second[:, :2]).prod(-1)
+    iou = shared / np.maximum(areas - shared, 1e-12)
+    return float(iou[scipy.optimize.linear_sum_assignment(iou, maximize=True)].sum() / max(len(said), len(truth)))
+
+
+def tagged_format(reply: str, record: Mapping[str, Any]) -> float:
+    """`<think>...</think><answer>...</answer>`, and nothing else."""
+    return float(bool(_FORMAT.fullmatch(reply)))
+
+
+SHIPPED: dict[str, Reward] = {
+    "exact": exact_match,
+    "choice": multiple_choice,
+    "number": number,
+    "iou": box_iou,
+    "format": tagged_format,
+}
+
+
+def suited(question: str, target: str) -> str:
+    """The name of the shipped reward that suits a record's answer."""
+    bare = reading.answer_text(target).strip()
+    if _LETTERS.fullmatch(bare.strip("[]").replace('"', "")) and reading.read_options(reading.on_own_lines(question)):
+        return "choice"
+    if _NUMBER.fullmatch(bare):
+        return "number"
+    return "iou" if bare.startswith(("[", "{", "```")) and reading.read_shapes(bare) else "exact"
+
+
+def _truth(record: Mapping[str, Any]) -> str:
+    answer = record["answer"]
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+
+
+def _plain(text: str) -> str:
+    unfenced = reading.answer_text(text).strip("`").removeprefix("json\n")
+    return " ".join(unfenced.casefold().split()).strip(f"{string.whitespace}*").rstrip(".!。")
+
+
+def _number(text: str) -> float | None:
+    found = {found for found in _NUMBER.findall(reading.answer_text(text)) if found}
+    if len(found) == 1:
+        with contextlib.suppress(ValueError):
+            return float(Fraction(found.pop().replace(",", "")))
+    return reading.read_count(text)
+
+
+def _envelope(shape: tuple[float, ...]) -> tuple[float, ...]:
+    return min(shape[::2]), min(shape[1::2]), max(shape[::2]), max(shape[1::2])

@@ -1,0 +1,135 @@
+"""Finds the files of one split of a dataset, on a disk, in a bucket or on the hub."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import yaml
+
+from oddgrid.io import archives, files, hub, store
+from oddgrid.io.errors import UserError, require
+from oddgrid.io.image_file import SUFFIXES
+from oddgrid.io.paths import is_remote
+
+# Benchmarks for small things, by the names that `--data` takes. The hub calls some of their test sets "train".
+BENCHMARKS = {
+    "vstar": "lmms-lab-encoder/vstar-bench:test",
+    "hrbench_4k": "DreamMr/HR-Bench:hrbench_4k",
+    "hrbench_8k": "DreamMr/HR-Bench:hrbench_8k",
+    "xlrs_lite": "initiacms/XLRS-Bench-lite:train",
+    "mme_realworld_lite": "yifanzhang114/MME-RealWorld-lite-lmms-eval:train",
+}
+
+_TABLES = ((".arrow",), (".parquet",), (".jsonl", ".json", ".csv", ".tsv"))  # A folder's first kind is its data.
+_NOT_DATA = re.compile(r"(?:^|/)(?:dataset_(?:infos?|dict)\.json|state\.json|cache-[^/]*)$")
+_SPLITS = {
+    "train": re.compile(r"(?<![a-z])train(?:ing)?(?![a-z])"),
+    "validation": re.compile(r"(?<![a-z])(?:val(?:id|idation)?|dev)(?![a-z])"),
+    "test": re.compile(r"(?<![a-z])(?:test(?:ing)?|eval)(?![a-z])"),
+}
+_ALL = ""  # The one split of data that names none.
+
+
+@dataclass(frozen=True)
+class Source:
+    """`names` are tables, or else the images of a folder that has one subfolder for each class."""
+
+    title: str
+    root: Path
+    names: Sequence[str]
+
+
+def find(location: str, split: str, *, strictly: bool = False) -> Source | None:
+    """`location` is a file, a folder or a hub name, and may end in `:SPLIT`, which overrides `split`.
+
+    Data with one split gives that, whatever its name. With `strictly`, only a split of that very name will do.
+    """
+    location = location if Path(location).exists() else BENCHMARKS.get(location.lower(), location)
+    place, _, named = location.rpartition(":")
+    if not re.fullmatch(r"[\w.-]+(?:/[\w.-]+)?", named) or not place or Path(location).expanduser().exists():
+        place, named = location, ""
+    if strictly and named:
+        return None
+    is_file = PurePosixPath(place).suffix.lower() in sum(_TABLES, ()) and not files.resolve(place).is_dir()
+    if is_file:
+        require(not named, f"{place} is one file, so it has no split {named!r}.")
+        path = store.local_file(place) if is_remote(place) else Path(place).expanduser()
+        require(path.is_file(), f"{place}: no such file.")
+        if is_remote(place):  # Its images lie beside it in the bucket.
+            path = store.data_folder(place.rpartition("/")[0]) / path.name
+        return None if strictly else Source(place, path.parent, [path.name])
+
+    is_hub = not is_remote(place) and not Path(place).expanduser().exists()
+    require(not is_hub or re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", place), f"{place}: no such file or folder.")
+    repository = hub.Repository(place) if is_hub else None
+    root = repository.root if repository else store.data_folder(place)
+    require(repository or root.is_dir(), f"{place}: expected parquet, Arrow, JSON, JSON Lines, CSV or TSV.")
+    listed = list(repository.sizes) if repository else archives.visible_files(root)
+    fetch: Callable[[Sequence[str]], None] = repository.fetch if repository else lambda _: None
+    if "README.md" in listed:
+        fetch(["README.md"])
+    splits = _declared(root / "README.md", listed) or _by_name(listed)
+    require(splits, f"{place} holds neither a table nor images. Found {', '.join(listed[:12]) or 'nothing'}.")
+    if (chosen := _choose(splits, named or split, place, strictly=strictly, is_named=bool(named))) is None:
+        return None
+    names = sorted(splits[chosen])
+    if not names[0].lower().endswith((".arrow", ".parquet")):  # Its images are files of their own.
+        others = [own for name, own in _SPLITS.items() if name != _usual(chosen)]
+        fetch([n for n in listed if n.lower().endswith(SUFFIXES) and not any(o.search(n.lower()) for o in others)])
+    fetch(names)
+    return Source(f"{place} ({chosen})" if chosen else place, root, names)
+
+
+def _choose(splits: Mapping[str, object], wanted: str, place: str, *, strictly: bool, is_named: bool) -> str | None:
+    matching = [name for name in splits if wanted.lower() in (name.lower(), name.lower().rpartition("/")[2])]
+    matching = matching or [name for name in splits if _usual(name.rpartition("/")[2]) == _usual(wanted) != _ALL]
+    default = [name for name in matching if name.startswith("default/")]
+    if len(default or matching) == 1:
+        return (default or matching)[0]
+    if strictly:
+        return None
+    require(
+        len(splits) == 1 and not is_named,
+        f"{place} has the splits {', '.join(name or '(unnamed)' for name in splits)}, and {wanted!r} is not exactly "
+        f"one of them. Name one, as in {place}:{next(filter(None, splits), 'train')}.",
+    )
+    return next(iter(splits))
+
+
+def _usual(text: str) -> str:
+    return next((name for name, pattern in _SPLITS.items() if pattern.search(text.lower())), _ALL)
+
+
+def _declared(card: Path, listed: Sequence[str]) -> dict[str, list[str]]:
+    """The splits that a dataset card lists, as `CONFIG/SPLIT` if it has several configs."""
+    header = re.match(r"---\n(.*?)\n---", files.read_text(card), re.DOTALL) if "README.md" in listed else None
+    try:
+        configs, splits = (yaml.safe_load(header[1]) or {}).get("configs", []) if header else [], {}
+        for config in configs:
+            entries = config.get("data_files", [])
+            is_by_split = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
+            for entry in entries if is_by_split else [{"split": "train", "path": entries}]:
+                patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
+                name = f"{config['config_name']}/" * (len(configs) > 1) + entry["split"]
+                splits[name] = _data([n for pattern in patterns for n in fnmatch.filter(listed, pattern)])
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{card}: its list of configs cannot be read ({error!r}).") from error
+    return {name: names for name, names in splits.items() if names}
+
+
+def _by_name(listed: Sequence[str]) -> dict[str, list[str]]:
+    """By the folders that `save_to_disk` makes, or else by the words train, validation and test in the paths."""
+    splits: dict[str, list[str]] = {}
+    for name in _data(listed):
+        splits.setdefault(name.partition("/")[0] if "dataset_dict.json" in listed else _usual(name), []).append(name)
+    return splits
+
+
+def _data(listed: Sequence[str]) -> list[str]:
+    names = [name for name in listed if not _NOT_DATA.search(name)]
+    if metadata := [name for name in names if PurePosixPath(name).stem.lower() == "metadata"]:
+        return metadata
+    kinds = ([name for name in names if name.lower().endswith(suffixes)] for suffixes in (*_TABLES, SUFFIXES))
+    return next(filter(None, kinds), [])

@@ -1,0 +1,154 @@
+"""Reads a dataset's files as rows, in which an embedded image is a reference and not yet pixels."""
+
+import base64
+import binascii
+import csv
+import io
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import filelock
+
+from oddgrid.io import files, store
+from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.files import Json
+from oddgrid.io.image_file import SUFFIXES
+from oddgrid.io.paths import cache_folder, digest
+from oddgrid.vqa.sources import Source
+
+_SPOOL_VERSION = 1
+_ROWS_AT_ONCE = 32
+# A data URL, or how JPEG, PNG, TIFF, WebP and GIF begin in base64.
+_BASE64 = re.compile(r"data:image/[\w.+-]+;base64,|(?=/9j/4|/9j/2|iVBORw0KGgo|SUkqA|TU0AK|UklGR|R0lGOD)")
+_LEAST_BASE64 = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """An embedded file, as a stretch of a file in this host's cache."""
+
+    path: Path
+    offset: int
+    length: int
+    digest: str
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.length)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    place: str  # For messages.
+    folder: Path  # Where its relative paths start.
+    fields: Json  # An embedded image is a `Blob` or `bytes`.
+
+
+def read_rows(source: Source) -> Iterator[Row]:
+    for name in source.names:
+        path, suffix = source.root / name, PurePosixPath(name).suffix.lower()
+        if suffix in SUFFIXES:
+            require(
+                "/" in name, f"{source.root} has no metadata.csv or metadata.jsonl, and {name} is in no class's folder."
+            )
+            yield Row(str(path), source.root, {"file_name": name, "label": path.parent.name})
+            continue
+        if suffix in (".parquet", ".arrow"):
+            records = _spooled(path)
+        else:
+            stored = _delimited(path) if suffix in (".csv", ".tsv") else files.read_records(path)
+            records = ((place, with_images(fields, lambda data: data)) for place, fields in stored)
+        folder = path.parent
+        yield from (Row(place, folder, fields) for place, fields in records)
+
+
+def with_images(value: Any, keep: Callable[[bytes], object]) -> Any:
+    """The value, with what `keep` makes of each file that is embedded in it as bytes or in base64."""
+    if isinstance(value, str) and len(value) >= _LEAST_BASE64 and (start := _BASE64.match(value)):
+        try:
+            return keep(base64.b64decode(value[start.end() :]))
+        except (binascii.Error, ValueError):
+            return value  # If it stands where an image should, it is refused there.
+    if isinstance(value, dict):
+        return {key: with_images(inner, keep) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [with_images(inner, keep) for inner in value]
+    return keep(value) if isinstance(value, bytes) else value
+
+
+def _delimited(path: Path) -> Iterator[tuple[str, Json]]:
+    csv.field_size_limit(min(sys.maxsize, 2**31 - 1))  # A cell may hold an image.
+    text = files.read_text(path).lstrip("\n")
+    heading = text.partition("\n")[0]
+    reader = csv.DictReader(io.StringIO(text), delimiter=max(",\t;", key=heading.count), strict=True)
+    try:
+        for row in reader:
+            place = f"{path}, line {reader.line_num}"
+            if any(isinstance(cell, list) or (cell or "").strip() for cell in row.values()):
+                require(None not in row and None not in row.values(), f"{place}: its cells do not match the heading.")
+                yield place, {key.strip(): cell for key, cell in row.items()}
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num + 1}: not valid CSV ({error}).") from error
+
+
+def _spooled(path: Path) -> Iterator[tuple[str, Json]]:
+    """Parquet cannot be read a row at a time, so its images are copied once to a file that can."""
+    local = store.local_file(path)
+    stamp = [_SPOOL_VERSION, str(local.resolve()), local.stat().st_size, local.stat().st_mtime_ns]
+    folder = cache_folder("tables") / digest(stamp)
+    with filelock.FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            with files.staged_folder(folder) as staging:
+                _spool(local, path, staging)
+    blobs = folder / "blobs"
+    decoder = json.JSONDecoder(object_hook=lambda one: Blob(blobs, *one["$blob"]) if "$blob" in one else one)
+    with (folder / "rows.jsonl").open(encoding="utf-8") as lines:
+        yield from ((f"{path}, row {number}", decoder.decode(line)) for number, line in enumerate(lines, 1))
+
+
+def _spool(local: Path, path: Path, folder: Path) -> None:
+    import pyarrow.parquet
+
+    with (folder / "blobs").open("wb") as blobs, (folder / "rows.jsonl").open("w", encoding="utf-8") as rows:
+
+        def keep(data: bytes) -> Json:
+            blobs.write(data)
+            return {"$blob": [blobs.tell() - len(data), len(data), digest(data)]}
+
+        try:
+            if path.suffix.lower() == ".arrow":
+                batches = pyarrow.ipc.open_stream(pyarrow.OSFile(str(local)))
+                schema = batches.schema
+            else:
+                table = pyarrow.parquet.ParquetFile(local, buffer_size=2**20, pre_buffer=False)
+                batches, schema = table.iter_batches(_ROWS_AT_ONCE, use_threads=False), table.schema_arrow
+            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            for row in (row for batch in batches for row in batch.to_pylist()):
+                named = {key: _decoded(value, features.get(key)) for key, value in row.items()}
+                rows.write(json.dumps(with_images(named, keep), default=str) + "\n")
+        except (pyarrow.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise UserError(f"{path}: not a readable table ({first_line(error)}).") from error
+
+
+def _decoded(value: Any, feature: Any) -> Any:
+    """`datasets` stores a class as its number, and mixed values as JSON text. The file's schema says where."""
+    if not isinstance(feature, dict) or value is None:
+        return value
+    kind = feature.get("_type")
+    if kind == "ClassLabel":
+        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+    if kind == "Json":
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_decoded(inner, feature.get("feature")) for inner in value]
+    return (
+        {key: _decoded(inner, feature.get(key)) for key, inner in value.items()} if isinstance(value, dict) else value
+    )

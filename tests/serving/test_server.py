@@ -1,0 +1,76 @@
+import base64
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from map_agent.serving import Limits, Server
+from map_agent.uhr_micro.agents import Agent
+from oddgrid import UserError
+from oddgrid.cli import evaluate
+from oddgrid.io.images import encode_png
+from tests.helpers import parquet, read_rows
+from tests.uhr_micro.sighted import Sighted, paint
+
+PNG = encode_png(paint((4000, 3000), [("green", (700, 2100, 718, 2120))]))
+QUESTION = "What is the object at [700, 2100, 718, 2120]?\nA. red\nB. green"
+
+
+@contextlib.contextmanager
+def serving(agent="map", key=None, **limits):
+    with Server(Sighted(), Agent(agent), port=0, key=key, limits=Limits(**limits)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield openai.OpenAI(base_url=server.url, api_key="secret", max_retries=0)
+        server.shutdown()
+
+
+def ask(client, text=QUESTION, url=f"data:image/png;base64,{base64.b64encode(PNG).decode()}", **options):  # noqa: B008
+    parts = [{"type": "image_url", "image_url": {"url": url}}] * bool(url) + [{"type": "text", "text": text}]
+    return client.chat.completions.create(model="any", messages=[{"role": "user", "content": parts}], **options)
+
+
+def test_the_content_is_the_bare_answer_and_max_tokens_limits_only_that():
+    with serving(key="secret") as client, ThreadPoolExecutor(3) as pool:
+        answers = pool.map(lambda _: ask(client, max_tokens=1).choices[0].message.content, range(3))
+        assert list(answers) == ["B"] * 3 and client.models.list().data[0].id == "sighted"
+        (chunk,) = ask(client, "Locate the green square.", stream=True)
+        assert json.loads(chunk.choices[0].delta.content) == pytest.approx([700, 2100, 718, 2120], abs=1)
+        assert ask(client, "Locate the blue square.").choices[0].message.content == ""
+
+
+@pytest.mark.parametrize(("agent", "score"), [("map", 1), ("direct", 0)])
+def test_eval_gives_what_the_server_gives(tmp_path, monkeypatch, agent, score):
+    (tmp_path / "a.parquet").write_bytes(parquet([{"question": QUESTION, "answer": "B", "image": {"bytes": PNG}}]))
+    monkeypatch.setattr(evaluate, "open_model", lambda flags: Sighted())
+    evaluate.main(["--bench=vqa", f"--data={tmp_path}/a.parquet", f"--agent={agent}", f"--out={tmp_path}/out"])
+    (row,) = read_rows(tmp_path / "out/samples.jsonl")
+    with serving(agent) as client:
+        assert (ask(client).choices[0].message.content, score) == (row["response"], row["score"])
+
+
+@pytest.mark.parametrize(
+    ("server", "request_", "status", "message"),
+    [
+        ({"key": "other"}, {}, 401, "key is wrong"),
+        ({}, {"url": "http://127.0.0.1/a.png"}, 400, "must be a data URL"),
+        ({}, {"url": "/etc/hostname"}, 400, "must be a data URL"),
+        ({}, {"url": "data:image/png;base64," + "A" * 100}, 400, "not an image"),
+        ({}, {"n": 0}, 400, "n must be a number"),
+        ({}, {"extra_headers": {"Host": "example.org"}}, 403, "loopback"),
+        ({"body_bytes": 1000}, {}, 413, "limit is 1,000 bytes"),
+        ({"pixels": 1000}, {}, 400, "1,000 pixels at most"),
+        ({"queue": 0}, {}, 429, "waiting already"),
+    ],
+)
+def test_what_it_refuses(server, request_, status, message):
+    with serving(**server) as client, pytest.raises(openai.APIStatusError, match=message) as refused:
+        ask(client, **request_)
+    assert refused.value.status_code == status
+
+
+def test_it_opens_to_others_only_with_a_key():
+    with pytest.raises(UserError, match="needs a key"):
+        Server(Sighted(), Agent(), "0.0.0.0")

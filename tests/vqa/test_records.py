@@ -1,0 +1,149 @@
+"""One question, in each trainer's layout."""
+
+import base64
+import json
+
+import pytest
+
+from oddgrid import UserError
+from oddgrid.io.images import encode_png
+from oddgrid.train import read_examples
+from oddgrid.vlm import IMAGE, Message
+from oddgrid.vqa import Columns, VqaTask, read_records
+from tests.helpers import noise_image, parquet
+
+PNG = encode_png(noise_image(12, 8))
+CELL, ENCODED = {"bytes": PNG, "path": None}, base64.b64encode(PNG).decode()
+ASKED = [{"role": "user", "content": "<image>Which?"}]
+TYPED = [{"role": "user", "content": [{"type": "image", "text": None}, {"type": "text", "text": "Which?"}]}]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).with_name("a.png").write_bytes(PNG)
+        if not isinstance(content, str):
+            kinds = {"parquet": parquet, "json": json.dumps, "jsonl": lambda rows: "\n".join(map(json.dumps, rows))}
+            content = kinds[name.rpartition(".")[2]](content)
+        data = content if isinstance(content, bytes) else ("\ufeff" + content.replace("\n", "\r\n")).encode()
+        (tmp_path / name).write_bytes(data)
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("easyr1.parquet", [{"problem": "<image>Which?", "answer": "7", "images": [CELL]}]),
+        ("paths.parquet", [{"problem": "<image>Which?", "answer": "7", "images": ["a.png"]}]),
+        ("verl.parquet", [{"prompt": ASKED, "images": [CELL], "reward_model": {"ground_truth": "7"}}]),
+        ("trl.parquet", [{"prompt": TYPED, "problem": "unused", "image": CELL, "solution": "7"}]),
+        ("llava.json", [{"image": "a.png", "conversations": [{"from": "human", "value": "<image>Which?"}, {"from": "gpt", "value": "7"}]}]),
+        ("swift.jsonl", [{"images": ["a.png"], "messages": [*ASKED, {"role": "assistant", "content": "7"}]}]),
+        ("plain.jsonl", [{"Image": ".\\a.png", "Question": "Which?", "Answer": 7}]),
+        ("folder/metadata.csv", "file_name,question,answer\n\na.png,Which?,7\n"),
+        ("kit.tsv", f"index\tquestion\tanswer\timage\n0\tWhich?\t7\t{ENCODED}\n"),
+    ],
+)  # fmt: skip
+def test_every_layout_gives_the_same_record(write, name, content):
+    (record,) = read_records(write(name, content).removesuffix("/metadata.csv"))
+    assert (record.messages, record.target, record.sizes) == ((Message("user", (IMAGE, "Which?")),), "7", ((12, 8),))
+    assert record.pictures[0]() == noise_image(12, 8)
+
+
+def test_system_prompts_earlier_turns_several_images_and_json_answers(write):
+    chat = [("system", "Be brief."), ("user", "Is <image> a ship?"), ("assistant", "No."), ("user", "And <image>?")]
+    row = {"prompt": [{"role": role, "content": text} for role, text in chat], "images": [CELL, CELL]}
+    answers = [[{"bbox_2d": [1, 2, 3, 4], "label": "casque é"}], [{"point": [5, 6]}]]
+    records = read_records(write("a.parquet", [row | {"answer": answer} for answer in answers]))
+    assert [record.target for record in records] == [json.dumps(answer, ensure_ascii=False) for answer in answers]
+    assert [message.parts for message in records[0].messages] == [
+        ("Be brief.",), ("Is ", IMAGE, " a ship?"), ("No.",), ("And ", IMAGE, "?")
+    ]  # fmt: skip
+
+
+def test_a_datasets_folder_with_its_splits_and_class_names(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=["car", "boat"])})
+    one = datasets.Dataset.from_dict({"image": [noise_image(12, 8)] * 2, "label": [1, 0]}, features)
+    datasets.DatasetDict({"train": one, "validation": one.select([1])}).save_to_disk(tmp_path / "saved")
+    data = VqaTask(train=str(tmp_path / "saved"), template="Which?").load()
+    assert [[example.target for example in own] for own in (data.train, data.validation)] == [["boat", "car"], ["car"]]
+    assert data.train[0].images[0]() == noise_image(12, 8)
+
+
+OPTIONS = ["(A) red", "(B) blue", "(C) green"]
+CARD = """---
+configs:
+- config_name: hrbench_version_split
+  data_files:
+  - {split: hrbench_4k, path: hr_bench_4k.parquet}
+  - {split: hrbench_8k, path: hr_bench_8k.parquet}
+---
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "row"),
+    [
+        ("vstar", "data/test-0.parquet", {"image": CELL, "text": "Which?\n" + "\n".join(OPTIONS), "label": "B"}),
+        ("hrbench_4k", "hr_bench_4k.parquet", {"question": "Which?", "A": "red", "B": "blue", "C": "green", "answer": "B", "image": ENCODED}),
+        ("xlrs_lite", "data/train-0.parquet", {"image": [CELL], "question": "Which?", "multi-choice options": OPTIONS, "answer": "B"}),
+        ("mme_realworld_lite", "data/train-0.parquet", {"bytes": ENCODED, "question": "Which?", "multi-choice options": OPTIONS, "answer": "B"}),
+    ],
+)  # fmt: skip
+def test_made_up_files_in_the_public_benchmarks_layouts(hub, name, file, row):
+    hub.files = {file: parquet([row])} | (
+        {"README.md": CARD.encode(), "hr_bench_8k.parquet": b""} if "hr" in name else {}
+    )
+    (record,) = read_records(name, split="test")
+    assert (record.target, record.sizes) == ("B", ((12, 8),)) and "hr_bench_8k.parquet" not in hub.fetched
+    assert [line.split()[-1] for line in record.question.splitlines()[:4]] == ["Which?", "red", "blue", "green"]
+
+
+GOOD = {"question": "Which?", "answer": "7", "image": "a.png"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"image": "gone.png"}, r"gone\.png: cannot be read"),
+        ({"image": "cut.png"}, "damaged, cut short"),
+        ({"image": "http://127.0.0.1/a.png"}, "is a web address"),
+        ({"question": "<image><image>?"}, "2 place.s. for images, but there are 1"),
+        ({"question": " "}, "no column holds a prompt"),
+        ({"answer": None}, "the answer is missing"),
+        ({"solution": "8"}, "could be in answer or solution. Name one with task.columns.answer"),
+        ({"question": [{"role": "tool", "content": ""}]}, "the role 'tool'"),
+    ],
+)
+def test_a_bad_record_is_named(write, tmp_path, change, message):
+    (tmp_path / "cut.png").write_bytes(PNG[:-60])
+    with pytest.raises(UserError, match=rf"a\.jsonl, line 2: .*{message}"):
+        read_records(write("a.jsonl", [GOOD, GOOD | change]))
+
+
+def test_columns_can_be_named_and_quoted(write):
+    path = write("a.jsonl", [GOOD | {"solution": "8", "meta": {"gold": "9"}, "unit": "cars"}])
+    (record,) = read_records(path, Columns(answer="meta.gold", template="{prompt} Count {unit} in \\boxed{}."))
+    assert (record.question, record.target) == ("Which? Count cars in \\boxed{}.", "9")
+
+
+@pytest.mark.parametrize("split_by", ["", "scene"])
+def test_what_is_held_out_is_seeded_and_shares_no_image_or_scene(write, split_by):
+    images = [{"bytes": encode_png(noise_image(4, 4, n))} for n in range(20)]
+    path = write("a.parquet", [GOOD | {"image": images[n // 2], "scene": n // 4} for n in range(40)])
+    first, again, other = (VqaTask(train=path, split_by=split_by, seed=seed).load() for seed in (0, 0, 1))
+    held = [{int(example.id) - 1 for example in data.validation} for data in (first, again, other)]
+    assert held[0] == held[1] != held[2] and len(held[0]) == 4 and len(first.train) == 36
+    assert len({n // (4 if split_by else 2) for n in held[0]}) == (1 if split_by else 2)
+
+
+def test_the_released_reader_keeps_json_and_places_image_tags(write):
+    rows = [{"image": "a.png", "prompt": text, "answer": [{"a": 1}]} for text in ("<image>\nWhich?", "Is <image> it?")]
+    first, second = read_examples(write("a.jsonl", rows))
+    assert (first.prompt, first.target, second.prompt[0].parts) == ("Which?", '[{"a": 1}]', ("Is ", IMAGE, " it?"))
+    with pytest.raises(UserError, match=r"configs/vqa\.py trains on parquet"):
+        read_examples(write("a.parquet", rows))

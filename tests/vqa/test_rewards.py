@@ -1,0 +1,71 @@
+import pytest
+
+from oddgrid import UserError
+from oddgrid.rollout import Outcome
+from oddgrid.vlm import Message
+from oddgrid.vqa import Record, Rewards
+
+QUESTION = "Which?\nA. red\nB. blue\nC. green"
+
+
+def parts(names, answer, *replies, **fields):
+    record = Record("1", "a.jsonl, line 1", (Message("user", QUESTION),), (), answer, fields)
+    found = Rewards(names).parts(record.example(), [Outcome("1", reply) for reply in replies])
+    return {name: part.tolist() for name, part in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "scores"),
+    [
+        ("exact", "Stop sign", {" stop  SIGN.": 1, "<think>Go</think><answer>stop sign</answer>": 1, "stop": 0, "": 0}),
+        ("exact", {"a": [1, 2]}, {'```json\n{"a":[1,2]}\n```': 1, '{"a": [2, 1]}': 0}),
+        ("choice", "B", {"(B) blue": 1, "It is blue.": 1, "A": 0, "A, B": 0}),
+        ("choice", "AC", {"C and A": 1, "A": 0, "ABC": 0}),
+        ("number", 1200, {"1,200 cars": 1, "\\boxed{1200.0}": 1, "1200 or 5": 0, "-1200": 0}),
+        ("number", "<answer> 0.5 </answer>", {"1/2": 1, ".5": 1, "5": 0}),
+        ("iou", [{"bbox_2d": [0, 0, 10, 10]}], {"[0, 0, 10, 5]": 0.5, "[[0,0,10,10],[20,20,30,30]]": 0.5, "here": 0}),
+        ("format", "7", {"<think>a</think>\n<answer>1</answer>": 1, "<answer>1</answer>": 0}),
+    ],
+)
+def test_the_shipped_rewards_and_the_automatic_choice_of_one(name, answer, scores):
+    assert parts(name, answer, *scores) == {name: list(scores.values())}
+    assert name == "format" or parts("auto", answer, *scores) == {"auto": list(scores.values())}
+
+
+def ours(reply, record):
+    return {"right": reply == record["answer"], "weight": record["weight"]}
+
+
+def trl(completions, weight, **kwargs):
+    return [w if one[0]["content"] == kwargs["answer"][0] else None for one, w in zip(completions, weight, strict=True)]
+
+
+async def trl_on_text(prompts, completions):
+    return [len(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
+
+
+def verl(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": float(solution_str == ground_truth), "pred": solution_str}
+
+
+def broken(reply, record):
+    return {"none": lambda: record["missing"], "text": lambda: "1", "nan": lambda: float("nan")}[reply]()
+
+
+def test_functions_for_us_for_trl_and_for_verl_are_weighed_and_named():
+    found = parts(f"{__file__}:ours, 0.5*{__file__}:trl,{__file__}:verl", "7", "7", "8", weight=3)
+    assert found == {"right": [1, 0], "weight": [3, 3], "trl": [1.5, 0], "verl": [1, 0]}
+    assert parts(f"{__file__}:trl_on_text", "7", "abc", prompt="Hi") == {"trl_on_text": [5]}
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ("none", r"failed on a.jsonl, line 1 at .*test_rewards.py, line \d+: KeyError"),
+        ("text", "gave '1'"),
+        ("nan", "gave nan"),
+    ],
+)
+def test_a_reward_that_fails_names_the_record_and_the_line(reply, message):
+    with pytest.raises(UserError, match=message):
+        parts(f"{__file__}:broken", "7", reply)
