@@ -9,6 +9,8 @@ from PIL import Image
 
 from oddgrid.vlm import IMAGE, VLM, ImageOptions, Lora, Message, TokenTree, collate, generate, open_pretrained
 from oddgrid.vlm.lora import new_adapters
+from oddgrid.vlm.model import part_of
+from oddgrid.vlm.peft import write_adapter
 from oddgrid.vlm.scoring import node_states
 from oddgrid.vlm.tensors import write_weights
 from tests.helpers import SMOLVLM, noise_image, noisy_tiny
@@ -121,6 +123,26 @@ def test_export_with_merged_adapters_reloads_in_transformers(tiny_folder, tmp_pa
     model = VLM.with_weights(config, pretrained.weights() | adapters)
     pretrained.export(model, tmp_path / "export")
     assert_same_qwen(model, pretrained.processor, tmp_path / "export")
+
+
+@pytest.mark.parametrize("connector", ["lora", "whole"])
+def test_peft_loads_the_adapter(tiny, tmp_path, connector):
+    peft = pytest.importorskip("peft")
+    config = dataclasses.replace(tiny.config, lora=Lora(rank=2, alpha=4, vision=True, connector=connector == "lora"))
+    whole = {
+        name: x for name, x in tiny.weights().items() if part_of(name, config) == "connector" and connector == "whole"
+    }
+    random = np.random.default_rng(0)
+    trained = {
+        name: x + np.float32(random.normal(0, 0.05, x.shape)) for name, x in (new_adapters(config, 0) | whole).items()
+    }
+    write_adapter(tmp_path, config, trained, str(tiny.folder))
+    theirs = peft.PeftModel.from_pretrained(load_theirs(tiny.folder), tmp_path)
+    prompts, inputs = (
+        [tiny.processor.encode(*turn) for turn in TURNS],
+        [qwen_inputs(tiny.folder, *turn) for turn in TURNS],
+    )
+    assert_same_model(VLM.with_weights(config, tiny.weights() | trained), prompts, theirs, inputs, 8)
 
 
 def test_our_sharded_files_reload_in_transformers(tiny, tmp_path):

@@ -40,13 +40,21 @@ def write(tmp_path):
         ("paths.parquet", [{"problem": "<image>Which?", "answer": "7", "images": ["a.png"]}]),
         ("verl.parquet", [{"prompt": ASKED, "images": [CELL], "reward_model": {"ground_truth": "7"}}]),
         ("trl.parquet", [{"prompt": TYPED, "problem": "unused", "image": CELL, "solution": "7"}]),
-        ("llava.json", [{"image": "a.png", "conversations": [{"from": "human", "value": "<image>Which?"}, {"from": "gpt", "value": "7"}]}]),
+        (
+            "llava.json",
+            [
+                {
+                    "image": "a.png",
+                    "conversations": [{"from": "human", "value": "<image>Which?"}, {"from": "gpt", "value": "7"}],
+                }
+            ],
+        ),
         ("swift.jsonl", [{"images": ["a.png"], "messages": [*ASKED, {"role": "assistant", "content": "7"}]}]),
         ("plain.jsonl", [{"Image": ".\\a.png", "Question": "Which?", "Answer": 7}]),
         ("folder/metadata.csv", "file_name,question,answer\n\na.png,Which?,7\n"),
         ("kit.tsv", f"index\tquestion\tanswer\timage\n0\tWhich?\t7\t{ENCODED}\n"),
     ],
-)  # fmt: skip
+)
 def test_every_layout_gives_the_same_record(write, name, content):
     (record,) = read_records(write(name, content).removesuffix("/metadata.csv"))
     assert (record.messages, record.target, record.sizes) == ((Message("user", (IMAGE, "Which?")),), "7", ((12, 8),))
@@ -60,8 +68,11 @@ def test_system_prompts_earlier_turns_several_images_and_json_answers(write):
     records = read_records(write("a.parquet", [row | {"answer": answer} for answer in answers]))
     assert [record.target for record in records] == [json.dumps(answer, ensure_ascii=False) for answer in answers]
     assert [message.parts for message in records[0].messages] == [
-        ("Be brief.",), ("Is ", IMAGE, " a ship?"), ("No.",), ("And ", IMAGE, "?")
-    ]  # fmt: skip
+        ("Be brief.",),
+        ("Is ", IMAGE, " a ship?"),
+        ("No.",),
+        ("And ", IMAGE, "?"),
+    ]
 
 
 def test_a_datasets_folder_with_its_splits_and_class_names(tmp_path):
@@ -89,11 +100,23 @@ configs:
     ("name", "file", "row"),
     [
         ("vstar", "data/test-0.parquet", {"image": CELL, "text": "Which?\n" + "\n".join(OPTIONS), "label": "B"}),
-        ("hrbench_4k", "hr_bench_4k.parquet", {"question": "Which?", "A": "red", "B": "blue", "C": "green", "answer": "B", "image": ENCODED}),
-        ("xlrs_lite", "data/train-0.parquet", {"image": [CELL], "question": "Which?", "multi-choice options": OPTIONS, "answer": "B"}),
-        ("mme_realworld_lite", "data/train-0.parquet", {"bytes": ENCODED, "question": "Which?", "multi-choice options": OPTIONS, "answer": "B"}),
+        (
+            "hrbench_4k",
+            "hr_bench_4k.parquet",
+            {"question": "Which?", "A": "red", "B": "blue", "C": "green", "answer": "B", "image": ENCODED},
+        ),
+        (
+            "xlrs_lite",
+            "data/train-0.parquet",
+            {"image": [CELL], "question": "Which?", "multi-choice options": OPTIONS, "answer": "B"},
+        ),
+        (
+            "mme_realworld_lite",
+            "data/train-0.parquet",
+            {"bytes": ENCODED, "question": "Which?", "multi-choice options": OPTIONS, "answer": "B"},
+        ),
     ],
-)  # fmt: skip
+)
 def test_made_up_files_in_the_public_benchmarks_layouts(hub, name, file, row):
     hub.files = {file: parquet([row])} | (
         {"README.md": CARD.encode(), "hr_bench_8k.parquet": b""} if "hr" in name else {}
