@@ -1,6 +1,7 @@
 """Paired differences between evaluations of the same samples."""
 
 import collections
+import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -100,8 +101,15 @@ def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]
     def percent(estimate: Estimate, sign: str = "") -> list[str]:
         return [f"{100 * value:{sign}.1f}" for value in estimate]
 
-    scores = [[run.rows[id][score] for id in ids] for ids in strata]
-    gains = [[run.rows[id][score] - baseline.rows[id][score] for id in ids] for ids in strata]
+    def by_record(own: Evaluation, ids: Sequence[str]) -> list[float]:
+        """Several replies to one record are not independent, so they count as one."""
+        replies = collections.defaultdict(list)
+        for id in ids:
+            replies[own.rows[id].get("record", id)].append(own.rows[id][score])
+        return list(map(statistics.fmean, replies.values()))
+
+    scores = [by_record(run, ids) for ids in strata]
+    gains = [list(map(operator.sub, own, by_record(baseline, ids))) for own, ids in zip(scores, strata, strict=True)]
     calls = statistics.fmean(len(run.rows[id].get("trace", ())) for ids in strata for id in ids)
     return [
         str(sum(map(len, strata))),

@@ -1,5 +1,6 @@
 """Lays a dataset's archives, parquet files and loose files out as one folder, in this host's cache."""
 
+import glob
 import lzma
 import re
 import shutil
@@ -118,5 +119,5 @@ def embedded_image(value: object) -> tuple[bytes | None, str]:
 
 
 def visible_files(root: Path) -> list[str]:
-    paths = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
-    return [path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)]
+    names = glob.iglob("**", root_dir=root, recursive=True)  # noqa: PTH207  `Path.rglob` skips linked folders.
+    return [name for name in names if (root / name).is_file()]

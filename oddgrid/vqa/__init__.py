@@ -2,7 +2,8 @@
 
 from oddgrid.vqa.assistant import Assistant, Ranked, load
 from oddgrid.vqa.benchmark import VqaBenchmark
-from oddgrid.vqa.records import Columns, Record, read_records
+from oddgrid.vqa.columns import Columns
+from oddgrid.vqa.records import Record, read_records
 from oddgrid.vqa.rewards import Rewards
 from oddgrid.vqa.shipped import box_iou, exact_match, multiple_choice, number, tagged_format
 from oddgrid.vqa.task import VqaTask

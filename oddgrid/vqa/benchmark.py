@@ -16,9 +16,10 @@ from oddgrid.report.page import thumbnail
 from oddgrid.report.statistics import Estimate, mean
 from oddgrid.rollout import Episode, Model, Outcome, Sampling
 from oddgrid.vlm.messages import transcript
-from oddgrid.vqa.records import Columns, Record, read_records
+from oddgrid.vqa.columns import Columns
+from oddgrid.vqa.records import Record, read_records
 from oddgrid.vqa.rewards import AUTO, Rewards
-from oddgrid.vqa.sources import find
+from oddgrid.vqa.sources import Source, find
 
 # From an id, an image's path or bytes, and a question: an episode whose response is the bare answer.
 StartAgent = Callable[[str, str | bytes, str], Episode]
@@ -43,13 +44,14 @@ class VqaBenchmark:
         sampling: Sampling | None = None,
         max_tokens: int = 1024,
         agent: tuple[StartAgent, Json] | None = None,
+        trained_on: Source | None = None,
     ) -> None:
         """`groups` keeps only those values of the first `group_by`. `agent` comes with its settings."""
         require(samples == 1 or sampling, "Several samples of a greedy reply would be equal. Set --temperature.")
         self._rewards, self._agent, self._max_tokens, self._sampling = Rewards(reward), agent, max_tokens, sampling
         source = find(data, split) if isinstance(data, str) else None
         records = read_records(source, columns) if source else [r for r in data if isinstance(r, Record)]
-        self._rewards.check(records[0].example())
+        self._rewards.check(records)
         self._group_by = list(group_by) or [_USUAL_GROUP] * all(_USUAL_GROUP in one.fields for one in records)
         labels = {record.id: {name: str(record.column(name)) for name in self._group_by} for record in records}
         self._labels, self._samples = labels, samples
@@ -60,11 +62,13 @@ class VqaBenchmark:
         chosen = even_sample(wanted, self._group, limit, seed)
         self._records = {r.id + f"#{n}" * (samples > 1): r for r in chosen for n in range(1, samples + 1)}
         self.ids, self.title = list(self._records), source.title if source else "Your records"
-        contents = [(r.id, transcript(r.messages), r.target, r.sizes) for r in records]
+        contents = [(r.id, transcript(r.messages), r.target, r.sizes, r.embedded) for r in records]
+        self._is_seen = bool(source and trained_on and source.is_same(trained_on))
         self.settings = {
             "name": "vqa",
             "data": digest(contents),
             "reward": reward,
+            "reward_source": self._rewards.fingerprint(),
             "groups": list(groups),
             "group_by": self._group_by,
             "limit": limit,
@@ -165,6 +169,8 @@ class VqaBenchmark:
         heads += endings.COLUMNS
         model = results["settings"].get("model", {}).get("name", "The predictions")
         notes = [f"The score is 100 times the mean reward ({self.settings['reward']}). Accuracy is in percent."]
+        if self._is_seen:
+            notes.append("The model was trained on this very data, so the score is no test of it.")
         if len(results["parts"]) > 1:
             notes.append("Its parts: " + ", ".join(f"{k} {100 * v:.1f}" for k, v in results["parts"].items()) + ".")
         if results["commonest_answer"]:

@@ -25,6 +25,9 @@ def read_chat(chat: Any, images: Sequence[Any] = (), *, tags: bool = True) -> tu
     require(isinstance(turns, list | tuple) and turns, "the prompt must be text, or a list of messages.")
     read = [_turn(turn, number, tags) for number, turn in enumerate(turns, 1)]
     places = sum(part is _LISTED for _, parts in read for part in parts)
+    own = sum(part is not _LISTED and not isinstance(part, _Text) for _, parts in read for part in parts)
+    if own == len(images) and not places:  # The messages hold the very images that are listed.
+        images = ()
     if images and not places:
         first = next((parts for role, parts in read if role == "user"), [])
         first[:0] = [_LISTED] * (places := len(images))

@@ -25,12 +25,13 @@ class Picture:
             cell = cell.get("bytes") or cell.get("path") or cell.get("image")
         if isinstance(cell, Blob | bytes):
             return cls(cell, f"{place}, its image")
-        if not isinstance(cell, str) or not cell.strip() or len(cell) > 4096:
+        if not isinstance(cell, str) or not cell.strip() or len(cell) > 4096 or "\0" in cell:
             raise UserError(f"an image must be a path or an embedded file, not {str(cell)[:60]!r}.")
         path = cell.strip().removeprefix("file://")
         require(
             not path.lower().startswith(("http:", "https:")), f"{path} is a web address. Download the images first."
         )
+        path = str(Path.home()) + path[1:] if path.startswith("~/") else path
         path = path if path.startswith("gs://") else str(folder / path.replace("\\", "/"))
         return cls(path, path)
 

@@ -1,11 +1,14 @@
 """Calls reward functions that were written for us, for TRL or for verl."""
 
 import asyncio
+import copy
+import dataclasses
 import inspect
 import math
 import numbers
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ import numpy as np
 from oddgrid.io import registry
 from oddgrid.io.errors import UserError, first_line, require, unknown
 from oddgrid.io.files import Json
+from oddgrid.io.paths import digest
 from oddgrid.rollout import Outcome
 from oddgrid.train import Example
 from oddgrid.vqa.records import Record
@@ -34,17 +38,32 @@ class Rewards:
         self._terms = [_term(text.strip()) for text in names.split(",") if text.strip()]
         require(self._terms, f"Name a reward: {', '.join([AUTO, *SHIPPED])} or MODULE:FUNCTION.")
         self._graded = next((term.name for term in self._terms if term.name in SHIPPED and term.name != "format"), "")
-        self.is_own = any(term.function and term.function not in SHIPPED.values() for term in self._terms)
 
-    def check(self, example: Example) -> None:
-        """Tries every function once, so that a mistake shows before the model is loaded."""
-        needs_answer = self._graded or any(term.function is None for term in self._terms)
+    def fingerprint(self) -> str:
+        """Changes when a file that defines one of the user's functions does."""
+        own = [term.function for term in self._terms if term.function and term.function not in SHIPPED.values()]
+        paths = [path for function in own if (path := getattr(inspect.getmodule(function), "__file__", None))]
+        return digest([digest(Path(path).read_bytes()) for path in paths])
+
+    def check(self, records: Sequence[Record]) -> None:
+        """Shows a mistake before the model is loaded: a function that fails, or an answer that no reply can match."""
+        first = records[0]
         require(
-            example.answer.answer is not None or not needs_answer,
-            f"{example.answer.place}: no column holds the answer; there are {', '.join(example.answer.fields)}. Name "
+            first.answer is not None or not (self._graded or any(term.function is None for term in self._terms)),
+            f"{first.place}: no column holds the answer; there are {', '.join(first.fields)}. Name "
             "one with task.columns.answer or --answer_column, or give a reward of your own that needs none.",
         )
-        self.parts(example, [Outcome(example.id, example.target)])
+        for record in {(one.question, one.target): one for one in records if one.answer is not None}.values():
+            try:
+                score = self.accuracy(record.example(), Outcome(record.id, record.target))
+            except ValueError as error:
+                raise UserError(f"{record.place}: {error}.") from error
+            require(
+                score > 0.99 or not (self._graded or any(term.function is None for term in self._terms)),
+                f"{record.place}: the reward {self._graded or AUTO} cannot read the answer {record.target[:60]!r}, so "
+                "no reply could earn it.",
+            )
+        self.parts(first.example(), [Outcome(first.id, first.target)])
 
     def parts(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, np.ndarray]:
         """Each named part of each outcome's reward, weighted. A part that a reply lacks, or that is None, is 0."""
@@ -99,6 +118,7 @@ def _call(term: _Term, example: Example, outcomes: Sequence[Outcome]) -> list[An
     if function in SHIPPED.values():
         return [function(reply, {"question": record.question, "answer": record.answer}) for reply in replies]
     parameters, fields = inspect.signature(function).parameters, _fields(example)
+    record = dataclasses.replace(record, answer=copy.deepcopy(record.answer))  # The function may change it.
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def by_name(keywords: Json) -> Any:
@@ -113,9 +133,9 @@ def _call(term: _Term, example: Example, outcomes: Sequence[Outcome]) -> list[An
             scores = [by_name(known | {"solution_str": reply}) for reply in replies]
             results = [score["score"] if isinstance(score, Mapping) else score for score in scores]
         else:
-            results = [
-                function(reply, {"question": record.question} | fields | {"answer": record.answer}) for reply in replies
-            ]
+            whole = {"question": record.question} | fields | {"answer": record.answer}
+            second = record.answer if list(parameters)[1:2] == ["ground_truth"] else whole
+            results = [function(reply, second) for reply in replies]
     except Exception as error:  # It is the user's code.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f" at {frame.filename}, line {frame.lineno}" * (frame.filename != __file__)
@@ -123,6 +143,10 @@ def _call(term: _Term, example: Example, outcomes: Sequence[Outcome]) -> list[An
             f"The reward {term.name} failed on {record.place}{where}: {type(error).__name__}: {first_line(error)}. It "
             f"takes (reply, record), or TRL's keywords. The record has {', '.join(fields)}."
         ) from error
+    require(
+        "completions" in parameters or all(result is not None for result in results),
+        f"The reward {term.name} returned nothing for {record.place}.",
+    )
     require(
         len(results) == len(outcomes), f"The reward {term.name} gave {len(results)} values for {len(outcomes)} replies."
     )
@@ -133,12 +157,12 @@ def _fields(example: Example) -> Json:
     """Every column, with the images decoded."""
     record: Record = example.answer
     if not record.image_column or not example.images:
-        return dict(record.fields)
+        return copy.deepcopy(record.fields)
     stored = record.fields.get(record.image_column)
     if isinstance(stored, str) or (isinstance(stored, list) and isinstance(stored[0], str)):
-        return dict(record.fields)  # Paths stay paths.
+        return copy.deepcopy(record.fields)  # Paths stay paths.
     images = [load() for load in example.images]
-    return record.fields | {record.image_column: images if isinstance(stored, list) else images[0]}
+    return copy.deepcopy(record.fields) | {record.image_column: images if isinstance(stored, list) else images[0]}
 
 
 def _for_trl(record: Record, fields: Json, outcomes: Sequence[Outcome]) -> Json:

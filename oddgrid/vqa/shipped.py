@@ -23,6 +23,12 @@ _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:[0-9]{1,3}(?:,[0-9]{3}){1,5}|[0-9]{1,18})?(?:\.[0-9]{1,18}|/[1-9][0-9]{0,9})?(?<=[0-9])"
 )
 _LETTERS = re.compile(r"\(?[A-H]\)?(?:(?:[\s,;&]|and)*+\(?[A-H]\)?)*+\.?")
+_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
+_NOT_THE_NUMBER = re.compile(
+    r"\\(?:sqrt|pi|[dt]?frac|log|ln)|[√π^<>≤≥≠]|\b(?:not|(?:more|less|fewer|greater) than|at (?:least|most))\b",
+    re.IGNORECASE,
+)
+_ABOUT_BOXES = re.compile(r"box|locat|detect|coordinate|ground|region|where|\bfind\b|\bx_?(?:1|min)", re.IGNORECASE)
 _FORMAT = re.compile(
     r"\s*+<think>(?:(?!</?think>).)++</think>\s*+<answer>(?:(?!</?answer>).)++</answer>\s*+", re.DOTALL
 )
@@ -50,9 +56,11 @@ def multiple_choice(reply: str, record: Mapping[str, Any]) -> float:
 
 
 def number(reply: str, record: Mapping[str, Any]) -> float:
-    """The same number, within a millionth. A reply with several numbers must mark one, or call it the total."""
+    """The same number; a fraction may be off by a millionth. Of several, a reply must mark one or call it the total."""
     said, truth = _number(reply), _number(_truth(record))
-    return float(said is not None and truth is not None and math.isclose(said, truth, rel_tol=1e-6))
+    if said is None or truth is None:
+        return 0.0
+    return float(math.isclose(said, truth, rel_tol=0 if said.denominator == truth.denominator == 1 else 1e-6))
 
 
 def box_iou(reply: str, record: Mapping[str, Any]) -> float:
@@ -89,7 +97,8 @@ def suited(question: str, target: str) -> str:
         return "choice"
     if _NUMBER.fullmatch(bare):
         return "number"
-    return "iou" if bare.startswith(("[", "{", "```")) and reading.read_shapes(bare) else "exact"
+    is_boxes = bare.startswith(("[", "{", "```")) and _ABOUT_BOXES.search(question + bare) and reading.read_shapes(bare)
+    return "iou" if is_boxes else "exact"
 
 
 def _truth(record: Mapping[str, Any]) -> str:
@@ -102,12 +111,14 @@ def _plain(text: str) -> str:
     return " ".join(unfenced.casefold().split()).strip(f"{string.whitespace}*").rstrip(".!。")
 
 
-def _number(text: str) -> float | None:
-    found = {found for found in _NUMBER.findall(reading.answer_text(text)) if found}
-    if len(found) == 1:
+def _number(text: str) -> Fraction | None:
+    text = type(text)(_FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-"))
+    if _NOT_THE_NUMBER.search(answer := reading.answer_text(text)):
+        return None
+    if len(found := set(_NUMBER.findall(answer)) - {""}) == 1:
         with contextlib.suppress(ValueError):
-            return float(Fraction(found.pop().replace(",", "")))
-    return reading.read_count(text)
+            return Fraction(found.pop().replace(",", ""))
+    return None if (count := reading.read_count(text)) is None else Fraction(count)
 
 
 def _envelope(shape: tuple[float, ...]) -> tuple[float, ...]:

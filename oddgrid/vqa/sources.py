@@ -40,18 +40,50 @@ class Source:
     root: Path
     names: Sequence[str]
 
+    @property
+    def has_classes(self) -> bool:
+        return self.names[0].lower().endswith(SUFFIXES)
 
-def find(location: str, split: str, *, strictly: bool = False) -> Source | None:
+    def is_same(self, other: "Source") -> bool:
+        first, second = ({(one.root / name).resolve() for name in one.names} for one in (self, other))
+        return first == second
+
+    def classes(self) -> list[str]:
+        """Each image's folder, at the one depth at which the folders differ."""
+        folders, advice = [name.split("/")[:-1] for name in self.names], "Add a metadata.csv with file_name and label."
+        for name, own in zip(self.names, folders, strict=True):
+            require(own, f"{self.root / name} is in no class's folder. {advice}")
+        levels = [list(level) for level in zip(*folders, strict=False)]
+        varied = [level for level in levels if len(set(level)) > 1] or levels[-1:]
+        require(len(varied) == 1, f"{self.title} has folders within folders, and either could be the class. {advice}")
+        require(
+            not all(map(_split_named, set(varied[0]))),
+            f"{self.title} has folders for splits, but none for classes. {advice}",
+        )
+        return varied[0]
+
+
+def find(location: str, split: str) -> Source:
     """`location` is a file, a folder or a hub name, and may end in `:SPLIT`, which overrides `split`.
 
-    Data with one split gives that, whatever its name. With `strictly`, only a split of that very name will do.
+    Data with one split gives that, whatever its name.
     """
+    source = _find(location, split, strictly=False)
+    assert source is not None
+    return source
+
+
+def find_named(location: str, split: str) -> Source | None:
+    """The split of that very name, whichever `location` ends in."""
+    return _find(location, split, strictly=True)
+
+
+def _find(location: str, split: str, *, strictly: bool) -> Source | None:
     location = location if Path(location).exists() else BENCHMARKS.get(location.lower(), location)
     place, _, named = location.rpartition(":")
     if not re.fullmatch(r"[\w.-]+(?:/[\w.-]+)?", named) or not place or Path(location).expanduser().exists():
         place, named = location, ""
-    if strictly and named:
-        return None
+    named = "" if strictly else named
     is_file = PurePosixPath(place).suffix.lower() in sum(_TABLES, ()) and not files.resolve(place).is_dir()
     if is_file:
         require(not named, f"{place} is one file, so it has no split {named!r}.")
@@ -76,8 +108,8 @@ def find(location: str, split: str, *, strictly: bool = False) -> Source | None:
         return None
     names = sorted(splits[chosen])
     if not names[0].lower().endswith((".arrow", ".parquet")):  # Its images are files of their own.
-        others = [own for name, own in _SPLITS.items() if name != _usual(chosen)]
-        fetch([n for n in listed if n.lower().endswith(SUFFIXES) and not any(o.search(n.lower()) for o in others)])
+        splits_of = {name: _folder_split(name.split("/")[:-1]) for name in listed if name.lower().endswith(SUFFIXES)}
+        fetch([name for name, own in splits_of.items() if not (own and chosen) or own == _usual(chosen)])
     fetch(names)
     return Source(f"{place} ({chosen})" if chosen else place, root, names)
 
@@ -99,7 +131,19 @@ def _choose(splits: Mapping[str, object], wanted: str, place: str, *, strictly: 
 
 
 def _usual(text: str) -> str:
-    return next((name for name, pattern in _SPLITS.items() if pattern.search(text.lower())), _ALL)
+    """The one split that the text mentions."""
+    found = [name for name, pattern in _SPLITS.items() if pattern.search(text.lower())]
+    return found[0] if len(found) == 1 else _ALL
+
+
+def _split_named(folder: str) -> str:
+    """As `val`, `Train_set` and `test2017` are, and `train_station` is not."""
+    word = re.sub(r"(?:[-_ ]?(?:set|split|data|images|[0-9]+))?$", "", folder.lower())
+    return next((name for name, pattern in _SPLITS.items() if pattern.fullmatch(word)), _ALL)
+
+
+def _folder_split(folders: Sequence[str]) -> str:
+    return next(filter(None, map(_split_named, folders)), _ALL)
 
 
 def _declared(card: Path, listed: Sequence[str]) -> dict[str, list[str]]:
@@ -120,10 +164,19 @@ def _declared(card: Path, listed: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _by_name(listed: Sequence[str]) -> dict[str, list[str]]:
-    """By the folders that `save_to_disk` makes, or else by the words train, validation and test in the paths."""
+    """By a table's name or else its folders. An image's own name and folder do not count: a class may be "train"."""
     splits: dict[str, list[str]] = {}
     for name in _data(listed):
-        splits.setdefault(name.partition("/")[0] if "dataset_dict.json" in listed else _usual(name), []).append(name)
+        parts = name.split("/")
+        if "dataset_dict.json" in listed:
+            split = parts[0]
+        elif name.lower().endswith(SUFFIXES):
+            split = _folder_split(parts[:-2])
+        else:
+            split = next(filter(None, map(_usual, reversed(parts))), _ALL)
+        splits.setdefault(split, []).append(name)
+    if _ALL in splits and set(splits) - {_ALL} <= {"validation", "test"} and len(splits) > 1:
+        splits["train"] = splits.pop(_ALL)
     return splits
 
 

@@ -1,10 +1,13 @@
 """Reads a dataset's files as rows, in which an embedded image is a reference and not yet pixels."""
 
+import ast
 import base64
 import binascii
+import contextlib
 import csv
 import io
 import json
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -17,7 +20,6 @@ import filelock
 from oddgrid.io import files, store
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import Json
-from oddgrid.io.image_file import SUFFIXES
 from oddgrid.io.paths import cache_folder, digest
 from oddgrid.vqa.sources import Source
 
@@ -26,6 +28,7 @@ _ROWS_AT_ONCE = 32
 # A data URL, or how JPEG, PNG, TIFF, WebP and GIF begin in base64.
 _BASE64 = re.compile(r"data:image/[\w.+-]+;base64,|(?=/9j/4|/9j/2|iVBORw0KGgo|SUkqA|TU0AK|UklGR|R0lGOD)")
 _LEAST_BASE64 = 64
+_LONGEST_LIST = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +54,12 @@ class Row:
 
 
 def read_rows(source: Source) -> Iterator[Row]:
+    if source.has_classes:
+        for name, label in zip(source.names, source.classes(), strict=True):
+            yield Row(str(source.root / name), source.root, {"file_name": name, "label": label})
+        return
     for name in source.names:
         path, suffix = source.root / name, PurePosixPath(name).suffix.lower()
-        if suffix in SUFFIXES:
-            require(
-                "/" in name, f"{source.root} has no metadata.csv or metadata.jsonl, and {name} is in no class's folder."
-            )
-            yield Row(str(path), source.root, {"file_name": name, "label": path.parent.name})
-            continue
         if suffix in (".parquet", ".arrow"):
             records = _spooled(path)
         else:
@@ -66,6 +67,23 @@ def read_rows(source: Source) -> Iterator[Row]:
             records = ((place, with_images(fields, lambda data: data)) for place, fields in stored)
         folder = path.parent
         yield from (Row(place, folder, fields) for place, fields in records)
+
+
+def is_blank(value: Any) -> bool:
+    return (
+        not value.strip()
+        if isinstance(value, str)
+        else value is None or (isinstance(value, float) and math.isnan(value))
+    )
+
+
+def as_list(cell: Any) -> list[Any]:
+    """A table of text holds a list as it is written in JSON or in Python."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") and len(cell) <= _LONGEST_LIST:
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return list(parse(cell))
+    return cell if isinstance(cell, list) else [cell]
 
 
 def with_images(value: Any, keep: Callable[[bytes], object]) -> Any:

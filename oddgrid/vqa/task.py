@@ -14,9 +14,11 @@ from oddgrid.io.paths import digest
 from oddgrid.reading import on_own_lines, read_options
 from oddgrid.rollout import Episode, Outcome
 from oddgrid.train import Example, TaskData
-from oddgrid.vqa.records import Columns, Record, read_records
+from oddgrid.vlm.messages import transcript
+from oddgrid.vqa.columns import Columns
+from oddgrid.vqa.records import Record, read_records
 from oddgrid.vqa.rewards import AUTO, Rewards
-from oddgrid.vqa.sources import find
+from oddgrid.vqa.sources import find, find_named
 
 _MOST_GROUPS = 30
 _MOST_LISTED_ANSWERS = 64
@@ -52,9 +54,13 @@ class VqaTask:
         self._answers: list[str] = []
 
     def load(self) -> TaskData:
-        train = read_records(self._train, self._columns)
-        if source := find(self._validation or self._train, "validation", strictly=not self._validation):
+        train = read_records(taught := find(self._train, "train"), self._columns)
+        source = find(self._validation, "validation") if self._validation else find_named(self._train, "validation")
+        if source and not source.is_same(taught):
             validation, origin = read_records(source, self._columns), f"of {source.title}"
+            known = set(map(_identity, train))
+            if repeated := sum(_identity(record) in known for record in validation):
+                terminal.warn(f"{repeated:,} of the {len(validation):,} records {origin} are also trained on.")
         else:
             (train, validation), origin = self._hold_out(train), f"held out of {self._train}"
         order = np.random.default_rng(self._seed).permutation(len(validation))[: self._limit or None]
@@ -65,16 +71,10 @@ class VqaTask:
             len({example.group for example in examples[1]}) <= _MOST_GROUPS,
             f"task.group_by={self._group_by} has more than {_MOST_GROUPS} values.",
         )
-        for own in examples:
-            self._rewards.check(own[0])
+        for records in (train, validation):
+            self._rewards.check(records)
         terminal.say(f"Training on {len(train):,} records, and validating on {len(validation):,} {origin}.")
-        # Prompts, answers and sizes are compared anyway. Paths are left out, so that the data may move.
-        images = [
-            picture.key
-            for record in [*train, *validation]
-            for picture in record.pictures
-            if not isinstance(picture.stored, str)
-        ]
+        images = [key for record in [*train, *validation] for key in record.embedded]  # The trainer compares the rest.
         return TaskData(examples[0], examples[1], f"{len(validation)} records {origin}", digest(images))
 
     def episode(self, example: Example) -> Episode:
@@ -109,7 +109,7 @@ class VqaTask:
         """Records that share an image, or a value of `split_by`, stay on one side."""
         kin, first = scipy.cluster.hierarchy.DisjointSet(range(len(records))), dict[object, int]()
         for index, record in enumerate(records):
-            keys: list[object] = [picture.key for picture in record.pictures]
+            keys: list[object] = [picture.key for picture in record.pictures] or [_identity(record)]
             if self._split_by:
                 keys.append(("column", str(record.column(self._split_by))))
             for key in keys:
@@ -123,6 +123,11 @@ class VqaTask:
         )
         wanted, held, members = min(self._share * len(records), self._limit or math.inf), set[int](), [*groups.values()]
         for index in np.random.default_rng(self._seed).permutation(len(members))[:-1]:
-            if len(held) < wanted:
+            if len(held) < wanted and len(held) + len(members[index]) <= 2 * math.ceil(wanted):
                 held.update(members[index])
+        held = held or min(map(set, members), key=len)
         return [r for n, r in enumerate(records) if n not in held], [records[n] for n in sorted(held)]
+
+
+def _identity(record: Record) -> tuple[str, ...]:
+    return transcript(record.messages), *(picture.key for picture in record.pictures)

@@ -9,7 +9,7 @@ from oddgrid import UserError
 from oddgrid.io.images import encode_png
 from oddgrid.train import read_examples
 from oddgrid.vlm import IMAGE, Message
-from oddgrid.vqa import Columns, VqaTask, read_records
+from oddgrid.vqa import Columns, VqaBenchmark, VqaTask, read_records
 from tests.helpers import noise_image, parquet
 
 PNG = encode_png(noise_image(12, 8))
@@ -50,6 +50,10 @@ def write(tmp_path):
             ],
         ),
         ("swift.jsonl", [{"images": ["a.png"], "messages": [*ASKED, {"role": "assistant", "content": "7"}]}]),
+        ("odd_name.jsonl", [{"photo": "a.png", "question": "Which?", "answer": "7"}]),
+        ("alpaca.json", [{"instruction": "<image>Which?", "input": "", "output": "7", "images": ["a.png"]}]),
+        ("text.jsonl", [{"image": "a.png", "messages": json.dumps([*ASKED, {"role": "assistant", "content": "7"}])}]),
+        ("primed.jsonl", [{"image": "a.png", "prompt": [*ASKED, {"role": "assistant", "content": "So"}], "answer": 7}]),
         ("plain.jsonl", [{"Image": ".\\a.png", "Question": "Which?", "Answer": 7}]),
         ("folder/metadata.csv", "file_name,question,answer\n\na.png,Which?,7\n"),
         ("kit.tsv", f"index\tquestion\tanswer\timage\n0\tWhich?\t7\t{ENCODED}\n"),
@@ -136,7 +140,13 @@ GOOD = {"question": "Which?", "answer": "7", "image": "a.png"}
         ({"image": "cut.png"}, "damaged, cut short"),
         ({"image": "http://127.0.0.1/a.png"}, "is a web address"),
         ({"question": "<image><image>?"}, "2 place.s. for images, but there are 1"),
-        ({"question": " "}, "no column holds a prompt"),
+        ({"question": " "}, "question is blank"),
+        ({"image": ""}, "image is blank"),
+        ({"videos": ["a.mp4"]}, "only images"),
+        ({"A": "6", "B": "", "C": "7"}, "option B is blank"),
+        ({"options": "['6' '7']"}, "two or more"),
+        ({"options": ["red", "blue"], "answer": "green"}, "neither the letter nor the words"),
+        ({"options": ["red", "blue"], "answer": 2}, "no index"),
         ({"answer": None}, "the answer is missing"),
         ({"solution": "8"}, "could be in answer or solution. Name one with task.columns.answer"),
         ({"question": [{"role": "tool", "content": ""}]}, "the role 'tool'"),
@@ -146,6 +156,74 @@ def test_a_bad_record_is_named(write, tmp_path, change, message):
     (tmp_path / "cut.png").write_bytes(PNG[:-60])
     with pytest.raises(UserError, match=rf"a\.jsonl, line 2: .*{message}"):
         read_records(write("a.jsonl", [GOOD, GOOD | change]))
+
+
+def test_a_blank_cell_does_not_fall_to_another_column(write):
+    with pytest.raises(UserError, match="line 3: the answer is missing"):
+        read_records(write("a.csv", "question,answer,label\nWhich?,7,easy\nWhich?,,hard\n"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "letters"),
+    [
+        ([(["1", "2", "3"], 1), (["red", "blue"], "0")], "BA"),
+        ([(["1", "2", "3"], 1), (["4", "5"], 5)], "AB"),
+        ([({"A": "red", "B": "blue"}, "BLUE"), ("A. red\nB. blue", "a"), (OPTIONS, "(C) green")], "BAC"),
+    ],
+)
+def test_an_answer_names_its_option_by_index_words_or_letter(write, rows, letters):
+    path = write("a.jsonl", [{"prompt": ASKED, "image": "a.png", "choices": own, "answer": one} for own, one in rows])
+    records = read_records(path)
+    assert "".join(record.target for record in records) == letters and "\nB. " in records[0].question
+
+
+def test_a_template_keeps_the_conversation(write):
+    row = {"image": "a.png", "messages": [*ASKED, {"role": "assistant", "content": "7"}]}
+    (record,) = read_records(write("a.jsonl", [row]), Columns(template="{question} Be brief."))
+    assert (record.messages, record.target) == ((Message("user", (IMAGE, "Which? Be brief.")),), "7")
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["train", "car"], ["car", "train"]),
+        (["test/train", "test/train_station", "train/car"], ["train", "train_station"]),
+        (["boat/images", "car/images"], ["boat", "car"]),
+        (["train", "test"], "none for classes"),
+        (["boat/monday", "car/friday"], "folders within folders"),
+    ],
+)
+def test_class_folders(tmp_path, folders, expected):
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "near_train_1.png").write_bytes(PNG)
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            read_records(str(tmp_path), Columns(template="Which?"), "test")
+    else:
+        assert [one.target for one in read_records(str(tmp_path), Columns(template="Which?"), "test")] == expected
+
+
+def test_validation_is_never_the_training_file(write, tmp_path):
+    path = write("val.jsonl", [{"question": f"Which {n // 2}?", "answer": "7"} for n in range(20)])
+    for keys in ({"train": str(tmp_path)}, {"train": path, "validation": path}):
+        data = VqaTask(**keys).load()
+        taught, checked = ({example.answer.question for example in own} for own in (data.train, data.validation))
+        assert (len(taught), len(checked), len(taught | checked)) == (9, 1, 10)
+
+
+def test_an_answer_that_the_reward_cannot_read_is_named(write):
+    with pytest.raises(UserError, match="line 2: the reward number cannot read the answer 'blue'"):
+        VqaBenchmark(write("a.jsonl", [GOOD, GOOD | {"answer": "blue"}]), reward="number")
+
+
+def test_an_edited_reward_or_other_pixels_make_another_evaluation(write, tmp_path):
+    def settings(value, seed):
+        (tmp_path / "own.py").write_text(f"def own(reply, record):\n    return {value}\n")
+        path = write(f"{seed}.parquet", [GOOD | {"image": {"bytes": encode_png(noise_image(4, 4, seed))}}])
+        return VqaBenchmark(path, reward=f"{tmp_path}/own.py:own").settings
+
+    assert settings(1, 0) == settings(1, 0) != settings(0.5, 0) and settings(1, 0) != settings(1, 1)
 
 
 def test_columns_can_be_named_and_quoted(write):

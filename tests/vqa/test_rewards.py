@@ -22,7 +22,10 @@ def parts(names, answer, *replies, **fields):
         ("choice", "B", {"(B) blue": 1, "It is blue.": 1, "A": 0, "A, B": 0}),
         ("choice", "AC", {"C and A": 1, "A": 0, "ABC": 0}),
         ("number", 1200, {"1,200 cars": 1, "\\boxed{1200.0}": 1, "1200 or 5": 0, "-1200": 0}),
-        ("number", "<answer> 0.5 </answer>", {"1/2": 1, ".5": 1, "5": 0}),
+        ("number", 3, {"\\sqrt{3}": 0, "3\\pi": 0, "\u22123": 0, "more than 3": 0, "not 3": 0, "three": 1}),
+        ("number", 12345678, {"12345679": 0, "12345678.0": 1}),
+        ("exact", [1, 2, 5, 8], {"[1,2,5,8]": 1, "[1, 2, 5, 9]": 0}),
+        ("number", "<answer> 0.5 </answer>", {"1/2": 1, ".5": 1, "\\boxed{\\frac{1}{2}}": 1, "5": 0}),
         ("iou", [{"bbox_2d": [0, 0, 10, 10]}], {"[0, 0, 10, 5]": 0.5, "[[0,0,10,10],[20,20,30,30]]": 0.5, "here": 0}),
         ("format", "7", {"<think>a</think>\n<answer>1</answer>": 1, "<answer>1</answer>": 0}),
     ],
@@ -49,7 +52,9 @@ def verl(data_source, solution_str, ground_truth, extra_info=None):
 
 
 def broken(reply, record):
-    return {"none": lambda: record["missing"], "text": lambda: "1", "nan": lambda: float("nan")}[reply]()
+    return {"none": lambda: record["missing"], "text": lambda: "1", "nan": lambda: float("nan")}.get(
+        reply, lambda: None
+    )()
 
 
 def test_functions_for_us_for_trl_and_for_verl_are_weighed_and_named():
@@ -64,6 +69,7 @@ def test_functions_for_us_for_trl_and_for_verl_are_weighed_and_named():
         ("none", r"failed on a.jsonl, line 1 at .*test_rewards.py, line \d+: KeyError"),
         ("text", "gave '1'"),
         ("nan", "gave nan"),
+        ("other", "returned nothing"),
     ],
 )
 def test_a_reward_that_fails_names_the_record_and_the_line(reply, message):
