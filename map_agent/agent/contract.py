@@ -58,15 +58,19 @@ class Contract:
         places = {"size": tuple(stored["size"]), "given": tuple(Rect(*rect) for rect in stored["given"])}
         return cls(**{**stored, **kinds, **places})
 
-    def describe(self) -> str:
-        """How the question was read, in a phrase."""
-        wanted = {
+    @property
+    def wanted(self) -> str:
+        """The type of the answer, in a phrase."""
+        return {
             AnswerType.CHOICE: f"a choice of {self.letters[0]} to {self.letters[-1]}",
             AnswerType.BOXES: "a box for each object",
             AnswerType.COUNT: "a count",
             AnswerType.BOX: "one box",
             AnswerType.TEXT: "free text",
         }[self.answer]
+
+    def describe(self) -> str:
+        """How the question was read, in a phrase."""
         places = " and ".join(map(bracketed, self.given))
         about = {
             Situation.REGION: f", inside the pixels {places}",
@@ -74,7 +78,7 @@ class Contract:
             Situation.SCENE: ", over the whole image",
             Situation.DIFFERENCE: f", the difference between {places or 'two places'}",
         }
-        return wanted + about.get(self.situation, "")
+        return self.wanted + about.get(self.situation, "")
 
     @property
     def paired(self) -> bool:

@@ -1,18 +1,13 @@
 """An agent as one question in and one bare answer out, for harnesses that score a reply as it is."""
 
-import argparse
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from map_agent.agent import VERSION
 from map_agent.asking.answers import Answer, episode_for
 from map_agent.asking.queries import pose
 from map_agent.imagery import Raster
 from map_agent.imagery.geometry import bracketed
 from map_agent.uhr_micro.agents import Agent
-from oddgrid.io.files import Json
 from oddgrid.rollout import Call, Episode, Outcome
 
 
@@ -31,11 +26,3 @@ def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> E
         return state, "" if value is None else str(value)
 
     return dataclasses.replace(inner, id=id, step=step, scene="")
-
-
-def for_questions(flags: argparse.Namespace) -> tuple[Callable[[str, str | bytes, str], Episode], Json]:
-    """The `--agent` of `eval.py --bench=vqa`, and its settings."""
-    agent = Agent(flags.agent if ":" in flags.agent else flags.agent.lower(), flags.budget)
-    if flags.min_pixels is None and flags.max_pixels is None:
-        flags.min_pixels, flags.max_pixels = agent.pixel_limits
-    return functools.partial(plain_episode, agent), agent.settings | {"agent_version": VERSION}

@@ -15,6 +15,7 @@ from map_agent.building.labels import read_scenes
 from map_agent.building.labels.geojson import Naming
 from map_agent.building.questions import MAKERS
 from map_agent.building.scene import Scene
+from map_agent.building.windows import windows
 from map_agent.uhr_micro import tasks as task_table
 from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, split_name
 from oddgrid.io import files, terminal
@@ -41,14 +42,19 @@ def build_benchmark(
     description: str | None = None,
     class_field: str | None = None,
     class_name: str | None = None,
+    window: int | None = None,
 ) -> Json:
-    """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds."""
+    """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds.
+
+    With `window`, each window of that side is a scene, and those of one image stay in one split.
+    """
     out, selected = local_path(out).resolve(), task_table.select(tasks)
     shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}
     require(min(shares.values()) > 0, "Each split's share must be above 0.")
     require(
         0 < max_share <= 1, f"A target's largest share of the image must be above 0 and at most 1, not {max_share}."
     )
+    require(window is None or 64 <= window <= 4096, f"A window's side must be from 64 to 4096 pixels, not {window}.")
     scenes = read_scenes(
         Path(images).expanduser(),
         Path(labels).expanduser(),
@@ -58,26 +64,33 @@ def build_benchmark(
     )
     families = _families(scenes)
 
+    def generator(scene: Scene, digest: str) -> QuestionGenerator:
+        return QuestionGenerator(scene, families, max_share, [seed, int(digest[:8], 16)])
+
     with files.staged_folder(out) as partial:
         counts: dict[str, collections.Counter[str]] = {}
         with terminal.progress("building", len(scenes)) as advance:
             done = itertools.count(1)
             for split, own in _divide(scenes, shares, seed).items():
-                writer = _Writer(partial, split, seed, bands)
+                writer = _Writer(partial, split, seed, () if window else bands)
                 for digest, scene in own:
-                    writer.add(
-                        QuestionGenerator(scene, families, max_share, [seed, int(digest[:8], 16)]),
-                        digest,
-                        selected,
-                        per_scene,
-                    )
+                    if not window:
+                        writer.add(generator(scene, digest), digest, selected, per_scene, scene.image.stem)
+                    for part in (
+                        windows(scene, window, partial, bands, lambda one: bool(generator(one, "0").targets))
+                        if window
+                        else ()
+                    ):
+                        own_digest = _sha256(part.image)
+                        writer.add(generator(part, own_digest), own_digest, selected, per_scene, scene.image.stem)
                     advance(next(done))
                 counts[split] = writer.finish()
-                require(counts[split], _nothing_to_ask(split, [scene for _, scene in own], max_share))
+                require(counts[split], _nothing_to_ask(split, [scene for _, scene in own], max_share, window))
         made = {
             "format_version": FORMAT_VERSION,
             "description": description or f"{out.name}: questions built from detection labels, not UHR-Micro",
-            "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares},
+            "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares}
+            | ({"window": window} if window else {}),
             "questions": counts,
             "unsupported": {
                 task: MAKERS[task][1] for task in selected if not any(own[task] for own in counts.values())
@@ -102,8 +115,9 @@ def _families(scenes: Sequence[Scene]) -> dict[str, str]:
     return {name: family for name, family in families.items() if name not in parents}
 
 
-def _nothing_to_ask(split: str, scenes: Sequence[Scene], max_share: float) -> str:
-    least = min((scene.share(annotation) for scene in scenes for annotation in scene.annotations), default=None)
+def _nothing_to_ask(split: str, scenes: Sequence[Scene], max_share: float, window: int | None) -> str:
+    shares = (one.box.area / window**2 if window else scene.share(one) for scene in scenes for one in scene.annotations)
+    least = min(shares, default=None)
     hint = (
         "It has no labelled objects." if least is None else f"Its smallest object covers {least:.4%}; see --max_share."
     )
@@ -141,7 +155,8 @@ class _Writer:
         while True:
             yield from self._random.permutation(4).tolist()
 
-    def add(self, generator: QuestionGenerator, digest: str, tasks: Sequence[str], per_scene: int) -> None:
+    def add(self, generator: QuestionGenerator, digest: str, tasks: Sequence[str], per_scene: int, source: str) -> None:
+        """`source` names the scene, or that of which it is a window."""
         scene, drafts = generator.scene, []
         for task in tasks:
             generator.reseed(list(MAKERS).index(task))
@@ -159,7 +174,7 @@ class _Writer:
             digests[marked] = _sha256(self._root / marked)
         for number, (task, draft) in enumerate(drafts):
             name, image = f"{self._split}/{task}/{Path(stem).name}_{number:03}.json", marked if draft.marked else plain
-            question = self._question(task, draft, scene)
+            question = self._question(task, draft, scene, source)
             files.write_json(self._root / name, question)
             self._rows.append(
                 {
@@ -175,7 +190,7 @@ class _Writer:
                 }
             )
 
-    def _question(self, task: str, draft: Draft, scene: Scene) -> Json:
+    def _question(self, task: str, draft: Draft, scene: Scene, source: str) -> Json:
         text, answer = draft.text, draft.answer
         if draft.wrong:
             place, options = next(self._places[task]), [draft.wrong[index] for index in self._random.permutation(3)]
@@ -186,7 +201,7 @@ class _Writer:
         return {
             "Question": text,
             "Answer": answer,
-            "Scene": scene.image.stem,
+            "Scene": source,
             "Class": names.pop() if len(names) == 1 else "several",
             MARKED: draft.marked,
             "TargetShare": max(map(scene.share, draft.targets)),

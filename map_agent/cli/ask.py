@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
+from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, choose_agent
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
@@ -37,10 +37,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from map_agent.asking import answer_all, feature_collection, folder, geojson
-    from map_agent.uhr_micro.agents import Agent
 
     images, questions = _inputs(flags)
-    agent, total = Agent(flags.agent, flags.budget), len(images) * len(questions)
+    agent, total = choose_agent(flags), len(images) * len(questions)
     for image in images:  # Every mistake shows before the model is loaded.
         _queries(image, questions, flags)
     out = local_path(flags.out or f"runs/ask/{_slug(images[0])}-{datetime.now():%Y%m%d-%H%M%S}")

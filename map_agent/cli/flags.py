@@ -1,16 +1,38 @@
-"""Flags that `map-agent ask` and `eval.py --bench=uhr_micro` share."""
+"""The flags that choose an agent, which `ask`, `serve` and `eval.py` share."""
 
 import argparse
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
 
-from oddgrid.cli.command import names, positive
+from oddgrid.cli.command import names, natural, positive
+from oddgrid.cli.models import takes_tools
+
+if TYPE_CHECKING:
+    from map_agent.training import ZoomTask
+    from map_agent.uhr_micro.agents import Agent
+    from oddgrid.io.files import Json
+    from oddgrid.vqa.benchmark import StartAgent
 
 
-def add_agent_flags(parser: argparse.ArgumentParser, *, has_bands: bool = True) -> None:
+def add_agent_flags(parser: argparse.ArgumentParser, *, has_bands: bool = True, default: str = "map") -> None:
     add = parser.add_argument_group("agent").add_argument
-    add("--agent", type=agent_name, default="map", help="map (the default), search, direct, or your own MODULE:OBJECT")
+    add(
+        "--agent",
+        type=agent_name,
+        default=default,
+        help=f"map, search, zoom, direct or your own MODULE:OBJECT (default: {default})",
+    )
     add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question (default: 160)")
     if has_bands:
         add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
+    add = parser.add_argument_group(
+        "--agent=zoom", "A workdir that was trained to zoom has its own defaults."
+    ).add_argument
+    add("--action", type=str.lower, choices=["box", "cell"], help="default: box, if the model can call tools")
+    add("--zooms", type=natural, metavar="N", help="the most for a question (default: 3)")
+    add("--view_side", type=positive, metavar="PX", help="limits a view's size (default: 512 for cell)")
+    add("--lattice", type=positive, metavar="N", help="the rows and columns, for cell (default: 4)")
 
 
 def agent_name(text: str) -> str:
@@ -23,9 +45,42 @@ def bands(text: str) -> list[int]:
     return [positive(name) for name in names(text)]
 
 
-def apply_pixel_limits(flags: argparse.Namespace) -> None:
-    """Unless told otherwise, images are resized for Qwen3-VL and for endpoints as in the agent's published run."""
+def trained_task(flags: argparse.Namespace) -> "ZoomTask | None":
+    """What `--model` was trained on, if it is a workdir of configs/zoom_grpo.py."""
+    from map_agent.training import ZoomTask
+    from oddgrid.train.workdir import Workdir
+
+    keys = dict(Workdir.at(flags.model).settings().task) if flags.model and Workdir.at(flags.model).holds_run() else {}
+    return ZoomTask(**keys) if keys.pop("name", "") == "zoom" else None
+
+
+def choose_agent(flags: argparse.Namespace) -> "Agent":
+    from map_agent.agent import ZoomSettings
     from map_agent.uhr_micro.agents import Agent
 
-    if flags.min_pixels is None and flags.max_pixels is None:
+    given = {"action": flags.action, "zooms": flags.zooms, "side": flags.view_side, "lattice": flags.lattice}
+    given = {key: value for key, value in given.items() if value is not None}
+    if flags.agent != "zoom":
+        return Agent(flags.agent, flags.budget, zoom=ZoomSettings() if given else None)
+    if not (zoom := (task := trained_task(flags)) and task.agent.zoom):
+        zoom = ZoomSettings(flags.action or ("box" if takes_tools(flags) else "cell"))
+    return Agent("zoom", flags.budget, zoom=dataclasses.replace(zoom, **given))
+
+
+def apply_pixel_limits(flags: argparse.Namespace) -> None:
+    """Unless told otherwise, images are resized as in the model's training to zoom, or in the agent's published run."""
+    from map_agent.uhr_micro.agents import Agent
+
+    if flags.min_pixels is None and flags.max_pixels is None and not trained_task(flags):
         flags.min_pixels, flags.max_pixels = Agent(flags.agent).pixel_limits
+
+
+def for_questions(flags: argparse.Namespace) -> "tuple[StartAgent, Json] | None":
+    """The `--agent` of `eval.py --bench=vqa`, and its settings. None puts the questions to the model as they are."""
+    from map_agent.agent import VERSION
+    from map_agent.asking.plain import plain_episode
+
+    if (agent := choose_agent(flags)).name == "direct":
+        return None
+    apply_pixel_limits(flags)
+    return functools.partial(plain_episode, agent), agent.settings | {"agent_version": VERSION}

@@ -31,9 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--classes", metavar="FILE", help="names for YOLO's or xView's class ids (default: a file beside the labels)")
     add("--class_field", metavar="PROPERTY", help="the GeoJSON property that holds the class (default: the usual ones)")
     add("--class_name", metavar="NAME", help="one class for all GeoJSON footprints")
-    add("--max_share", type=_share, default=1e-4, help="of the image that a target may cover (default: 0.01%%)")
+    add("--max_share", type=_share, help="of the image that a target may cover (default: 0.01%%, or 1%% of a window)")
+    add("--window", type=positive, metavar="PX", help="ask about overlapping windows of this side, not whole scenes")
     add("--per_scene", type=positive, default=4, metavar="N", help="questions of a task, at most (default: 4)")
-    add("--splits", type=_splits, metavar="NAME=SHARE,..", help="such as Validation=0.2,Test=0.8 (default: Test)")
+    add("--splits", type=_splits, metavar="NAME=SHARE,..", help="such as Train=0.8,Validation=0.2 (default: Test)")
     add("--tasks", type=names, default=[], metavar="T,..", help="default: all that the labels support")
     add("--seed", type=natural, default=0)
     add("--bands", type=bands, default=[], metavar="R,G,B", help="for the copies that get rings drawn on them")
@@ -66,6 +67,8 @@ def _build(flags: argparse.Namespace) -> None:
     from map_agent.building import build_benchmark
     from map_agent.uhr_micro import TASKS
 
+    if flags.max_share is None:
+        flags.max_share = 0.01 if flags.window else 1e-4
     options = {key: value for key, value in vars(flags).items() if key != "run"}
     made = build_benchmark(**options)
     counts = made["questions"]

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import os
 
-from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
+from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, choose_agent
 from oddgrid.cli.command import natural, positive
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.io import terminal
@@ -25,9 +25,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     from map_agent.serving import Limits, Server
     from map_agent.serving.server import check_address
-    from map_agent.uhr_micro.agents import Agent
 
-    agent, key = Agent(flags.agent, flags.budget), os.environ.get(flags.key_env or "", "").strip()
+    agent, key = choose_agent(flags), os.environ.get(flags.key_env or "", "").strip()
     require(key or not flags.key_env, f"The variable {flags.key_env} holds no key.")
     check_address(flags.host, key)
     limits = Limits(flags.max_request_mb * 2**20, tokens=flags.max_tokens or Limits.tokens, queue=flags.queue)

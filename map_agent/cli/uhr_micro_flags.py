@@ -3,9 +3,10 @@
 import argparse
 
 from map_agent.building import synthetic
-from map_agent.cli.flags import add_agent_flags, apply_pixel_limits
+from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, choose_agent, trained_task
 from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
 from map_agent.uhr_micro.builder import load_dataset
+from map_agent.uhr_micro.dataset import has_split
 from map_agent.uhr_micro.prompt import FIELDS
 from map_agent.uhr_micro.protocols import PROTOCOLS
 from map_agent.uhr_micro.sam import OFFICIAL_SAM
@@ -22,6 +23,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="FILE", help="a template for --agent=direct, with {question}, {rules} and {coordinates}")
     add("--sam", default="auto", help=f"a SAM 2 checkpoint, or none (default: {OFFICIAL_SAM} if it can be loaded)")
     add("--group_by", type=names, default=[], metavar="FIELD,..", help="also break the scores down by these fields")
+    add("--swap_crops", action="store_true", help="a control: show another place in each crop's stead")
     add("--manifests", metavar="DIR", help="where <Split>.jsonl is, if not with the data")
     add("--run_id", default="oddgrid", help="for the export in the official form")
     add("--registry_id", help="the model's id in the official registry, for that export")
@@ -29,7 +31,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
     apply_pixel_limits(flags)
-    dataset = load_dataset(flags.data, flags.split, flags.manifests, flags.data_dir)
+    agent, data, split, bands = choose_agent(flags), flags.data, flags.split, flags.bands
+    if not data and (task := trained_task(flags)):
+        data, bands = str(task.folder()), bands or task.bands
+        split = "Validation" if split.lower() == "test" and not has_split(data, split) else split
+    dataset = load_dataset(data, split, flags.manifests, flags.data_dir)
     # A first try should take minutes on a laptop, so it asks one question of each task.
     first_try = not (flags.data or flags.predictions) and dataset.description == synthetic.DESCRIPTION
     return UhrMicroBenchmark(
@@ -42,10 +48,12 @@ def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
         seed=flags.seed,
         protocol=flags.protocol,
         sam=None if flags.sam.lower() == "none" else flags.sam,
-        bands=flags.bands,
+        bands=bands,
         group_by=flags.group_by,
         run_id=flags.run_id,
         registry_id=flags.registry_id,
+        zoom=None if flags.predictions else agent.zoom,
+        swap_crops=flags.swap_crops,
     )
 
 

@@ -63,6 +63,14 @@ class Rect(NamedTuple):
     def grown(self, margin: float) -> "Rect":
         return Rect(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)
 
+    def slid_into(self, size: Size) -> "Rect":
+        """In whole pixels, and moved to lie in an image of that size. It is cut only if it is larger than that."""
+        width, height = (
+            min(max(round(side), 1), most) for side, most in zip((self.width, self.height), size, strict=True)
+        )
+        left, top = min(max(round(self.left), 0), size[0] - width), min(max(round(self.top), 0), size[1] - height)
+        return Rect(left, top, left + width, top + height)
+
     def outward(self) -> "Rect":
         """Rounded outward to whole pixels."""
         return Rect(math.floor(self.left), math.floor(self.top), math.ceil(self.right), math.ceil(self.bottom))

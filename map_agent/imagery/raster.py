@@ -79,7 +79,9 @@ class Raster:
         if right > left and bottom > top:
             box = int(real.left), int(real.top), int(real.right), int(real.bottom)
             image.paste(self.read(box, (right - left, bottom - top)), (left, top))
-        return image if image.size == view.canvas else image.resize(view.canvas, Image.Resampling.BILINEAR)
+        # Qwen3-VL's zoom tool enlarges bicubically, and MAP-Agent bilinearly.
+        kernel = Image.Resampling.BICUBIC if view.kind == "zoom" else Image.Resampling.BILINEAR
+        return image if image.size == view.canvas else image.resize(view.canvas, kernel)
 
 
 class Rasters:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from map_agent.imagery.geometry import Point, Rect, Shape, Size, remap
@@ -84,6 +85,16 @@ def close_up(frame: Rect, marks: Sequence[Rect] = ()) -> View:
     return View(
         "close-up", frame, (max(round(frame.width * scale), 1), max(round(frame.height * scale), 1)), tuple(marks)
     )
+
+
+def elsewhere(view: View, size: Size) -> View:
+    """A view of the same extent at a place that overlaps it as little as may be. Equal views go to the same place."""
+    random, seen = Random(repr(tuple(map(float, view.frame)))), view.footprint(size)
+    centres = ((random.uniform(0, size[0]), random.uniform(0, size[1])) for _ in range(32))
+    places = (Rect.centred(centre, seen.width, seen.height).slid_into(size) for centre in centres)
+    moved = min(places, key=seen.iou)
+    frame, *marks = (Rect(*remap(rect, seen, moved)) for rect in (view.frame, *view.marks))
+    return View(view.kind, Rect(*map(round, frame)), view.canvas, tuple(marks))
 
 
 def _scaled(frame: Rect, scale: float) -> Size:

@@ -1,12 +1,23 @@
 """The agents, by name. Each starts from a question's text, its answer's type and its image's size."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from map_agent.agent import Contract, SearchState, State, map_step, read_contract, search_step
+from map_agent.agent import (
+    Contract,
+    SearchState,
+    State,
+    ZoomSettings,
+    ZoomState,
+    map_step,
+    read_contract,
+    search_step,
+    zoom_step,
+)
 from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
 from map_agent.imagery import View
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
@@ -20,6 +31,7 @@ from oddgrid.rollout.episodes import Step
 
 # Qwen3-VL's least and largest image area: as in the published runs, and for `search` as for `map`.
 PIXEL_LIMITS = {**dict.fromkeys(("map", "search"), (768 * 32**2, 12_800 * 32**2)), "direct": (65_536, 16_777_216)}
+NAMES = (*PIXEL_LIMITS, "zoom")
 _OWN_FORM = "a function that takes a Contract and returns a first state and a step function"
 
 
@@ -28,14 +40,19 @@ class Agent:
     name: str = "map"  # Or `module:object`, a function from a `Contract` to a first state and a step function.
     budget: int | None = None  # The most calls that `search` may make for a question.
     template: str | None = None  # Replaces the prompt of `direct`.
+    zoom: ZoomSettings | None = None  # For `zoom`, which by default has `ZoomSettings()`.
 
     def __post_init__(self) -> None:
         if ":" in self.name:
             _ = self._own
-        elif self.name not in PIXEL_LIMITS:
-            raise unknown("agent", self.name, [*PIXEL_LIMITS, "module:object"])
+        elif self.name not in NAMES:
+            raise unknown("agent", self.name, [*NAMES, "module:object"])
         require(self.budget is None or self.name == "search", "--budget is for --agent=search.")
         require(self.budget is None or self.budget >= LEAST_BUDGET, f"--budget must be at least {LEAST_BUDGET}.")
+        require(
+            self.zoom is None or self.name == "zoom",
+            "--action, --zooms, --view_side and --lattice are for --agent=zoom.",
+        )
         require(self.template is None or self.name == "direct", "--prompt is for --agent=direct.")
         require("{question}" in (self.template or TEMPLATE).lower(), "The --prompt template lacks {question}.")
 
@@ -49,17 +66,20 @@ class Agent:
         return start
 
     @property
-    def pixel_limits(self) -> tuple[int, int]:
-        return PIXEL_LIMITS.get(self.name, PIXEL_LIMITS["map"])
+    def pixel_limits(self) -> tuple[int, int] | tuple[None, None]:
+        """`zoom` gives its views their sizes itself."""
+        return (None, None) if self.name == "zoom" else PIXEL_LIMITS.get(self.name, PIXEL_LIMITS["map"])
 
     @classmethod
     def from_settings(cls, stored: Json) -> "Agent":
-        return cls(stored["agent"], stored.get("budget"), stored.get("template"))
+        zoom = ZoomSettings(**stored["zoom"]) if "zoom" in stored else None
+        return cls(stored["agent"], stored.get("budget"), stored.get("template"), zoom)
 
     @property
     def settings(self) -> Json:
         budget = self.budget or DEFAULT_BUDGET if self.name == "search" else None
-        return {"agent": self.name, "budget": budget, "template": self.template}
+        zoom = {"zoom": dataclasses.asdict(self.zoom or ZoomSettings())} if self.name == "zoom" else {}
+        return {"agent": self.name, "budget": budget, "template": self.template, **zoom}
 
     def start(
         self, question: str, kind: Kind | None, frame: Frame, contract: Contract | None = None
@@ -73,6 +93,8 @@ class Agent:
             is_pair = isinstance(started, tuple) and len(started) == 2 and callable(started[1])
             require(is_pair, f"The agent {self.name!r} must be {_OWN_FORM}, but it returned {started!r:.60}.")
             return started[0], functools.partial(self._checked, started[1])
+        if self.name == "zoom":
+            return ZoomState(contract, self.zoom or ZoomSettings()), zoom_step
         return (
             (State(contract), map_step)
             if self.name == "map"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from PIL import Image
 
-from map_agent.agent import VERSION, SearchState, State
+from map_agent.agent import VERSION, SearchState, State, ZoomSettings, ZoomState
 from map_agent.agent.wording import outside_image
-from map_agent.imagery import Raster, View
+from map_agent.imagery import Raster, View, views
 from map_agent.imagery.geometry import Shape
 from map_agent.imagery.raster import Rasters
 from map_agent.uhr_micro import diagnosis, official, published, summary, traces
@@ -52,9 +52,15 @@ class UhrMicroBenchmark:
         group_by: Sequence[str] = (),
         run_id: str = "oddgrid",
         registry_id: str | None = None,
+        zoom: ZoomSettings | None = None,
+        swap_crops: bool = False,
     ) -> None:
-        """`sam` is a checkpoint, None to take each box as its mask, or "auto" for the official one if it loads."""
-        self._agent = Agent(agent, budget, template)
+        """`sam` is a checkpoint, None to take each box as its mask, or "auto" for the official one if it loads.
+
+        With `swap_crops`, the model is shown another place in each crop's stead, as a control.
+        """
+        self._agent, self._swaps = Agent(agent, budget, template, zoom), swap_crops
+        require(not swap_crops or agent != "direct", "--swap_crops needs an agent that takes crops.")
         if protocol not in PROTOCOLS:
             raise unknown("protocol", protocol, PROTOCOLS)
         require(
@@ -71,7 +77,9 @@ class UhrMicroBenchmark:
         self._run_id, self._registry_id = run_id, registry_id
         self._rasters, self._bands, self._declared = Rasters(), bands, dict[str, Frame]()
         self._sam = _open_sam(sam) if any(TASKS[question.task] is Kind.MASK for question in chosen) else None
-        self.title = f"{dataset.description}: {dataset.split} split"
+        self.title = (
+            f"{dataset.description}: {dataset.split} split" + ", with every crop swapped for another place" * swap_crops
+        )
         self.settings = {
             "name": "uhr_micro",
             "split": dataset.split,
@@ -83,6 +91,7 @@ class UhrMicroBenchmark:
             "protocol": protocol,
             "bands": list(bands),
             "sam": self._sam and self._sam.name,
+            **({"swap_crops": True} if swap_crops else {}),
         }
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
@@ -115,7 +124,7 @@ class UhrMicroBenchmark:
         # The direct prompt clamps such coordinates, as the official code does.
         for place in outside_image(question.text, raster.size) if self._agent.name != "direct" else ():
             raise UserError(f"{self._root / id}: {place} lies outside the image, which is {raster.size} pixels.")
-        return raster.draw(view)
+        return raster.draw(views.elsewhere(view, raster.size) if self._swaps and view.is_crop else view)
 
     def _segment(self, question: Question, box: Shape) -> Mask:
         assert self._sam is not None
@@ -157,11 +166,13 @@ class UhrMicroBenchmark:
     def summarise(self, rows: Sequence[Json]) -> Json:
         rows = [row | {"extras": self._questions[row["id"]].extras} for row in rows]
         scores = summary.summarise(rows, official_masks=self.settings["sam"] == OFFICIAL_SAM, group_by=self._group_by)
-        return scores | {"outcomes": diagnosis.outcomes(rows)}
+        zooming = {"zooming": diagnosis.zooming(rows)} if self._agent.name == "zoom" else {}
+        return scores | {"outcomes": diagnosis.outcomes(rows)} | zooming
 
     def tables(self, results: Json) -> list[Table]:
         source = f"masks are from {self._sam.name}" if self._sam else "each box was taken as its mask"
         tables = summary.tables(self.title, results, f"{source}; the official ones are from {OFFICIAL_SAM}.")
+        tables += [summary.zooming_table(results["zooming"])] if "zooming" in results else []
         return [*tables, published.table(results)] if self._is_released else tables
 
     def sections(self, rows: Sequence[Json], model: Model | None) -> list[Section]:
@@ -218,7 +229,7 @@ def _within_memory(questions: Sequence[Question]) -> Iterator[list[Question]]:
 def _agents_notes(outcome: Outcome) -> Json:
     """What a replay needs besides the trace, and how many replies the agent could not read."""
     notes: Json = {"agent_version": VERSION} if outcome.turns else {}
-    if isinstance(outcome.state, State | SearchState):
+    if isinstance(outcome.state, State | SearchState | ZoomState):
         notes |= {"contract": outcome.state.contract.stored, "unreadable": outcome.state.unreadable}
     return notes
 

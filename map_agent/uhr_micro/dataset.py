@@ -20,7 +20,7 @@ from oddgrid.io.paths import PathLike
 from oddgrid.reading import on_own_lines
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
-SPLITS = ("Development", "Validation", "Test")
+SPLITS = ("Development", "Validation", "Test", "Train")  # The released data has no Train split.
 PROVENANCE = "benchmark.json"  # Written by `map-agent build`; the released data has none.
 FORMAT_VERSION = 1
 MARKED = "Marked"  # A field of built questions: the image is an RGB copy with rings, so no bands are chosen from it.
@@ -59,15 +59,26 @@ def split_name(name: str) -> str:
     return names[name.strip().lower()]
 
 
-def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | None = None) -> Dataset:
-    """`manifests` is the folder of `<Split>.jsonl`, if that is kept elsewhere. Invalid truth is refused."""
-    split, given = split_name(split), store.data_folder(folder).resolve()
+def has_split(folder: PathLike, split: str) -> bool:
+    return any(_locate(folder, split_name(split), None)[2:])
+
+
+def _locate(folder: PathLike, split: str, manifests: PathLike | None) -> tuple[Path, Path, list[Path], list[Path]]:
+    """The folder as unpacked, the dataset's root in it, and the split's manifests and indexes."""
+    given = store.data_folder(folder).resolve()
     require(given.is_dir(), f"{folder}: no such folder.")
     if _is_packed(given):
         given = archives.unpacked(given, archives.visible_files(given), LAYOUT)
     root = next((path.parent for path in _find(given, split, ("*", "*/*")) if path.is_dir()), given)
     listings = _find(store.data_folder(manifests) if manifests else given, f"{split}.jsonl", ("*", "*/*", "*/*/*.*l"))
     indexes = [path for inner in _find(root, split, ("*",)) for path in _find(inner, "index.json", ("*",))]
+    return given, root, listings, indexes
+
+
+def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | None = None) -> Dataset:
+    """`manifests` is the folder of `<Split>.jsonl`, if that is kept elsewhere. Invalid truth is refused."""
+    split = split_name(split)
+    given, root, listings, indexes = _locate(folder, split, manifests)
     require(
         listings or not manifests,
         f"{manifests}: expected {split}.jsonl, but found {files.describe_contents(manifests or '')}.",

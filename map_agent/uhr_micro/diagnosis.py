@@ -7,8 +7,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
+import shapely
+
 from map_agent.agent import Situation, read_contract
 from map_agent.imagery import Rect, View
+from map_agent.imagery.geometry import Size
+from map_agent.uhr_micro.dataset import Question
 from map_agent.uhr_micro.parser import parse_truth_boxes
 from map_agent.uhr_micro.tasks import ANSWER_TYPES, TASKS, Kind
 from oddgrid.evaluation import Section, Table
@@ -33,6 +37,35 @@ def targets(row: Json) -> list[Rect]:
         return [Rect.around(json.loads(row["answer"]))]
     contract = read_contract(row["question"], tuple(row["size"]), ANSWER_TYPES[kind] if kind else None)
     return list(contract.given) if kind is Kind.MASK or contract.situation is Situation.TARGET else []
+
+
+def targets_of(question: Question) -> list[Rect]:
+    fields = {key: getattr(question, key) for key in ("task", "answer", "size", "extras")}
+    return targets(fields | {"question": question.text})
+
+
+def holds_target(crop: View, places: Sequence[Rect]) -> bool:
+    return any(crop.frame.contains(place.centre) for place in places)
+
+
+def zooming(rows: Sequence[Json]) -> Json:
+    """How many crops the agent took, and how often they hold a target. Chance is that of a crop placed at random."""
+    crops = [list(dict.fromkeys(view for view in shown(row) if view.is_crop)) for row in rows]
+    known = [
+        (own, places, row["size"]) for row, own in zip(rows, crops, strict=True) if own and (places := targets(row))
+    ]
+
+    def chance(crop: View, places: Sequence[Rect], size: Size) -> float:
+        around = [Rect.centred(place.centre, crop.frame.width, crop.frame.height).slid_into(size) for place in places]
+        return shapely.union_all([shapely.box(*rect) for rect in around]).area / math.prod(size)
+
+    shares: dict[str, Sequence[float]] = {
+        "on_target": [holds_target(crop, places) for own, places, _ in known for crop in own],
+        "first_on_target": [holds_target(own[0], places) for own, places, _ in known],
+        "first_by_chance": [chance(own[0], places, size) for own, places, size in known],
+    }
+    means = {name: statistics.fmean(own) if own else None for name, own in shares.items()}
+    return {"zooms": statistics.fmean(map(len, crops)), **means}
 
 
 def shown(row: Json) -> list[View]:

@@ -66,11 +66,20 @@ def _figures(row: Json, picture: Callable[[View, int], bytes]) -> list[Figure]:
     marks = [Mark(kind, remap(box, Rect.of(size), _UNIT)) for kind, own in boxes.items() for box in own]
     figures = [Figure(picture(views.marked_overview(size, []), _OVERVIEW_SIDE), marks=marks)]
     for number, turn in enumerate(row.get("trace", ()), 1):
-        view = View.from_stored(turn["views"][0]) if turn["views"] else views.overview(size)
+        is_text = isinstance(
+            turn["prompt"], str
+        )  # Or else a conversation, of which the newest view and words are shown.
+        view = View.from_stored(turn["views"][0 if is_text else -1]) if turn["views"] else views.overview(size)
         view = view if view.is_crop else views.marked_overview(size, view.marks)
+        prompt = turn["prompt"] if is_text else _words(turn["prompt"][-1])
         odds = zip(turn.get("choices", ()), turn.get("odds", ()), strict=False)  # There are none if it was unreadable.
         reply = ", ".join(f"{choice} {share:.0%}" for choice, share in odds) or json.dumps(
             turn["reply"], ensure_ascii=False
         )
-        figures.append(Figure(picture(view, _CROP_SIDE), f"{number}. {turn['purpose']}: {reply}", turn["prompt"]))
+        figures.append(Figure(picture(view, _CROP_SIDE), f"{number}. {turn['purpose']}: {reply}", prompt))
     return figures
+
+
+def _words(message: Json) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part for part in content if isinstance(part, str))

@@ -70,6 +70,19 @@ def open_model(flags: argparse.Namespace, *, raise_limits: bool = True) -> "Mode
     return _open_endpoint(flags, raise_limits) if is_endpoint else _open_jax_model(flags, raise_limits)
 
 
+def takes_tools(flags: argparse.Namespace) -> bool:
+    """Whether the model's chat template has a place for tools. An endpoint is taken to."""
+    from oddgrid.train.trained import load_processor
+
+    return (flags.model or "").startswith("openai:") or load_processor(_local_name(flags)).takes_tools
+
+
+def _local_name(flags: argparse.Namespace) -> str:
+    from oddgrid.distributed.placement import has_accelerator
+
+    return flags.model or (ACCELERATOR_MODEL if has_accelerator() else CPU_MODEL)
+
+
 def _open_endpoint(flags: argparse.Namespace, raise_limits: bool) -> "Model":
     from oddgrid.evaluation import EndpointModel
 
@@ -85,12 +98,11 @@ def _open_endpoint(flags: argparse.Namespace, raise_limits: bool) -> "Model":
 
 
 def _open_jax_model(flags: argparse.Namespace, raise_limits: bool) -> "Model":
-    from oddgrid.distributed.placement import has_accelerator
     from oddgrid.train.trained import load_model
     from oddgrid.vlm import ImageOptions
 
     return load_model(
-        flags.model or (ACCELERATOR_MODEL if has_accelerator() else CPU_MODEL),
+        _local_name(flags),
         ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images, flags.image_side),
         flags.dtype,
         batch_size=flags.batch_size,

@@ -1,16 +1,18 @@
 """`--bench=vqa`."""
 
 import argparse
+import contextlib
+from pathlib import Path
 
 from oddgrid.cli.command import names, positive
 from oddgrid.evaluation import BenchmarkEntry
 from oddgrid.io import registry
-from oddgrid.io.errors import require
+from oddgrid.io.errors import UserError, require
 from oddgrid.rollout import Sampling
 from oddgrid.train.workdir import Workdir
 from oddgrid.vqa import Columns, VqaBenchmark
 from oddgrid.vqa.rewards import AUTO
-from oddgrid.vqa.sources import BENCHMARKS
+from oddgrid.vqa.sources import BENCHMARKS, Source, find
 
 _ROLES = ("prompt", "answer", "images")
 
@@ -30,8 +32,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--image_root", metavar="DIR", help="where the images' relative paths start")
     for role in _ROLES:
         add(f"--{role}_column", metavar="NAME", help="default: guessed")
-    add("--agent", default="direct", help="direct (the default), or for large images map, search or MODULE:OBJECT")
-    add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question")
+    registry.find("agents", "add_flags")(parser, has_bands=False, default="direct")
 
 
 def _create(flags: argparse.Namespace) -> VqaBenchmark:
@@ -51,8 +52,6 @@ def _create(flags: argparse.Namespace) -> VqaBenchmark:
     )
     temperature = float(flags.samples > 1) if flags.temperature is None else flags.temperature
     require(temperature or flags.top_p == 1, "--top_p needs a --temperature above 0.")
-    require(not flags.budget or flags.agent.lower() == "search", "--budget is for --agent=search.")
-    is_direct = flags.agent.lower() == "direct" or flags.predictions
     return VqaBenchmark(
         data,
         flags.split if flags.data else "validation",
@@ -65,8 +64,18 @@ def _create(flags: argparse.Namespace) -> VqaBenchmark:
         samples=flags.samples,
         sampling=Sampling(temperature, flags.seed, flags.top_p) if temperature else None,
         max_tokens=run.grpo.max_reply_tokens if run and own else 1024,
-        agent=None if is_direct else registry.find("agents", "for_questions")(flags),
+        agent=None if flags.predictions else registry.find("agents", "for_questions")(flags),
+        trained_on=_training_data(task.get("train", ""), data),
     )
+
+
+def _training_data(location: str, evaluated: str) -> Source | None:
+    """Only if it is at hand, or is being fetched anyway."""
+    place = location.partition(":")[0]
+    with contextlib.suppress(UserError):
+        if place and (Path(place).exists() or location == evaluated):
+            return find(location, "train")
+    return None
 
 
 VQA = BenchmarkEntry(_create, _add_flags)

@@ -18,9 +18,13 @@ REGISTRY = {
     "task": {
         "oddgrid": "oddgrid.bench.task:OddGridTask",
         "vqa": "oddgrid.vqa.task:VqaTask",
+        "zoom": "map_agent.training.task:ZoomTask",
     },
     # The agents live in map_agent, which oddgrid does not import.
-    "agents": {"for_questions": "map_agent.asking.plain:for_questions"},
+    "agents": {
+        "add_flags": "map_agent.cli.flags:add_agent_flags",
+        "for_questions": "map_agent.cli.flags:for_questions",
+    },
 }
 
 
@@ -42,7 +46,7 @@ def load(kind: str, place: str) -> Any:
         sys.path.append(str(folder))
     try:
         return getattr(_from_file(path) if module.endswith(".py") else importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+    except Exception as error:  # It may be the user's code.
         raise UserError(f"The {kind} {place!r} cannot be imported: {first_line(error)}.") from error
 
 

@@ -1,13 +1,14 @@
 """The JSON of OpenAI's chat completions, as real servers write it."""
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from oddgrid.io.files import Json
 from oddgrid.rollout.models import Reply, Request
-from oddgrid.vlm.messages import Message, as_messages
+from oddgrid.vlm.messages import Message, as_messages, tool_call
 
 _FILTERED = ("content_filter", "safety", "prohibited_content", "recitation", "refusal", "sensitive", "blocklist")
 _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
@@ -32,7 +33,23 @@ def chat_messages(request: Request, urls: Mapping[int, str]) -> list[Json]:
             for part in message.parts
         ]
 
-    return [{"role": one.role, "content": content(one)} for one in as_messages(request.prompt, len(request.images))]
+    messages = map(_without_tool_role, as_messages(request.prompt, len(request.images)))
+    return [{"role": one.role, "content": content(one)} for one in messages]
+
+
+def _without_tool_role(message: Message) -> Message:
+    """The API takes no image from a tool. Qwen's template gives a user's message of this form the same tokens."""
+    if message.role != "tool":
+        return message
+    return Message("user", ("<tool_response>\n", *message.parts, "\n</tool_response>"))
+
+
+def _written_call(call: Json) -> str:
+    """A call that the server took out of the reply's text."""
+    arguments = call["function"]["arguments"]
+    with contextlib.suppress(ValueError, TypeError):
+        arguments = json.loads(arguments)
+    return tool_call(call["function"]["name"], arguments)
 
 
 def _as_text(text: str) -> str:
@@ -51,6 +68,8 @@ def read_completion(completion: Any) -> Reply | None:
         if isinstance(text, list):  # Parts of other types hold reasoning.
             refusal = next((part["refusal"] for part in text if part.get("type") == "refusal"), refusal)
             text = "".join(p["text"] for p in text if p.get("type") in ("text", "output_text") and not p.get("thought"))
+        if calls := message.get("tool_calls"):
+            text = "\n".join(filter(None, [text, *map(_written_call, calls)]))
     except (AttributeError, KeyError, IndexError, TypeError):
         return None
     if reason.startswith(_FILTERED) or (refusal and not text):

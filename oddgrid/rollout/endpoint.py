@@ -22,6 +22,7 @@ from oddgrid.io.threads import cores, map_ahead
 from oddgrid.rollout.chat_api import chat_messages, read_completion
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
 from oddgrid.rollout.refusals import Refusal, retry_after
+from oddgrid.vlm.messages import offered_tools
 
 if TYPE_CHECKING:
     import openai
@@ -171,6 +172,8 @@ class EndpointModel:
             sampling = request.sampling
             fields |= {"temperature": sampling.temperature, "seed": sampling.seed % _SEEDS, "logprobs": True}
             fields |= {"top_p": sampling.top_p} if sampling.top_p < 1 else {}
+        if tools := offered_tools(request.prompt):
+            fields["tools"] = tools
         left_out = tuple(sorted(fields.keys() & self._refused_fields))
         fields = {key: value for key, value in fields.items() if key not in left_out} | self._extra_body
         if request.first_token and fields.get("logprobs"):

@@ -129,10 +129,10 @@ def run_episodes(episodes: Sequence[Episode], model: Model) -> list[Outcome]:
 def _jobs(episode: Episode, calls: Sequence[Call], turns: Sequence[Turn]) -> Iterator[_Job]:
     for number, call in enumerate(calls, len(turns)):
         sampling = episode.sampling and dataclasses.replace(episode.sampling, seed=episode.sampling.seed + number)
-        yield _Job(episode, call, _with_tokens(call, turns), sampling)
+        yield _Job(episode, call, with_tokens(call, turns), sampling)
 
 
-def _with_tokens(call: Call, turns: Sequence[Turn]) -> str | tuple[Message, ...]:
+def with_tokens(call: Call, turns: Sequence[Turn]) -> str | tuple[Message, ...]:
     """Where a conversation goes on from an earlier call, that call's reply gets back the tokens that it was made of."""
     if isinstance(call.prompt, str):
         return call.prompt

@@ -273,4 +273,7 @@ def _keys(requests: Sequence[Request], rows: Sequence[_Row]) -> UInt32[np.ndarra
     """Each request's seed as a key's two words. A row with fewer requests than others repeats its own."""
     seeds = [sampling.seed % 2**64 if (sampling := request.sampling) else 0 for request in requests]
     words = np.array([divmod(seed, 2**32) for seed in seeds], np.uint32)
-    return words[np.stack([np.resize(row.requests, max(len(one.requests) for one in rows)) for row in rows])]
+    counts = {len(row.requests) for row in rows}
+    # Where episodes have parted, rows have any number of requests. Powers of two keep the compiled shapes few.
+    most = max(counts) if len(counts) == 1 else 1 << (max(counts) - 1).bit_length()
+    return words[np.stack([np.resize(row.requests, most) for row in rows])]

@@ -17,9 +17,10 @@ from oddgrid.train.buckets import check_length, node_bucket
 from oddgrid.train.losses import token_mask
 from oddgrid.train.policy import Policy
 from oddgrid.train.settings import GrpoSettings
-from oddgrid.vlm import Bucket, Prompt, PromptBatch, TokenTree
+from oddgrid.vlm import Bucket, ModelConfig, Prompt, PromptBatch, TokenTree
 from oddgrid.vlm.prompts import round_up
 from oddgrid.vlm.trees import Tokens, count_nodes
+from oddgrid.vlm.turns import History, count_scored, extends, join, tree_of_turns
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Branch(NamedTuple):
     weight: float = 1.0  # Its advantage or its reward, as the method has it.
     accuracy: float = 0.0
     logp: Sequence[float] = ()  # The sampler's.
+    history: History | None = None  # In a group with later turns, what lies between the prompt and this reply.
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,48 @@ class Group:
     example: str  # Its id.
     prompt: Prompt
     branches: list[Branch]
+    joined: Prompt | None = None  # In a group with later turns, the prompt with their images too.
+
+    @property
+    def shown(self) -> Prompt:
+        return self.joined or self.prompt
 
     @functools.cached_property
     def nodes(self) -> int:
-        return count_nodes([branch.tokens for branch in self.branches])
+        return count_nodes([(one.history.tokens if one.history else ()) + one.tokens for one in self.branches])
+
+    @functools.cached_property
+    def scored(self) -> int:
+        """The nodes that need logits. 0 stands for all of them, in a group with no later turn."""
+        return count_scored([(one.history, one.tokens) for one in self.branches if one.history])
 
     @property
     def tokens(self) -> int:
         return self.prompt.size.tokens + sum(len(branch.tokens) for branch in self.branches)
+
+
+def group_turns(example: str, turns: Sequence[tuple[Prompt, Branch]], config: ModelConfig) -> list[Group]:
+    """A reply whose prompt goes on from an earlier one in the list joins that one's tree."""
+    trees: list[list[tuple[Prompt, Branch]]] = []
+    for prompt, branch in turns:
+        if not (tree := next((tree for tree in trees if extends(prompt, tree[0][0])), [])):
+            trees.append(tree)
+        tree.append((prompt, branch))
+    groups = [Group(example, tree[0][0], [branch for _, branch in tree]) for tree in trees]
+    return [
+        _with_histories(group, [prompt for prompt, _ in tree], config)
+        if any(prompt.size != group.prompt.size for prompt, _ in tree)
+        else group
+        for group, tree in zip(groups, trees, strict=True)
+    ]
+
+
+def _with_histories(group: Group, prompts: Sequence[Prompt], config: ModelConfig) -> Group:
+    distinct = {id(prompt): prompt for prompt in prompts}
+    joined, histories = join(group.prompt, list(distinct.values()), config)
+    own = dict(zip(distinct, histories, strict=True))
+    branches = [one._replace(history=own[id(prompt)]) for one, prompt in zip(group.branches, prompts, strict=True)]
+    return Group(group.example, group.prompt, branches, joined)
 
 
 _PADDING = Group("", Prompt(np.zeros(2, np.int32), (), Bucket(0, 2)), [])
@@ -87,6 +123,7 @@ class BatchShape(NamedTuple):
     nodes: int
     replies: int
     tokens: int
+    scored: int = 0  # Above 0 if the trees hold later turns. Every group must then have histories.
 
 
 @struct.dataclass
@@ -114,9 +151,13 @@ class TrainingBatch:
                 at = row, column
                 lengths[at], weights[at], accuracies[at] = len(branch.tokens), branch.weight, branch.accuracy
                 logp[at][: len(branch.logp)] = branch.logp
-        tree = TokenTree.of([[branch.tokens for branch in group.branches] for group in groups], *shape[1:])
+        if shape.scored:
+            turns = [[(one.history, one.tokens) for one in group.branches if one.history] for group in groups]
+            tree = tree_of_turns(turns, *shape[1:])
+        else:
+            tree = TokenTree.of([[branch.tokens for branch in group.branches] for group in groups], *shape[1:4])
         arrays: Any = lengths, weights, accuracies, logp
-        return cls(collate([group.prompt for group in groups], shape.bucket), tree, *arrays)
+        return cls(collate([group.shown for group in groups], shape.bucket), tree, *arrays)
 
 
 def plan_micro_batches(
@@ -131,12 +172,34 @@ def plan_micro_batches(
     rows = split.micro_batch * len(policy.placement.own_devices)
     ordered = sorted(groups, key=lambda group: (policy.bucket(group.prompt.size), group.nodes), reverse=True)
     batches = in_groups(ordered, rows)
-    needs = [np.max([(*g.prompt.size, g.nodes, len(g.branches)) for g in own], axis=0).tolist() for own in batches]
+    needs = [np.max(list(map(_needs, own)), axis=0).tolist() for own in batches]
     planned = []
     for own, *everyones in itertools.zip_longest(batches, *hosts.gather(needs), fillvalue=[]):
-        image_tokens, tokens, nodes, replies = np.max(list(filter(None, everyones)), axis=0).tolist()
+        image_tokens, tokens, nodes, replies, shown, scored, has_turns = np.max(
+            list(filter(None, everyones)), axis=0
+        ).tolist()
         replies = round_up(replies, settings.replies) if replies > 1 else 1
-        nodes = min(node_bucket(nodes, policy.placement.devices[0].platform), replies * settings.max_reply_tokens)
-        shape = BatchShape(policy.bucket(Bucket(image_tokens, tokens)), nodes, replies, settings.max_reply_tokens)
+        bucket, platform = policy.bucket(Bucket(image_tokens, tokens)), policy.placement.devices[0].platform
+        if has_turns:
+            # These trees are large on any device, and three of their sizes vary, so each size is rounded coarsely.
+            shown = policy.processor.image_rules.padded(
+                round_up(shown, bucket.image_tokens or shown or 1) * bool(shown)
+            )
+            bucket, nodes, scored = Bucket(shown, bucket.tokens), round_up(nodes, 64), 1 << (scored - 1).bit_length()
+            own = [g if g.joined else _with_histories(g, [g.prompt] * len(g.branches), policy.config) for g in own]
+        else:
+            nodes, scored = min(node_bucket(nodes, platform), replies * settings.max_reply_tokens), 0
+        shape = BatchShape(bucket, nodes, replies, settings.max_reply_tokens, scored)
         planned.append(([*own, *[_PADDING] * (rows - len(own))], shape))
     return planned
+
+
+def _needs(group: Group) -> tuple[int, ...]:
+    return (
+        *group.prompt.size,
+        group.nodes,
+        len(group.branches),
+        group.shown.size.image_tokens,
+        group.scored or group.nodes,
+        bool(group.joined),
+    )

@@ -21,11 +21,12 @@ _MOST_HEALTH = 6
 
 
 def curve_titles(rows: Sequence[Json]) -> dict[str, str]:
-    """Each part of the reward, then the first six signs of health. A policy loss says little, so it comes last."""
+    """The reward's parts, the task's own metrics, and six signs of health, of which the loss says least."""
     logged = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
     parts = [key for key in logged if key.startswith("reward_") and key not in _HEALTH]
     health = [key for key in _HEALTH if key in logged][:_MOST_HEALTH] or ["loss"]
-    return {key: key.replace("_", ": ", 1) for key in parts} | {key: _HEALTH[key] for key in health}
+    own = {key: key.replace("_", " ") for row in rows for key in row.get("val_metrics", ())}
+    return {key: key.replace("_", ": ", 1) for key in parts} | own | {key: _HEALTH[key] for key in health}
 
 
 def smoothed(axes: Any, rows: Sequence[Json], key: str, *, color: str, label: str = "") -> None:

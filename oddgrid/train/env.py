@@ -1,7 +1,9 @@
 """A task as the trainer runs it: an episode for each example, and rewards for its outcomes."""
 
+import collections
+import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,7 +18,12 @@ from oddgrid.train.task import Example, Task, TaskData
 class Env(Protocol):
     """Made from the keys of `config.task` other than `name`. The constructor only checks them, quickly.
 
-    For the `exact` method it also has `legal_replies(example)`, which lists every reply that can earn a reward.
+    It may have these too:
+
+    - `legal_replies(example)` lists every reply that can earn a reward, for the `exact` method.
+    - `demonstration(example)` gives the reply to each of the episode's calls, for SFT, in place of `example.target`.
+    - `metrics(example, outcomes)` gives named numbers about a group, or None for one that does not apply, to be logged.
+    - The static `most_turns(keys)` tells `--plan` how many calls an episode may make, from the keys of `config.task`.
     """
 
     def load(self) -> TaskData:
@@ -63,6 +70,19 @@ def as_env(task: Any, name: str) -> Env:
         f"The task {name!r} lacks {', '.join(of_env)} to be an Env, and {', '.join(of_task)} to be a Task.",
     )
     return TaskEnv(task) if of_env else task
+
+
+def own_metrics(env: Env, example: Example, outcomes: Sequence[Outcome]) -> dict[str, float | None]:
+    return dict(env.metrics(example, outcomes)) if hasattr(env, "metrics") else {}
+
+
+def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """They are summed exactly, so they do not depend on how the rows were dealt to hosts."""
+    values = collections.defaultdict[str, list[float]](list)
+    for row in rows:
+        for name, value in row.items():
+            values[name] += [] if value is None else [value]
+    return {name: statistics.fmean(own) if own else None for name, own in values.items()}
 
 
 class Grades(NamedTuple):

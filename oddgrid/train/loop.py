@@ -98,6 +98,7 @@ def _run_phase(
                     last = due == step
 
             row: Json = {"step": step, "stage": phase.stage(step), "reward": None}
+            row |= scores.get("val_metrics", {})  # For a last row that has no episodes of its own.
             if not last or phase.step.method.samples:
                 profiled = phase.name == MAIN and step == run.settings.profile_step
                 with _profile(records.folder) if profiled else contextlib.nullcontext():

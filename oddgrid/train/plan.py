@@ -12,7 +12,7 @@ import numpy as np
 from oddgrid.distributed import chips
 from oddgrid.distributed.described import Launch, Ledger, described
 from oddgrid.distributed.placement import choose_placement
-from oddgrid.io import terminal
+from oddgrid.io import registry, terminal
 from oddgrid.io.errors import require
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.train.methods import METHODS
@@ -147,7 +147,8 @@ def dry_run(config: ModelConfig, settings: Settings, devices: Sequence[jax.Devic
             if name not in trainable
         }
     )
-    env = StandInEnv(settings.grpo.prompts)
+    most_turns = getattr(registry.find("task", settings.task["name"]), "most_turns", lambda _: 1)
+    env = StandInEnv(settings.grpo.prompts, most_turns(settings.task))
     processor: Any = StandInProcessor(config, largest, settings.grpo.max_reply_tokens)
     step = Step(
         Policy(config, processor, frozen, placement, settings, [largest]),

@@ -140,7 +140,7 @@ def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:
         store.remove_folder(workdir.base)
         texts = (text for example in data.train for text in (transcript(example.prompt), example.target))
         with files.staged_folder(workdir.base, last="config.json") as folder:
-            create_tiny(folder, texts, settings.model.tiny, settings.seed)
+            create_tiny(folder, [*texts, *data.texts], settings.model.tiny, settings.seed)
 
 
 def _place(settings: Settings, state: int) -> Placement:

@@ -17,14 +17,21 @@ TIMED = ("seconds", *(f"{phase}_seconds" for phase in PHASES), "tokens_per_secon
 
 
 def step_flops(
-    config: ModelConfig, settings: Settings, samples: bool, reference: bool, size: Bucket, nodes: int, depth: float
+    config: ModelConfig,
+    settings: Settings,
+    samples: bool,
+    reference: bool,
+    size: Bucket,
+    nodes: int,
+    depth: float,
+    scored: int = 0,
 ) -> float:
     """For one prompt and its tree, over all of a step's passes.
 
     Rematerialisation does not count, nor does the frozen start of the vision tower, whose output is stored.
     """
     total, in_step = 0.0, False
-    for part, flops in forward_flops(config, size, nodes, depth)._asdict().items():
+    for part, flops in forward_flops(config, size, nodes, depth, scored)._asdict().items():
         training = settings.model.training(part)
         in_step = in_step or training != "frozen"
         # Sampling, the reference and the forward pass; then the gradients of the activations, and of the weights.

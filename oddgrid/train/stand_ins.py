@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from oddgrid.io.files import Json
-from oddgrid.rollout import Episode, Outcome
+from oddgrid.rollout import Call, Episode, Message, Outcome
 from oddgrid.train.settings import Settings
 from oddgrid.train.task import Example, TaskData
 from oddgrid.vlm import Bucket, ModelConfig, Prompt
@@ -27,13 +28,23 @@ def prompt_sizes(config: ModelConfig, settings: Settings) -> tuple[Bucket, Bucke
 @dataclass(frozen=True)
 class StandInEnv:
     prompts: int
+    turns: int = 1
 
     def load(self) -> TaskData:
         examples = [Example(str(number), str(number), (), (), "") for number in range(self.prompts)]
         return TaskData(examples, examples, "stand-ins")
 
     def episode(self, example: Example) -> Episode:
-        return example.episode(sys.maxsize)
+        return Episode(example.id, (Message("user", example.id),), self._step, lambda _: Image.Image())
+
+    def _step(self, chat: tuple[Message, ...], replies: tuple[str, ...]) -> tuple[object, tuple[Call, ...] | str]:
+        if replies and len(chat) == 2 * self.turns - 1:
+            return chat, replies[0]
+        chat += (Message("assistant", replies[0]), Message("user", "")) if replies else ()
+        return chat, (Call("answer", chat, (), sys.maxsize),)
+
+    def demonstration(self, example: Example) -> list[str]:
+        return [""] * self.turns
 
     def legal_replies(self, example: Example) -> list[str]:
         return list(map(str, range(LEGAL_REPLIES)))
@@ -55,10 +66,16 @@ class StandInProcessor:
             np.arange(size.tokens) < size.image_tokens, config.placeholders[0], config.placeholders[0] - 1
         )
         self._prompt = Prompt(tokens, (tile,) * (size.image_tokens * side**2 // tile[..., 0].size), size)
-        self._max_reply_tokens, self.image_rules = max_reply_tokens, self
+        self._max_reply_tokens, self.image_rules, self.config = max_reply_tokens, self, config
 
-    def encode(self, *_: object) -> Prompt:
-        return self._prompt
+    def encode(self, chat: Sequence[Message], _: object) -> Prompt:
+        """Each reply is followed by as much again as the first prompt has, with an image of its own."""
+        first, replies = self._prompt, [np.array(one.tokens, np.int32) for one in chat if one.tokens]
+        tiles = [tile.copy() for _ in replies for tile in first.tiles]
+        for number, tile in enumerate(tiles):
+            tile.flat[:8] = np.array([replies[number // len(first.tiles)][0], number], np.int32).view(np.uint8)
+        tokens = np.concatenate([first.tokens, *(part for reply in replies for part in (reply, first.tokens))])
+        return Prompt(tokens, (*first.tiles, *tiles), Bucket(first.size.image_tokens * (len(replies) + 1), len(tokens)))
 
     def encode_reply(self, text: str) -> np.ndarray:
         """An empty text is a target for SFT, and a number is a legal reply."""

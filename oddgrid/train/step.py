@@ -1,10 +1,9 @@
 """One training step, as the host runs it: collect rollouts, then make updates from them."""
 
-import collections
 import functools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from oddgrid.distributed import chips, hosts
 from oddgrid.io.files import Json
 from oddgrid.rollout import run_episodes
 from oddgrid.train.batching import BatchSplit, TrainingBatch, plan_micro_batches
+from oddgrid.train.env import mean_metrics
 from oddgrid.train.methods.base import Method, Rollout, Slot, StepContext
 from oddgrid.train.policy import Policy
 from oddgrid.train.programs import Programs, Report, TrainState
@@ -65,7 +65,7 @@ class Step:
             [slot.place, one.log] for slot, one in zip(every, rollouts, strict=True) if one.log and slot.place < kept
         ]
         each_host = hosts.gather([[rollout.metrics for rollout in rollouts], rollouts[0].samples, logs])
-        metrics = _means(own for metrics, _, _ in each_host for own in metrics)
+        metrics = mean_metrics(own for metrics, _, _ in each_host for own in metrics)
         logs = sorted((pair for _, _, own in each_host for pair in own), key=lambda pair: pair[0])
         remaining = iter(rollouts)
         updates = [[next(remaining) for _ in update] for update in slots]
@@ -102,8 +102,12 @@ class Step:
             batches.append(policy.placement.split(TrainingBatch.of(own, shape, policy.collate)))
             for group in own:
                 depth = statistics.fmean([len(branch.tokens) / 2 for branch in group.branches] or [0])
-                useful = (group.tokens, flops(group.prompt.size, group.nodes, depth)) if group.branches else (0, 0)
-                meter.work += *useful, flops(shape.bucket, shape.nodes, depth)
+                useful = (
+                    (group.tokens, flops(group.shown.size, group.nodes, depth, group.scored))
+                    if group.branches
+                    else (0, 0)
+                )
+                meter.work += *useful, flops(shape.bucket, shape.nodes, depth, shape.scored)
         return batches
 
     def _metrics(self, reports: Sequence[Report]) -> Json:
@@ -116,12 +120,3 @@ class Step:
             "gradient_norm": statistics.fmean(norms),
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
         }
-
-
-def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
-    """They are summed exactly, so they do not depend on how the rows were dealt to hosts."""
-    values = collections.defaultdict(list)
-    for row in rows:
-        for name, value in row.items():
-            values[name].append(value)
-    return {name: statistics.fmean(own) for name, own in values.items()}

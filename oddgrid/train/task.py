@@ -38,6 +38,7 @@ class TaskData:
     validation: Sequence[Example]
     description: str  # Says what data this is, wherever its figures appear.
     identity: Any = None  # JSON that changes with the data. A run is not resumed on other data.
+    texts: Sequence[str] = ()  # Those of later turns, to which a new tiny model fits its tokenizer too.
 
 
 class Task(Protocol):

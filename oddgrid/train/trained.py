@@ -15,7 +15,7 @@ from oddgrid.rollout.jax_model import placement_for
 from oddgrid.train.policy import load_weights
 from oddgrid.train.run import open_base
 from oddgrid.train.workdir import Workdir
-from oddgrid.vlm import Compute, ImageOptions, open_pretrained
+from oddgrid.vlm import Compute, ImageOptions, Processor, open_pretrained
 from oddgrid.vlm.flash import kernel_for
 from oddgrid.vlm.model import FAMILIES
 
@@ -34,6 +34,13 @@ def load_model(
     if on_cpu and is_capped and not options.get("max_tokens"):
         options["max_tokens"] = FAMILIES[pretrained.config.family].cpu_max_tokens
     return JaxModel.load(pretrained, name, **options)
+
+
+def load_processor(name: str) -> Processor:
+    workdir = Workdir.at(name)
+    return (
+        open_base(workdir.settings(), workdir, Compute()) if workdir.holds_run() else open_pretrained(name)
+    ).processor
 
 
 def load_trained(workdir: Workdir, images: ImageOptions, compute: Compute, **options: Any) -> JaxModel:

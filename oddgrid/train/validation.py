@@ -8,7 +8,7 @@ from oddgrid.io.files import Json
 from oddgrid.io.threads import in_groups
 from oddgrid.rollout import run_episodes
 from oddgrid.train.buckets import choose_buckets
-from oddgrid.train.env import Env, grade
+from oddgrid.train.env import Env, grade, mean_metrics, own_metrics
 from oddgrid.train.policy import Policy
 from oddgrid.train.settings import ParallelSettings
 from oddgrid.train.task import Example
@@ -36,7 +36,7 @@ class Validator:
         """Greedy accuracy and reward, as entries of a metrics row."""
         with self._policy.serving(self._model, trainable):
             shares = hosts.gather(hosts.together(self._answer_own_share))
-        replies, rewards, accuracies = zip(
+        replies, rewards, accuracies, metrics = zip(
             *(shares[n % len(shares)][n // len(shares)] for n in range(len(self._examples))), strict=True
         )
         graded = list(zip(self._examples, accuracies, strict=True))
@@ -47,6 +47,7 @@ class Validator:
                 group: statistics.fmean(accuracy for example, accuracy in graded if example.group == group)
                 for group in self._groups
             },
+            **({"val_metrics": own} if (own := mean_metrics(metrics)) else {}),
             "val_count": len(replies),
             "val_samples": [
                 {"id": example.id, "target": example.target, "reply": reply}
@@ -54,12 +55,13 @@ class Validator:
             ],
         }
 
-    def _answer_own_share(self) -> list[tuple[str | None, float, float]]:
+    def _answer_own_share(self) -> list[tuple[str | None, float, float, Json]]:
         """Taking every n-th example gives all hosts prompts of like sizes."""
         answers = []
         for examples in in_groups(self._examples[hosts.index() :: hosts.count()], self._model.batch_size):
             outcomes = run_episodes(list(map(self._env.episode, examples)), self._model)
             for example, outcome in zip(examples, outcomes, strict=True):
                 grades = grade(self._env, example, [outcome])
-                answers.append((outcome.response, grades.rewards.item(), grades.accuracies.item()))
+                metrics = own_metrics(self._env, example, [outcome])
+                answers.append((outcome.response, grades.rewards.item(), grades.accuracies.item(), metrics))
         return answers

@@ -13,8 +13,8 @@ class Flops(NamedTuple):
     decoder: float
 
 
-def forward_flops(config: ModelConfig, size: Bucket, nodes: int, depth: float) -> Flops:
-    """For one prompt and the nodes of its tree, whose mean depth is given."""
+def forward_flops(config: ModelConfig, size: Bucket, nodes: int, depth: float, scored: int = 0) -> Flops:
+    """For one prompt and the nodes of its tree, whose mean depth is given. `scored` of them need logits; 0 is all."""
     vision, decoder = config.vision, config.decoder
     attended, connecting = FAMILIES[config.family].vision_work(config, size.image_tokens)
     block = vision.width * (4 * vision.width + 2 * vision.mlp_width + 2 * attended)
@@ -25,5 +25,5 @@ def forward_flops(config: ModelConfig, size: Bucket, nodes: int, depth: float) -
     return Flops(
         encoder=2.0 * size.image_tokens * vision.merge**2 * per_patch,
         connector=2.0 * size.image_tokens * connecting,
-        decoder=2.0 * (decoder.layers * layer + nodes * decoder.width * decoder.vocabulary),
+        decoder=2.0 * (decoder.layers * layer + (scored or nodes) * decoder.width * decoder.vocabulary),
     )

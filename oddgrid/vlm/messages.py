@@ -1,11 +1,12 @@
 """Conversations. A message says where its images stand, and the pixels travel beside it, in the same order."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oddgrid.io.errors import require, unknown
 
-_ROLES = ("system", "user", "assistant")
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Message:
     role: str
     content: str | tuple[str | ImageSlot, ...]
     tokens: tuple[int, ...] = ()  # An assistant's, as sampled. The model is shown these, not the text tokenised anew.
+    tools: tuple[str, ...] = ()  # What the model may call from here on, each as the JSON of an OpenAI function.
 
     def __post_init__(self) -> None:
         if self.role not in _ROLES:
@@ -54,6 +56,15 @@ def as_messages(conversation: Conversation, images: int) -> tuple[Message, ...]:
     slots = sum(message.parts.count(IMAGE) for message in conversation)
     require(slots == images, f"The messages have places for {slots} image(s), but {images} were given.")
     return tuple(conversation)
+
+
+def offered_tools(conversation: Conversation) -> list[object]:
+    return [] if isinstance(conversation, str) else [json.loads(tool) for one in conversation for tool in one.tools]
+
+
+def tool_call(name: str, arguments: object) -> str:
+    """A call as Qwen's models write it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
 
 def transcript(conversation: Conversation) -> str:

@@ -14,7 +14,7 @@ from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.images import to_rgb
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.family import ImageRules, Size
-from oddgrid.vlm.messages import Conversation, Message, as_messages
+from oddgrid.vlm.messages import Conversation, Message, as_messages, offered_tools
 from oddgrid.vlm.prompts import Bucket, Prompt
 
 # Stands for a reply while the template is rendered. No text holds it, since `_defuse` replaces lone surrogates.
@@ -28,7 +28,8 @@ class Processor:
         self.image_rules = image_rules
         self._tokenizer = tokenizer
         self._template = chat_template
-        self._config = config
+        self.config = config
+        self.takes_tools = "tools" in chat_template
         self._lock = threading.Lock()
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, [image_rules.placeholder, *special])))
@@ -56,10 +57,10 @@ class Processor:
     def _expand(self, conversation: Conversation, image_sizes: Sequence[Size]) -> tuple[np.ndarray, Bucket]:
         layouts = [self.image_rules.layout(size) for size in image_sizes]
         tokens = self._prompt_tokens(as_messages(conversation, len(layouts)), tuple(markup for markup, _ in layouts))
-        token_area = (self._config.vision.patch * self._config.vision.merge) ** 2
+        token_area = (self.config.vision.patch * self.config.vision.merge) ** 2
         per_tile = [width * height // token_area for _, tiles in layouts for width, height in tiles]
         repeats = np.ones(len(tokens), int)
-        repeats[tokens == self._config.placeholders[0]] = per_tile
+        repeats[tokens == self.config.placeholders[0]] = per_tile
         return np.repeat(tokens, repeats), Bucket(sum(per_tile), int(repeats.sum()))
 
     def _tokenize_conversation(self, messages: tuple[Message, ...], image_markups: tuple[str, ...]) -> np.ndarray:
@@ -73,7 +74,7 @@ class Processor:
         if sampled is None:
             return tokens
         reply = np.array(messages[sampled].tokens, np.int32)
-        closed = reply[-1] in self._config.stop_tokens and reply[-1] in tokens[:1]
+        closed = reply[-1] in self.config.stop_tokens and reply[-1] in tokens[:1]
         before = self._prompt_tokens(messages[:sampled], image_markups[:earlier])
         return np.concatenate([before, reply, tokens[1:] if closed else tokens])
 
@@ -83,10 +84,10 @@ class Processor:
         opening, _, closing = whole.removeprefix(self._render([question])).partition(_REPLY)
         said = opening + self._defuse(text)
         tokens = self._tokenize(said + closing)
-        if (stops := np.flatnonzero(np.isin(tokens, self._config.stop_tokens))).size:
+        if (stops := np.flatnonzero(np.isin(tokens, self.config.stop_tokens))).size:
             return tokens[: stops[0] + 1]
         # The template ends a turn with something that would not stop generation.
-        return np.concatenate([self._tokenize(said), np.array(self._config.stop_tokens[:1], np.int32)])
+        return np.concatenate([self._tokenize(said), np.array(self.config.stop_tokens[:1], np.int32)])
 
     def _defuse(self, text: str) -> str:
         """Keeps text that spells a control token as text, by a zero-width space inside it."""
@@ -110,9 +111,11 @@ class Processor:
             {"role": one.role, "content": [{"type": "text", "text": _REPLY}] if index == stand_in else content(one)}
             for index, one in enumerate(messages)
         ]
+        tools = offered_tools(messages) or None
+        require(not tools or self.takes_tools, "The model's chat template has no tools. To zoom, use the action cell.")
         try:
             return self._tokenizer.apply_chat_template(
-                turns, chat_template=self._template, tokenize=False, add_generation_prompt=open_reply
+                turns, tools, chat_template=self._template, tokenize=False, add_generation_prompt=open_reply
             )
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template refuses these messages ({first_line(error)}).") from error

@@ -102,6 +102,8 @@ def token_positions(prompt: Prompt, config: ModelConfig) -> Int[np.ndarray, "tok
     side = config.vision.patch * config.vision.merge
     image_tokens = np.flatnonzero(prompt.tokens == config.placeholders[0])
     for tile in prompt.tiles:
+        if not image_tokens.size:  # The others are shown in the prompt's tree.
+            break
         rows, columns = tile.shape[0] // side, tile.shape[1] // side
         start, count = image_tokens[0], rows * columns
         positions[start : start + count] = positions[start] + np.indices((1, rows, columns)).reshape(3, -1).T

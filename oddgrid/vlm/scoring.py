@@ -1,5 +1,7 @@
 """Log-probabilities of given replies, with each prompt and each node of its tree computed once."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -17,23 +19,27 @@ PerToken = Float[Array, "prompts replies tokens"]
 
 
 def node_states(model: VLM, prompts: PromptBatch, tree: TokenTree) -> Float[Array, "prompts nodes width"]:
-    """A prompt and its tree go through the decoder as one row, so the backward pass shares them too."""
+    """A prompt and its tree go through the decoder as one row, so the backward pass shares them too.
+
+    Of a tree with later turns, only the nodes that are scored are returned.
+    """
     length = prompts.tokens.shape[1]
     inputs = jnp.where(tree.depths == 0, prompts.last_token[:, None], tree.inputs)
-    positions = prompts.last_position[:, None] + tree.depths
+    later, in_a_row = tree.interleaved, prompts.last_position[:, None] + tree.depths
+    positions = later.positions if later else jnp.repeat(in_a_row[..., None], 3, axis=-1)
     prompt_visible = jnp.arange(length) < prompts.lengths[:, None]
 
     def attend(q: Array, k: Array, v: Array, cache: None, _: Array) -> tuple[Array, None]:
         return tree_attention(q, k, v, prompt_visible, tree.ends, model.config.compute.attention), cache
 
-    embedded, deepstack = model.embed(prompts)
-    hidden, _ = model.decoder(
-        jnp.concatenate([embedded, model.decoder.embed(inputs)], axis=1),
-        jnp.concatenate([prompts.positions, jnp.repeat(positions[..., None], 3, axis=-1)], axis=1),
-        attend,
-        deepstack=deepstack,
-    )
-    return hidden[:, length:]
+    if later:
+        tokens, slots = jnp.concatenate([prompts.tokens, inputs], 1), jnp.concatenate([prompts.slots, later.slots], 1)
+        embedded, deepstack = model.embed(dataclasses.replace(prompts, tokens=tokens, slots=slots))
+    else:
+        embedded, deepstack = model.embed(prompts)
+        embedded = jnp.concatenate([embedded, model.decoder.embed(inputs)], axis=1)
+    hidden, _ = model.decoder(embedded, jnp.concatenate([prompts.positions, positions], 1), attend, deepstack=deepstack)
+    return jnp.take_along_axis(hidden[:, length:], later.scored[..., None], axis=1) if later else hidden[:, length:]
 
 
 def score_tree(

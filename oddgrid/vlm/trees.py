@@ -12,6 +12,15 @@ Tokens = tuple[int, ...]
 
 
 @struct.dataclass
+class Interleaved:
+    """What a tree needs besides, if its branches hold later turns with their images."""
+
+    positions: Int[Array, "prompts nodes 3"]
+    slots: Int[Array, "prompts nodes"]  # The image feature that is a node's input, or -1.
+    scored: Int[Array, "prompts scored"]  # The nodes that predict a reply's token. `paths` then counts among these.
+
+
+@struct.dataclass
 class TokenTree:
     """A node is a prefix of some reply, and its hidden state predicts the token after that prefix.
 
@@ -23,6 +32,7 @@ class TokenTree:
     ends: Int[Array, "prompts nodes"]  # One past the node's last descendant.
     replies: Int[Array, "prompts replies tokens"]  # Zeros after the end.
     paths: Int[Array, "prompts replies tokens"]  # The node that predicts each of those tokens.
+    interleaved: Interleaved | None = None
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[Tokens]], nodes: int, replies: int, tokens: int) -> "TokenTree":

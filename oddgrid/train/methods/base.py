@@ -10,12 +10,12 @@ from jaxtyping import Array, Float
 
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
-from oddgrid.rollout import Episode, Outcome
+from oddgrid.rollout import Call, Episode, Outcome
 from oddgrid.train.batching import Group, TrainingBatch
 from oddgrid.train.env import Env
 from oddgrid.train.settings import Settings
 from oddgrid.train.task import Example
-from oddgrid.vlm import Processor, Prompt
+from oddgrid.vlm import Processor
 from oddgrid.vlm.trees import Tokens
 
 # Each metric's total and weight, which are divided only once every micro-batch and device has added its own.
@@ -40,8 +40,8 @@ class StepContext:
 class Rollout:
     """What one slot gives to learn from."""
 
-    groups: Sequence[Group]  # One for each distinct prompt of its episodes.
-    metrics: dict[str, float] = field(default_factory=dict)  # Each is averaged over the slots that have it.
+    groups: Sequence[Group]  # One for each token tree. Conversations that open alike share one.
+    metrics: dict[str, float | None] = field(default_factory=dict)  # Each is averaged over the slots that have it.
     samples: Sequence[Json] = ()
     log: Json | None = None  # The whole group, for rollouts.jsonl.
 
@@ -78,14 +78,13 @@ class Method(abc.ABC):
     def loss(self, scores: Scores, batch: TrainingBatch, on_policy: Array) -> Sums:
         """Under `jit`. `on_policy` says that the weights are still those that `collect` ran on."""
 
-    def _first_prompt(self, episode: Episode) -> Prompt:
-        calls = episode.step(episode.state, ())[1]
+    def _only_call(self, episode: Episode, calls: Sequence[Call] | str) -> Call:
         if isinstance(calls, str) or len(calls) != 1:
             raise UserError(
-                f"For SFT or the exact method, the episode of example {episode.id!r} must open with one call."
+                f"For SFT or the exact method, the episode of example {episode.id!r} must open with one call, and "
+                "make one for each reply that is taught."
             )
-        (call,) = calls
-        return self.processor.encode(call.prompt, [episode.draw(view) for view in call.views])
+        return calls[0]
 
     def _tokens(self, reply: str, what: str, example: Example) -> Tokens:
         tokens, limit = self.processor.encode_reply(reply), self.settings.grpo.max_reply_tokens

@@ -58,7 +58,8 @@ class Exact(Method):
 
     def _group(self, example: Example) -> Group:
         episode, replies = self.env.episode(example), self._legal_replies(example)
-        prompt = self._first_prompt(episode)
+        call = self._only_call(episode, episode.step(episode.state, ())[1])
+        prompt = self.processor.encode(call.prompt, [episode.draw(view) for view in call.views])
         grades = grade(self.env, example, [_outcome(episode, reply, tokens) for tokens, reply in replies.items()])
         branches = list(map(Branch, replies, grades.rewards.tolist(), grades.accuracies.tolist()))
         return Group(example.id, prompt, branches)

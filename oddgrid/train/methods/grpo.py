@@ -14,8 +14,8 @@ from oddgrid.io.files import Json
 from oddgrid.io.threads import in_groups
 from oddgrid.rollout import Outcome, Sampling
 from oddgrid.train.advantages import centred_rewards, group_advantages
-from oddgrid.train.batching import Branch, Group, TrainingBatch
-from oddgrid.train.env import Grades, grade
+from oddgrid.train.batching import Branch, Group, TrainingBatch, group_turns
+from oddgrid.train.env import Grades, grade, own_metrics
 from oddgrid.train.losses import loss_sums
 from oddgrid.train.methods.base import Method, Rollout, Scores, Slot, StepContext, Sums
 from oddgrid.train.task import Example
@@ -87,7 +87,9 @@ class Grpo(Method):
             for outcome, reward in zip(outcomes[:_QUOTED_REPLIES], grades.rewards.tolist(), strict=False)
         ]
         means = {name: float(np.mean(values, dtype=float)) for name, values in metrics.items()}
-        return Rollout(self._groups(sampled), means, samples, self._log(sampled))
+        return Rollout(
+            self._groups(sampled), means | own_metrics(self.env, example, outcomes), samples, self._log(sampled)
+        )
 
     def _log(self, sampled: _Sampled) -> Json:
         example, outcomes, grades = sampled
@@ -107,15 +109,15 @@ class Grpo(Method):
         return {"id": example.id, "prompt": transcript(example.prompt), "target": example.target, "replies": replies}
 
     def _groups(self, sampled: _Sampled) -> list[Group]:
-        """Every reply of an episode has the episode's advantage. Replies to the same prompt share a tree."""
+        """Every reply of an episode has the episode's advantage. A call for the probabilities of choices has none."""
         advantages = np.asarray(self._advantages(sampled.grades.rewards[None]))[0].tolist()
-        groups: dict[int, Group] = {}
-        for outcome, advantage in zip(sampled.outcomes, advantages, strict=True):
-            for reply in (turn.reply for turn in outcome.turns if self._carries_loss(outcome)):
-                if reply.prompt:  # A call for the probabilities of choices samples nothing.
-                    group = groups.setdefault(id(reply.prompt), Group(sampled.example.id, reply.prompt, []))
-                    group.branches.append(Branch(reply.tokens, advantage, logp=reply.logp))
-        return list(groups.values())
+        turns = [
+            (reply.prompt, Branch(reply.tokens, advantage, logp=reply.logp))
+            for outcome, advantage in zip(sampled.outcomes, advantages, strict=True)
+            for reply in (turn.reply for turn in outcome.turns)
+            if reply.prompt and self._carries_loss(outcome)
+        ]
+        return group_turns(sampled.example.id, turns, self.processor.config)
 
 
 class DrGrpo(Grpo):

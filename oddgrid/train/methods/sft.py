@@ -1,10 +1,13 @@
-"""Supervised fine-tuning: a tree with one branch, the example's target."""
+"""Supervised fine-tuning: a tree with one branch, the example's target or the task's demonstration."""
 
 from collections.abc import Sequence
 
 from jaxtyping import Array
 
-from oddgrid.train.batching import Branch, Group, TrainingBatch
+from oddgrid.rollout import Outcome, Reply, Turn
+from oddgrid.rollout.episodes import with_tokens
+from oddgrid.train.batching import Branch, TrainingBatch, group_turns
+from oddgrid.train.env import own_metrics
 from oddgrid.train.methods.base import Method, Rollout, Scores, Slot, StepContext, Sums
 from oddgrid.train.task import Example
 
@@ -15,14 +18,12 @@ class Sft(Method):
     has_reference = False
 
     def check(self, examples: Sequence[Example]) -> None:
-        for example in {example.target: example for example in examples}.values():
-            self._target(example)
+        distinct = {reply: example for example in examples for reply in self._replies(example)}
+        for reply, example in distinct.items():
+            self._tokens(reply, "The target", example)
 
     def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
-        return [
-            Rollout([Group(example.id, self._first_prompt(self.env.episode(example)), [self._target(example)])])
-            for _, example in slots
-        ]
+        return [self._rollout(example) for _, example in slots]
 
     def loss(self, scores: Scores, batch: TrainingBatch, on_policy: Array) -> Sums:
         real = batch.mask
@@ -31,5 +32,19 @@ class Sft(Method):
             "entropy": (scores.entropy.sum(where=real), real.sum()),
         }
 
-    def _target(self, example: Example) -> Branch:
-        return Branch(self._tokens(example.target, "The target", example))
+    def _replies(self, example: Example) -> Sequence[str]:
+        return self.env.demonstration(example) if hasattr(self.env, "demonstration") else [example.target]
+
+    def _rollout(self, example: Example) -> Rollout:
+        """Steps the episode as if the model had given those replies."""
+        episode, turns, taught = self.env.episode(example), list[Turn](), []
+        state, wanted = episode.step(episode.state, ())
+        for text in self._replies(example):
+            call, tokens = self._only_call(episode, wanted), self._tokens(text, "The target", example)
+            prompt = self.processor.encode(with_tokens(call, turns), [episode.draw(view) for view in call.views])
+            taught.append((prompt, Branch(tokens)))
+            turns.append(Turn(call, Reply(text, tokens=tokens), 0.0))
+            state, wanted = episode.step(state, (text,))
+        outcomes = [Outcome(episode.id, wanted, tuple(turns), state=state)] if isinstance(wanted, str) else []
+        metrics = own_metrics(self.env, example, outcomes) if outcomes else {}
+        return Rollout(group_turns(example.id, taught, self.processor.config), metrics)

@@ -1,0 +1,103 @@
+"""`box`: Qwen3-VL's own zoom tool. Its name, arguments and crop sizes are those that the model was trained with."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from map_agent.agent.replies import numbers
+from map_agent.agent.zoom.actions import IllegalZoomError, ZoomSettings
+from map_agent.imagery import Rect, View
+from map_agent.imagery.geometry import Size
+from map_agent.imagery.views import UNITS
+from oddgrid.reading import after_thinking
+from oddgrid.rollout import IMAGE, Message
+from oddgrid.vlm.messages import tool_call
+
+LEAST_SIDE = 32  # In source pixels.
+CONTEXT = 4  # A zoom is tight when its sides are this many times those of what it is meant to show.
+
+_NAME = "image_zoom_in_tool"
+_MULTIPLE, _LEAST_AREA, _MOST_AREA = 32, 262_144, 12_845_056
+_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_ARGUMENTS = {
+    "bbox_2d": {
+        "type": "array",
+        "items": {"type": "number"},
+        "minItems": 4,
+        "maxItems": 4,
+        "description": "[x1, y1, x2, y2], the top left and the bottom right corner, on 0 to 1000 of the chosen image",
+    },
+    "label": {"type": "string", "description": "What you expect to find there"},
+    "img_idx": {"type": "number", "description": "Which of the conversation's images to crop, counting from 0"},
+}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _NAME,
+        "description": "Returns a part of an image, enlarged and at the original's full resolution.",
+        "parameters": {"type": "object", "properties": _ARGUMENTS, "required": list(_ARGUMENTS)},
+    },
+}
+
+
+@dataclass(frozen=True)
+class BoxAction:
+    settings: ZoomSettings
+    size: Size
+    role = "tool"
+
+    def overview(self) -> View:
+        return self._view("overview", Rect.of(self.size), least=0)
+
+    def opening(self, question: str) -> tuple[Message, ...]:
+        rules = (
+            f"The original of the image has {self.size[0]} x {self.size[1]} pixels. Lists of coordinates in the "
+            f"question are on 0 to 1000 of it. Zoom in, up to {self.settings.zooms} time(s), on what is too small to "
+            "make out. Then write Answer: and the answer. If boxes of the answer are not on the newest image, write "
+            'each as {"bbox_2d": [x1, y1, x2, y2], "img_idx": n}.'
+        )
+        return Message("system", rules, tools=(json.dumps(_TOOL),)), Message("user", (IMAGE, question))
+
+    def read(self, reply: str, views: Sequence[View]) -> View | None:
+        """Of several calls in one reply, the first is made."""
+        if not (match := _CALL.search(after_thinking(reply))):
+            return None
+        try:
+            call = json.loads(match[1])
+            name, arguments = call["name"], call["arguments"]
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            box, index = numbers(arguments["bbox_2d"], (4,)), arguments["img_idx"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise IllegalZoomError("Error: the call must be JSON with a name, and bbox_2d and img_idx.") from None
+        if name != _NAME:
+            raise IllegalZoomError(f"Error: the only tool is {_NAME}.")
+        if index not in range(len(views)):
+            raise IllegalZoomError(f"Error: img_idx must be from 0 to {len(views) - 1}.")
+        if not box or min((units := Rect(*box).clip(UNITS)).width, units.height) <= 0:
+            raise IllegalZoomError("Error: bbox_2d must be [x1, y1, x2, y2] on 0 to 1000, with x1 < x2 and y1 < y2.")
+        frame = Rect(*views[int(index)].to_source(units))
+        scale = max(LEAST_SIDE / min(frame.width, frame.height), 1)
+        frame = Rect.centred(frame.centre, frame.width * scale, frame.height * scale).slid_into(self.size)
+        return self._view("zoom", frame, _LEAST_AREA)
+
+    def towards(self, place: Rect, views: Sequence[View]) -> str | None:
+        frame = tight_around(place, self.size)
+        if 2 * frame.area > views[-1].frame.area:
+            return None
+        box = [int(edge) for edge in Rect(*views[-1].to_units(frame)).outward().clip(UNITS)]
+        return tool_call(_NAME, {"bbox_2d": box, "label": "target", "img_idx": len(views) - 1})
+
+    def _view(self, kind: str, frame: Rect, least: int) -> View:
+        most = self.settings.side**2 or _MOST_AREA
+        scale = math.sqrt(min(max(frame.area, least), most) / frame.area)
+        snap = math.floor if max(frame.area, least) >= most else math.ceil if frame.area < least else round
+        width, height = (max(snap(side * scale / _MULTIPLE), 1) * _MULTIPLE for side in (frame.width, frame.height))
+        return View(kind, frame, (width, height))
+
+
+def tight_around(place: Rect, size: Size) -> Rect:
+    """The place with enough around it to tell what it is."""
+    side = max(CONTEXT * place.width, CONTEXT * place.height, LEAST_SIDE)
+    return Rect.centred(place.centre, side, side).slid_into(size)

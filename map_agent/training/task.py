@@ -1,0 +1,166 @@
+"""A folder in UHR-Micro's layout, and an agent, as a training task."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from map_agent.agent.zoom import LAST_TURN, ZoomSettings, ZoomState
+from map_agent.building import roofs
+from map_agent.imagery import Rect, views
+from map_agent.training.demonstrations import answer_on, demonstrate
+from map_agent.training.pictures import Pictures
+from map_agent.training.rewards import zoom_reward
+from map_agent.uhr_micro import diagnosis
+from map_agent.uhr_micro import tasks as task_table
+from map_agent.uhr_micro.agents import Agent
+from map_agent.uhr_micro.dataset import HUB_DATASET, Dataset, Question, has_split, read_dataset
+from map_agent.uhr_micro.metrics import GATES
+from map_agent.uhr_micro.packed import LAYOUT
+from map_agent.uhr_micro.protocols import Frame
+from map_agent.uhr_micro.scoring import judge
+from oddgrid.evaluation.benchmark import even_sample
+from oddgrid.io import hub
+from oddgrid.io.errors import require, unknown
+from oddgrid.io.files import Json
+from oddgrid.io.paths import PathLike
+from oddgrid.rollout import Episode, Outcome
+from oddgrid.train import Example, TaskData
+
+_AGENTS = ("zoom", "direct")
+
+
+class _Labelled(NamedTuple):
+    """An example's `answer`. Its episode is made from the question's text and the image alone."""
+
+    question: Question
+    targets: Sequence[Rect]
+    replies: Sequence[str]
+
+
+class ZoomTask:
+    """The keywords are the keys of `config.task`."""
+
+    def __init__(
+        self,
+        *,
+        data: str = "",
+        agent: str = "zoom",
+        zoom: Mapping[str, Any] | None = None,
+        zoom_weight: float = 0.5,
+        tasks: str = "",
+        validation_limit: int = 256,
+        bands: str = "",
+        seed: int = 0,
+    ) -> None:
+        require(data, "Give the data with --config.task.data: a folder from `map-agent build`, hub, or roofs.")
+        if agent not in _AGENTS:
+            raise unknown("task.agent", agent, _AGENTS)
+        require(
+            min(zoom_weight, validation_limit, seed) >= 0,
+            "task.zoom_weight, task.validation_limit and task.seed cannot be negative.",
+        )
+        chosen = bands.replace(",", " ").split()
+        require(
+            len(chosen) in (0, 1, 3) and all(map(str.isdecimal, chosen)), "task.bands must be one number, or three."
+        )
+        self.agent = Agent(agent, zoom=ZoomSettings(**zoom or {}) if agent == "zoom" else None)
+        self.bands, self._tasks = list(map(int, chosen)), task_table.select(tasks.replace(",", " ").split())
+        self._data, self._zoom_weight, self._limit, self._seed = data, zoom_weight, validation_limit, seed
+
+    @staticmethod
+    def most_turns(keys: Json) -> int:
+        """For `--plan`."""
+        return ZoomSettings(**keys.get("zoom", {})).zooms + 1 if keys.get("agent", "zoom") == "zoom" else 1
+
+    def folder(self) -> PathLike:
+        """Draws or fetches the data, if that has not been done."""
+        if self._data == "roofs":
+            return roofs.cached(self._seed)
+        return hub.download_dataset(HUB_DATASET, LAYOUT) if self._data == "hub" else self._data
+
+    def load(self) -> TaskData:
+        folder = self.folder()
+        split = next((name for name in ("Train", "Development") if has_split(folder, name)), None)
+        require(
+            split and has_split(folder, "Validation"),
+            f"{folder} needs a Train or a Development split, and a Validation split; a Test split is never trained on. "
+            "Build it with --splits=Train=0.8,Validation=0.2.",
+        )
+        train, validation = read_dataset(folder, str(split)), read_dataset(folder, "Validation")
+        self._pictures = Pictures(Path(train.root), self.bands)
+        taught, checked = self._examples(train, None), self._examples(validation, self._limit or None)
+        return TaskData(
+            _with_difficulties(taught),
+            checked,
+            f"{len(checked)} questions of the Validation split. {validation.description}",
+            [(one.answer.question.image, one.answer.question.image_sha256) for one in [*taught, *checked]],
+            texts=[LAST_TURN, *(reply for example in taught for reply in example.answer.replies)],
+        )
+
+    def episode(self, example: Example) -> Episode:
+        question = example.answer.question
+        return Episode(example.id, *self._start(question), functools.partial(self._pictures.draw, question))
+
+    def demonstration(self, example: Example) -> Sequence[str]:
+        return example.answer.replies
+
+    def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
+        parts = {"answer": [self.accuracy(example, outcome) for outcome in outcomes]}
+        if self.agent.zoom and self._zoom_weight:
+            parts["zoom"] = [self._zoom_weight * zoom_reward(one.state, example.answer.targets) for one in outcomes]
+        return parts
+
+    def accuracy(self, example: Example, outcome: Outcome) -> float:
+        """The official score. A segmentation task's box stands in for its mask."""
+        question = example.answer.question
+        return judge(question.task, question.answer, outcome.response, Frame(question.size)).scores[GATES[0]]
+
+    def metrics(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, float | None]:
+        targets = example.answer.targets
+        crops = [view for one in outcomes if isinstance(one.state, ZoomState) for view in one.state.views[1:]]
+        held = [diagnosis.holds_target(crop, targets) for crop in crops]
+        return {"zooms": len(crops) / len(outcomes), "on_target": statistics.fmean(held) if held and targets else None}
+
+    def _start(self, question: Question) -> tuple[Any, Any]:
+        assert question.size is not None
+        return self.agent.start(question.text, task_table.TASKS[question.task], Frame(question.size))
+
+    def _examples(self, dataset: Dataset, limit: int | None) -> list[Example]:
+        wanted = [question for question in dataset.questions if question.task in self._tasks]
+        require(wanted, f"The {dataset.split} split of {dataset.root} has no questions of task.tasks.")
+        chosen = even_sample(wanted, lambda question: question.task, limit, self._seed)
+        for question in {question.image: question for question in chosen}.values():
+            self._pictures.open(question)
+        return list(map(self._example, chosen))
+
+    def _example(self, question: Question) -> Example:
+        (state, step), targets = self._start(question), diagnosis.targets_of(question)
+        (call,) = step(state, ())[1]
+        if isinstance(state, ZoomState):
+            replies = demonstrate(state, question, targets)
+        else:
+            replies = [answer_on(views.overview(question.size or (1, 1)), question)]
+        return Example(
+            question.id,
+            call.prompt,
+            tuple(functools.partial(self._pictures.draw, question, view) for view in call.views),
+            tuple(view.canvas for view in call.views),
+            "\n".join(replies),
+            _Labelled(question, targets, replies),
+            group=question.task.partition("/")[2],
+        )
+
+
+def _with_difficulties(examples: Sequence[Example]) -> list[Example]:
+    """The smaller the targets' share of the image, the harder. A question that gives no targets is of middling size."""
+    shares = {
+        example.id: statistics.median(target.area for target in targets) / math.prod(example.answer.question.size)
+        for example in examples
+        if (targets := example.answer.targets)
+    }
+    middling = statistics.median(shares.values() or [0])
+    return [dataclasses.replace(example, difficulty=-shares.get(example.id, middling)) for example in examples]
