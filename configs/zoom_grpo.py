@@ -55,8 +55,8 @@ def _cpu(config: ConfigDict) -> None:
     config.optimizer.update(name="muon", beta2=0.99)
     config.warmup.update(steps=1000, prompts=16, learning_rate=1e-3, validate_every=20, stop_accuracy=0.35)
     config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=200, prompts=16, learning_rate=1e-3, max_reply_tokens=8, validate_every=50)
-    config.parallel.update(micro_batch=16, sample_batch=32, validation_batch=64, buckets=1)
+    config.grpo.update(steps=200, prompts=16, learning_rate=2e-4, max_reply_tokens=8, validate_every=50)
+    config.parallel.update(micro_batch=16, sample_batch=16, validation_batch=64, buckets=1)
     config.checkpoint.update(every=100)
 
 

@@ -73,7 +73,6 @@ class ZoomTask:
 
     @staticmethod
     def most_turns(keys: Json) -> int:
-        """For `--plan`."""
         return ZoomSettings(**keys.get("zoom", {})).zooms + 1 if keys.get("agent", "zoom") == "zoom" else 1
 
     def folder(self) -> PathLike:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,6 +55,7 @@ def prediction_row(
     question: Question, row: Json, frame: Frame, run_id: str, model: Mapping[str, Any], registry_id: str
 ) -> Json:
     reply, trace = row["response"], row.get("trace", [])
+    prompt = trace[-1]["prompt"] if trace else ""
     status = "success" if reply and reply.strip() else "empty_response"
     if reply is None:
         status = "not_attempted" if row.get("error") == NO_PREDICTION else "runtime_or_api_error"
@@ -76,7 +78,7 @@ def prediction_row(
         if frame.affine
         else {},
         "prompt_id": f"oddgrid-{trace[-1]['purpose']}" if trace else "unknown",
-        "prompt_sha256": _sha256(trace[-1]["prompt"] if trace else ""),
+        "prompt_sha256": _sha256(prompt if isinstance(prompt, str) else json.dumps(prompt)),
         "generation_config": {"temperature": 0, "max_tokens": model.get("max_tokens") or trace[-1]["max_tokens"]}
         if trace
         else {},

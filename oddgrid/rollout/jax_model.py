@@ -72,11 +72,13 @@ class JaxModel:
         identity: Json | None = None,
         collate: Collate | None = None,
         raise_limits: bool = False,
+        padded_group: int = 0,
     ) -> None:
         """`batch_size` is per device. `max_tokens` caps every request's, and with `raise_limits` replaces it.
 
         `buckets` are tried before the usual. `collate` is for a trainer, which knows what part of the vision encoder
-        is frozen. By default all of it is.
+        is frozen. By default all of it is. With `padded_group`, every batch is padded to the most prompts, and each
+        sampled prompt to that many replies.
         """
         self._features = FeatureStore(config, processor.image_rules, placement, _FEATURE_BYTES, buckets=buckets)
         self._collate = collate or self._features.collate
@@ -90,6 +92,7 @@ class JaxModel:
         }
         self._config, self.processor, self.placement = config, processor, placement
         self._max_tokens, self._raise_limits, self._buckets = max_tokens, raise_limits, buckets
+        self._padded_group = padded_group
         self._prefill = _prefill_program(config, placement, max((bucket.tokens - 1 for bucket in buckets), default=0))
         self._first_tokens = _first_tokens_program(config, placement)
         self._score = _score_program(config, placement)
@@ -194,6 +197,8 @@ class JaxModel:
         devices = len(self.placement.devices)
         patches = max(waiting[: self.batch_size][-1].image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
         most = max(self.batch_size // devices * _USUAL_PATCHES // patches, 1)
+        if self._padded_group:
+            return devices * most
         each = min(most, 1 << (-(-len(waiting) // devices) - 1).bit_length())
         while self.placement.devices[0].platform == "cpu" and each > 1:
             taken = waiting[: each * devices]
@@ -211,7 +216,7 @@ class JaxModel:
             for row, *likeliest in zip(rows, *placement.join(self._first_tokens(self._weights, batch)), strict=False):
                 yield row.requests[0], self._first_token(row.prompt, *likeliest)
             return
-        keys = placement.split(_keys(requests, padded)) if how.temperature else None
+        keys = placement.split(_keys(requests, padded, self._padded_group)) if how.temperature else None
         out = placement.join(self._decode(how)(self._weights, self._prefill(self._weights, batch), keys))
         for row, *own in zip(rows, out.tokens, out.lengths, out.logp, strict=False):
             for index, tokens, length, logp in zip(row.requests, *own, strict=False):
@@ -269,11 +274,11 @@ def _score_program(config: ModelConfig, placement: Placement) -> Program:
     return placement.program(score, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
 
 
-def _keys(requests: Sequence[Request], rows: Sequence[_Row]) -> UInt32[np.ndarray, "prompts replies 2"]:
+def _keys(requests: Sequence[Request], rows: Sequence[_Row], least: int) -> UInt32[np.ndarray, "prompts replies 2"]:
     """Each request's seed as a key's two words. A row with fewer requests than others repeats its own."""
     seeds = [sampling.seed % 2**64 if (sampling := request.sampling) else 0 for request in requests]
     words = np.array([divmod(seed, 2**32) for seed in seeds], np.uint32)
     counts = {len(row.requests) for row in rows}
     # Where episodes have parted, rows have any number of requests. Powers of two keep the compiled shapes few.
-    most = max(counts) if len(counts) == 1 else 1 << (max(counts) - 1).bit_length()
+    most = max(*counts, least) if least or len(counts) == 1 else 1 << (max(counts) - 1).bit_length()
     return words[np.stack([np.resize(row.requests, most) for row in rows])]

@@ -175,17 +175,18 @@ def plan_micro_batches(
     needs = [np.max(list(map(_needs, own)), axis=0).tolist() for own in batches]
     planned = []
     for own, *everyones in itertools.zip_longest(batches, *hosts.gather(needs), fillvalue=[]):
-        image_tokens, tokens, nodes, replies, shown, scored, has_turns = np.max(
+        image_tokens, tokens, nodes, replies, later, scored, has_turns = np.max(
             list(filter(None, everyones)), axis=0
         ).tolist()
         replies = round_up(replies, settings.replies) if replies > 1 else 1
         bucket, platform = policy.bucket(Bucket(image_tokens, tokens)), policy.placement.devices[0].platform
         if has_turns:
-            # These trees are large on any device, and three of their sizes vary, so each size is rounded coarsely.
-            shown = policy.processor.image_rules.padded(
-                round_up(shown, bucket.image_tokens or shown or 1) * bool(shown)
-            )
-            bucket, nodes, scored = Bucket(shown, bucket.tokens), round_up(nodes, 64), 1 << (scored - 1).bit_length()
+            # These trees are large on any device. Their other sizes follow from their nodes, to keep the shapes few.
+            nodes, replies = round_up(nodes, 64), 1 << (replies - 1).bit_length()
+            vision = policy.config.vision
+            tile = ((vision.tile or 0) // (vision.patch * vision.merge)) ** 2 or 1
+            shown = policy.processor.image_rules.padded(bucket.image_tokens + _halved(nodes, later)) // tile * tile
+            bucket, scored = Bucket(shown, bucket.tokens), _halved(nodes, scored)
             own = [g if g.joined else _with_histories(g, [g.prompt] * len(g.branches), policy.config) for g in own]
         else:
             nodes, scored = min(node_bucket(nodes, platform), replies * settings.max_reply_tokens), 0
@@ -194,12 +195,17 @@ def plan_micro_batches(
     return planned
 
 
+def _halved(size: int, needed: int) -> int:
+    """The size, halved for as long as it holds what is needed."""
+    return size >> ((size // needed).bit_length() - 1) if needed else 0
+
+
 def _needs(group: Group) -> tuple[int, ...]:
     return (
         *group.prompt.size,
         group.nodes,
         len(group.branches),
-        group.shown.size.image_tokens,
+        group.shown.size.image_tokens - group.prompt.size.image_tokens,
         group.scored or group.nodes,
         bool(group.joined),
     )

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddgrid.io import registry
 from oddgrid.io.errors import require
 from oddgrid.rollout import Episode, Outcome
 from oddgrid.train.task import Example, Task, TaskData
@@ -23,7 +24,7 @@ class Env(Protocol):
     - `legal_replies(example)` lists every reply that can earn a reward, for the `exact` method.
     - `demonstration(example)` gives the reply to each of the episode's calls, for SFT, in place of `example.target`.
     - `metrics(example, outcomes)` gives named numbers about a group, or None for one that does not apply, to be logged.
-    - The static `most_turns(keys)` tells `--plan` how many calls an episode may make, from the keys of `config.task`.
+    - The static `most_turns(keys)` says how many calls an episode may make, from the keys of `config.task`.
     """
 
     def load(self) -> TaskData:
@@ -70,6 +71,11 @@ def as_env(task: Any, name: str) -> Env:
         f"The task {name!r} lacks {', '.join(of_env)} to be an Env, and {', '.join(of_task)} to be a Task.",
     )
     return TaskEnv(task) if of_env else task
+
+
+def most_turns(task: Mapping[str, Any]) -> int:
+    """From the keys of `config.task` alone."""
+    return getattr(registry.find("task", task["name"]), "most_turns", lambda _: 1)(task)
 
 
 def own_metrics(env: Env, example: Example, outcomes: Sequence[Outcome]) -> dict[str, float | None]:

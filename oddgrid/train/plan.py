@@ -15,6 +15,7 @@ from oddgrid.distributed.placement import choose_placement
 from oddgrid.io import registry, terminal
 from oddgrid.io.errors import require
 from oddgrid.io.threads import cores, map_ahead
+from oddgrid.train.env import most_turns
 from oddgrid.train.methods import METHODS
 from oddgrid.train.methods.base import Slot
 from oddgrid.train.optimizer import main_optimizer
@@ -147,7 +148,6 @@ def dry_run(config: ModelConfig, settings: Settings, devices: Sequence[jax.Devic
             if name not in trainable
         }
     )
-    most_turns = getattr(registry.find("task", settings.task["name"]), "most_turns", lambda _: 1)
     env = StandInEnv(settings.grpo.prompts, most_turns(settings.task))
     processor: Any = StandInProcessor(config, largest, settings.grpo.max_reply_tokens)
     step = Step(

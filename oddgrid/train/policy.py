@@ -11,6 +11,7 @@ import numpy as np
 from oddgrid.distributed.placement import Placement, Program, Spread
 from oddgrid.rollout import JaxModel
 from oddgrid.rollout.features import FeatureStore
+from oddgrid.train.env import most_turns
 from oddgrid.train.settings import ModelSettings, Settings
 from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, collate
 from oddgrid.vlm.lora import is_adapter, new_adapters
@@ -19,6 +20,9 @@ from oddgrid.vlm.prompts import bucket_for
 
 # Of a device's memory, what may be held while sampling. The rest is for the prompts' activations.
 _ROOM_FOR_SAMPLING = 0.85
+# Episodes part and end at different turns, so their batches come in every size. On an accelerator, or with fewer
+# weights than this, padding them all to one size takes less time than compiling for each.
+_SMALL_MODEL = 5_000_000
 
 
 class Policy:
@@ -41,6 +45,8 @@ class Policy:
         self._gathers = placement.strategy == "fsdp" and _has_room_for_a_copy(config, settings, placement)
         self.on_host = placement.on_host("pmap" if self._gathers else placement.strategy)
         self._cast = cast_program(placement, config.compute.dtype, Spread.WHOLE if self._gathers else Spread.SHARED)
+        is_small = sum(weight.size for weight in VLM(config).weights().values()) < _SMALL_MODEL
+        self._pads_batches = most_turns(settings.task) > 1 and (is_small or placement.devices[0].platform != "cpu")
         self._features: FeatureStore | None = None
         if settings.model.training("encoder") == "frozen":
             limit, connected = int(settings.parallel.feature_gb * 1e9), settings.model.training("connector") == "frozen"
@@ -67,6 +73,7 @@ class Policy:
             max_tokens=self._settings.grpo.max_reply_tokens,
             buckets=buckets or self._buckets,
             collate=self.collate,
+            padded_group=self._settings.grpo.replies if self._pads_batches else 0,
         )
 
     @contextlib.contextmanager

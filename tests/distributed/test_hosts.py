@@ -33,6 +33,17 @@ def test_two_hosts_match_one_through_a_stop_and_a_death(plain_run, tmp_path, str
 
 
 @pytest.mark.slow
+def test_two_hosts_whose_episodes_differ_in_length_match_one(tmp_path):
+    keys = ["task.name=tests.train.tasks:Glances", "warmup.steps=0", "grpo.steps=2", "grpo.max_reply_tokens=4"]
+    command = [*TRAIN, *(f"--config.{key}" for key in [*keys, "parallel.buckets=1", "objective.kl_weight=0"])]
+    run([*command, f"--workdir={tmp_path}/one"])
+    run([*command, f"--workdir={tmp_path}/two", "--config.parallel.strategy=fsdp"], hosts=2, devices=2)
+    assert_close(outcome_in(tmp_path / "two"), outcome_in(tmp_path / "one"))
+    groups = read_rows(tmp_path / "two/rollouts.jsonl")
+    assert {len(reply.get("turns", "1")) for group in groups for reply in group["replies"]} == {1, 2, 3}
+
+
+@pytest.mark.slow
 def test_a_workdir_that_is_not_shared_is_refused_by_all(tmp_path):
     printed = run([*TRAIN, f"--workdir={tmp_path}/{{host}}"], status=1, hosts=2, devices=2)
     assert printed.count("Host 1 does not see what host 0 writes") == 2

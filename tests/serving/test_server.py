@@ -12,8 +12,10 @@ from map_agent.uhr_micro.agents import Agent
 from oddgrid import UserError
 from oddgrid.cli import evaluate
 from oddgrid.io.images import encode_png
+from oddgrid.rollout import Reply
+from oddgrid.vlm.messages import tool_call
 from tests.helpers import parquet, read_rows
-from tests.uhr_micro.sighted import Sighted, paint
+from tests.uhr_micro.sighted import Sighted, blobs, paint
 
 PNG = encode_png(paint((4000, 3000), [("green", (700, 2100, 718, 2120))]))
 QUESTION = "What is the object at [700, 2100, 718, 2120]?\nA. red\nB. green"
@@ -39,6 +41,18 @@ def test_the_content_is_the_bare_answer_and_max_tokens_limits_only_that():
         (chunk,) = ask(client, "Locate the green square.", stream=True)
         assert json.loads(chunk.choices[0].delta.content) == pytest.approx([700, 2100, 718, 2120], abs=1)
         assert ask(client, "Locate the blue square.").choices[0].message.content == ""
+
+
+def test_the_zoom_agent_is_served(monkeypatch):
+    def zoom_then_look(self, requests):
+        (request,) = requests
+        if len(request.images) == 1:
+            return [Reply(tool_call("image_zoom_in_tool", {"bbox_2d": [170, 690, 190, 720], "img_idx": 0}))]
+        return [Reply(f"Answer: {'B' if next(blobs(request.images[1]))[0] == 'green' else 'A'}")]
+
+    monkeypatch.setattr(Sighted, "answer", zoom_then_look)
+    with serving("zoom") as client:
+        assert ask(client).choices[0].message.content == "B"
 
 
 @pytest.mark.parametrize(("agent", "score"), [("map", 1), ("direct", 0)])

@@ -50,7 +50,7 @@ def assert_same_run(found, expected):
 
 class Trainer:
     def __init__(
-        self, folder, task, devices=1, micro_batch=8, updates=1, buckets=1, strategy="pmap", stops=None, **sections
+        self, folder, env, devices=1, micro_batch=8, updates=1, buckets=1, strategy="pmap", stops=None, **sections
     ):
         grpo = {"prompts": 8 * updates, "updates": updates, "max_reply_tokens": 12, "temperature": 0.7}
         settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
@@ -59,10 +59,10 @@ class Trainer:
             base = dataclasses.replace(base, config=dataclasses.replace(base.config, stop_tokens=tuple(stops)))
         placement = STRATEGIES[strategy](jax.devices()[:devices])
         model, frozen, trainable = load_weights(base, settings, placement)
-        self.examples = task.load().train
+        self.examples = env.load().train
         self.sizes = measure(self.examples, base.processor, 99)
         self.policy = Policy(model, base.processor, frozen, placement, settings, choose_buckets(self.sizes, buckets))
-        self.method = METHODS[settings.objective.name](settings, as_env(task, ""), base.processor)
+        self.method = METHODS[settings.objective.name](settings, as_env(env, ""), base.processor)
         split = BatchSplit.of("prompts", settings.grpo.prompts, updates, devices, micro_batch)
         self.runner = Step(self.policy, self.method, main_optimizer(settings.grpo, settings.optimizer), split)
         self.initial = jax.tree.map(np.array, trainable)

@@ -91,6 +91,34 @@ class Chat:
         return outcome.response.endswith("2")
 
 
+class Glances(Lengths):
+    """An `Env` of one to three turns. A reply's length decides whether it goes on, and which image comes next."""
+
+    NAME = "tests.train.tasks:Glances"
+
+    @staticmethod
+    def most_turns(_):
+        return 3
+
+    def episode(self, example):
+        def step(call, replies):
+            if replies:
+                if len(call.views) == 3 or len(replies[0]) % 3 == 0:
+                    return call, replies[0]
+                later = Message("assistant", replies[0]), Message("user", ("And ", IMAGE, "?"))
+                call = Call("look", call.prompt + later, (*call.views, len(replies[0]) % 2), 99)
+            return call, (call,)
+
+        first = Call("look", (Message("user", (IMAGE, example.prompt)),), ("whole",), 99)
+        return Episode(example.id, first, step, lambda v: example.images[0]() if v == "whole" else noise_image(16, 8 + 8 * v))
+
+    def rewards(self, example, outcomes):
+        return {"length": [len(outcome.response) % 5 / 4 + len(outcome.turns) for outcome in outcomes]}
+
+    def accuracy(self, example, outcome):
+        return len(outcome.turns) == 3
+
+
 class Hanging(Lengths):
     """Its reward never returns from compiled code, and says that it has begun by making a file."""
 

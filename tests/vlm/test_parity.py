@@ -1,12 +1,18 @@
 """Our models beside transformers: preprocessing, logits, greedy replies and exports."""
 
 import dataclasses
+import importlib.util
+import json
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+from map_agent.agent import ZoomState, read_contract, zoom_step
+from oddgrid.vlm.messages import tool_call
 from oddgrid.vlm import IMAGE, VLM, ImageOptions, Lora, Message, TokenTree, collate, generate, open_pretrained
 from oddgrid.vlm.lora import new_adapters
 from oddgrid.vlm.model import part_of
@@ -43,10 +49,11 @@ def chat(text, images):
     return [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}]
 
 
-def qwen_inputs(folder, text, images):
+def qwen_inputs(folder, text, images, tools=None):
     """What Qwen3VLProcessor does; it cannot be loaded without torchvision."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    rendered = tokenizer.apply_chat_template(chat(text, images), tokenize=False, add_generation_prompt=True)
+    messages = chat(text, images) if isinstance(text, str) else text
+    rendered = tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
     inputs = {}
     if images:
         inputs = dict(transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt"))
@@ -105,6 +112,26 @@ def test_qwen_from_sharded_files_that_transformers_wrote(tmp_path, tied):
     pretrained = open_pretrained(folder)
     assert pretrained.config.decoder.tied == tied
     assert_same_qwen(pretrained.model(), pretrained.processor, folder)
+
+
+def test_a_zoom_by_qwens_tool_in_qwens_own_template(tmp_path):
+    trl = importlib.util.find_spec("trl") or pytest.skip("trl has the copy of Qwen3-VL's template")
+    folder = noisy_tiny(tmp_path)
+    shutil.copy(Path(trl.origin).with_name("chat_templates") / "qwen3_vl.jinja", folder / "chat_template.jinja")
+    pretrained, images = open_pretrained(folder), [noise_image(56, 24), noise_image(24, 32, 1)]
+    function = {"name": "image_zoom_in_tool", "arguments": {"bbox_2d": [1, 2, 300, 400], "label": "x", "img_idx": 0}}
+    state = zoom_step(ZoomState(read_contract("What is there?", (900, 400))), ())[0]
+    system, question, said, crop = zoom_step(state, (tool_call(**function),))[1][0].prompt
+    messages = [
+        {"role": "system", "content": system.text},
+        *chat(question.text, images[:1]),
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]},
+        {"role": "tool", "content": [{"type": "image"}]},
+    ]
+    inputs = qwen_inputs(folder, messages, images, tools=list(map(json.loads, system.tools)))
+    sampled = dataclasses.replace(said, tokens=tuple(pretrained.processor.encode_reply(said.text).tolist()))
+    prompts = [pretrained.processor.encode((system, question, own, crop), images) for own in (said, sampled)]
+    assert_same_model(pretrained.model(), prompts, load_theirs(folder), [inputs] * 2, 4)
 
 
 @pytest.mark.parametrize("size", [(56, 24), (3, 5), (333, 77), (900, 1201), (12, 20)])

@@ -1,0 +1,44 @@
+"""Conversations of several turns, trained as one token tree."""
+
+import jax
+import numpy as np
+import pytest
+
+from oddgrid.train import Settings, batching
+from oddgrid.train.plan import dry_run
+from tests.train.runs import Trainer, assert_same_gradients, groups
+from tests.train.tasks import Glances
+
+UNEVEN = range(20, 90)  # So many stop tokens that a random model's replies end at uneven lengths.
+
+
+def test_a_tree_of_turns_scores_what_was_sampled_and_learns_as_each_turn_alone(tiny_folder, monkeypatch):
+    options = {"stops": UNEVEN, "objective": {"kl_weight": 0}, "grpo": {"replies": 4, "max_reply_tokens": 4}}
+    shared, alone = (Trainer(tiny_folder, Glances(), task={"name": Glances.NAME}, **options) for _ in range(2))
+    rollouts = shared.collect(0)
+    trees = groups(rollouts)
+    assert len(trees) == 8 and len({len(tree.branches) for tree in trees}) > 1
+    # Equal crops are one copy, and a group's episodes are not copies of one another.
+    assert {len(tree.shown.tiles) for tree in trees} <= {2, 3}
+    assert all(len({branch.tokens for branch in tree.branches}) > 3 for tree in trees)
+    placeholders = set(shared.policy.config.placeholders)
+    assert not any(placeholders & set(branch.tokens) for tree in trees for branch in tree.branches)
+    metrics = shared.learn(rollouts)
+    assert metrics["sampler_gap"] < 2e-5 and metrics["gradient_norm"] > 0
+
+    def unshared(example, turns, _):
+        return [batching.Group(example, prompt, [branch]) for prompt, branch in turns]
+
+    monkeypatch.setattr("oddgrid.train.methods.grpo.group_turns", unshared)
+    monkeypatch.setattr(alone.policy, "bucket", lambda _: batching.Bucket(32, 96))  # One compilation.
+    assert alone.step(0)["loss"] == pytest.approx(metrics["loss"], abs=1e-5)
+    assert_same_gradients(shared, alone)
+
+
+def test_a_plan_holds_every_turn_and_crop(tiny):
+    def flops(zooms):
+        grpo = {"prompts": 4, "replies": 2, "updates": 1, "max_reply_tokens": 4, "max_prompt_tokens": 24}
+        settings = Settings.from_config({"task": {"name": "zoom", "zoom": {"zooms": zooms}}, "grpo": grpo})
+        return dry_run(tiny.config, settings, jax.devices()).flops
+
+    assert np.divide(flops(2), flops(0)) > 4
