@@ -36,6 +36,7 @@ def get_config(preset: str = "") -> ConfigDict:
             "zoom": dataclasses.asdict(ZoomSettings()),
             "zoom_weight": 0.5,  # Of the distance reward for the zooms. The answer's score has weight 1.
             "tasks": "",
+            "max_boxes": 0,  # Questions whose answer lists more are left out. 0 keeps all.
             "validation_limit": 256,
             "bands": "",
             "seed": 0,
@@ -50,12 +51,13 @@ def _cpu(config: ConfigDict) -> None:
     # A view is 16 tokens, one for each cell.
     config.model.update(name="tiny", max_pixels=32 * 32)
     config.model.tiny.update(patch=8)
-    config.task.update(data="roofs")
+    config.task.update(data="roofs", zoom_weight=2.0)
     config.task.zoom.update(action="cell", zooms=2, side=32, margin=0.0)
     config.optimizer.update(name="muon", beta2=0.99)
-    config.warmup.update(steps=1000, prompts=16, learning_rate=1e-3, validate_every=20, stop_accuracy=0.35)
+    config.warmup.update(steps=1000, prompts=16, learning_rate=1e-3, validate_every=10, stop_accuracy=0.52)
+    config.warmup.update(max_accuracy=0.62)
     config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=200, prompts=16, learning_rate=2e-4, max_reply_tokens=8, validate_every=50)
+    config.grpo.update(steps=200, prompts=16, learning_rate=4e-4, max_reply_tokens=8, validate_every=25)
     config.parallel.update(micro_batch=16, sample_batch=16, validation_batch=64, buckets=1)
     config.checkpoint.update(every=100)
 
@@ -63,7 +65,7 @@ def _cpu(config: ConfigDict) -> None:
 def _smolvlm(config: ConfigDict) -> None:
     config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", image_side=256, lora_rank=16, train_vision=False)
     config.model.connector.update(train="whole", lr_scale=0.5)
-    config.task.update(validation_limit=48)
+    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=48)
     config.task.zoom.update(action="cell", zooms=2, side=256)
     config.optimizer.update(name="muon", beta2=0.98)
     config.warmup.update(steps=300, prompts=8, learning_rate=1e-3, validate_every=150)
@@ -77,6 +79,7 @@ def _qwen(config: ConfigDict) -> None:
     # Views of at most 576 tokens keep a group's tree, with its 16 crops, to about 10,000 tokens.
     config.model.update(name="Qwen/Qwen3-VL-2B-Instruct", dtype="bfloat16", remat=True, train_vision=False)
     config.model.update(max_pixels=768 * 768)
+    config.task.update(max_boxes=8)  # More would not fit a reply.
     config.task.zoom.update(action="box", zooms=2, side=768)
     config.warmup.update(steps=20, prompts=64, learning_rate=1e-5, validate_every=20)
-    config.grpo.update(steps=200, prompts=64, learning_rate=1e-6, max_reply_tokens=256, validate_every=20)
+    config.grpo.update(steps=200, prompts=64, learning_rate=1e-6, max_reply_tokens=512, validate_every=20)

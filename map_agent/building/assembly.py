@@ -17,13 +17,13 @@ from map_agent.building.questions import MAKERS
 from map_agent.building.scene import Scene
 from map_agent.building.windows import windows
 from map_agent.uhr_micro import tasks as task_table
-from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, split_name
+from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, WINDOW, split_name
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, local_path
 
-MAX_SHARE = 1e-4
+MAX_SHARE, _MAX_SHARE_OF_WINDOW = 1e-4, 1e-2
 
 
 def build_benchmark(
@@ -33,7 +33,7 @@ def build_benchmark(
     *,
     format: str | None = None,
     classes: PathLike | None = None,
-    max_share: float = MAX_SHARE,
+    max_share: float | None = None,
     per_scene: int = 4,
     splits: Mapping[str, float] | None = None,
     tasks: Sequence[str] = (),
@@ -50,6 +50,8 @@ def build_benchmark(
     """
     out, selected = local_path(out).resolve(), task_table.select(tasks)
     shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}
+    if max_share is None:
+        max_share = _MAX_SHARE_OF_WINDOW if window else MAX_SHARE
     require(min(shares.values()) > 0, "Each split's share must be above 0.")
     require(
         0 < max_share <= 1, f"A target's largest share of the image must be above 0 and at most 1, not {max_share}."
@@ -204,6 +206,7 @@ class _Writer:
             "Scene": source,
             "Class": names.pop() if len(names) == 1 else "several",
             MARKED: draft.marked,
+            **({WINDOW: scene.image.stem} if scene.image.stem != source else {}),
             "TargetShare": max(map(scene.share, draft.targets)),
             "Targets": json.dumps([[round(edge, 2) for edge in annotation.box] for annotation in draft.targets]),
         }

@@ -1,7 +1,7 @@
 """Drawn scenes that cannot be answered without zooming, in UHR-Micro's layout.
 
-Each has one small roof, whose pattern is made of single pixels. All patterns have the same mean colour, so in any
-shrunken view the roof is a plain dark spot. With views of 32 px and a lattice of 4 x 4, it takes two zooms to see it.
+Each has one yard with a small roof, whose pattern is made of single pixels. All patterns have the same mean colour, so
+any shrunken view shows only a dark spot. With views of 32 px and a lattice of 4 x 4, it takes two zooms to see it.
 """
 
 import json
@@ -17,8 +17,9 @@ from oddgrid.io import files, terminal
 from oddgrid.io.paths import cache_folder
 
 _VERSION = 1  # Raised when the same seed gives other scenes.
-_SCENES = {"Train": 1024, "Validation": 200, "Test": 400}
-_SIDE, _PLOT = 512, 32  # A roof lies within one plot.
+_SCENES = {"Train": 2048, "Validation": 200, "Test": 400}
+_SIDE, _PLOT = 512, 32  # The yard is one plot.
+_YARD = (60, 40, 30)
 _ROOF_SIDES = range(12, 30, 2)
 _TASK = "Understanding/Classification"
 _PATTERNS = {"plain": (0, 0), "lined across": (1, 0), "lined down": (0, 1), "chequered": (1, 1)}
@@ -62,7 +63,9 @@ def _scene(random: np.random.Generator, pattern: int) -> tuple[Image.Image, Rect
     plots = np.array([205, 215, 175]) + random.normal(0, 4, (_SIDE // _PLOT, _SIDE // _PLOT, 3))
     pixels = plots.astype(np.uint8).repeat(_PLOT, axis=0).repeat(_PLOT, axis=1)
     side = int(random.choice(_ROOF_SIDES))
-    corner = _PLOT * random.integers(_SIDE // _PLOT, size=2) + 2 * random.integers((_PLOT - side) // 2 + 1, size=2)
+    x, y = yard = _PLOT * random.integers(_SIDE // _PLOT, size=2)
+    pixels[y : y + _PLOT, x : x + _PLOT] = _YARD
+    corner = yard + 2 * random.integers((_PLOT - side) // 2 + 1, size=2)
     (left, top), (down, across) = corner.tolist(), list(_PATTERNS.values())[pattern]
     rows, columns = np.indices((side, side))
     contrast = 60 * bool(pattern) * (-1) ** (down * rows + across * columns)

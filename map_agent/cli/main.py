@@ -67,8 +67,6 @@ def _build(flags: argparse.Namespace) -> None:
     from map_agent.building import build_benchmark
     from map_agent.uhr_micro import TASKS
 
-    if flags.max_share is None:
-        flags.max_share = 0.01 if flags.window else 1e-4
     options = {key: value for key, value in vars(flags).items() if key != "run"}
     made = build_benchmark(**options)
     counts = made["questions"]
@@ -81,7 +79,7 @@ def _build(flags: argparse.Namespace) -> None:
     notes = [f"No {task} questions: they need {need}." for task, need in made["unsupported"].items()]
     terminal.show(
         terminal.Table(
-            f"Questions in {flags.out}, about targets under {flags.max_share:.4%}", ["task", *counts], rows, notes
+            f"Questions in {flags.out}, about targets under {made['settings']['max_share']:.4%}", ["task", *counts], rows, notes
         )
     )
 

@@ -31,7 +31,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
     apply_pixel_limits(flags)
-    agent, data, split, bands = choose_agent(flags), flags.data, flags.split, flags.bands
+    zoom = None if flags.predictions else choose_agent(flags).zoom
+    data, split, bands = flags.data, flags.split, flags.bands
     if not data and (task := trained_task(flags)):
         data, bands = str(task.folder()), bands or task.bands
         split = "Validation" if split.lower() == "test" and not has_split(data, split) else split
@@ -52,7 +53,7 @@ def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
         group_by=flags.group_by,
         run_id=flags.run_id,
         registry_id=flags.registry_id,
-        zoom=None if flags.predictions else agent.zoom,
+        zoom=zoom,
         swap_crops=flags.swap_crops,
     )
 

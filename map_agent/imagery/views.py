@@ -34,6 +34,11 @@ class View:
     def is_crop(self) -> bool:
         return self.kind not in ("overview", "marked")
 
+    @property
+    def decimals(self) -> int:
+        """How many a coordinate on its 0 to 1000 needs, to name one source pixel."""
+        return max(math.ceil(math.log10(max(self.frame.width, self.frame.height, 1))) - 3, 0)
+
     def footprint(self, size: Size) -> Rect:
         """The part of the image that it shows."""
         return self.frame.clip(Rect.of(size))

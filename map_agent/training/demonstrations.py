@@ -14,8 +14,7 @@ from map_agent.uhr_micro.tasks import TASKS, Kind
 def demonstrate(state: ZoomState, question: Question, targets: Sequence[Rect]) -> list[str]:
     """Zooms for as long as the next view still shows all the targets, and then answers."""
     state, replies = zoom_step(state, ())[0], list[str]()
-    place = Rect.around([edge for target in targets for edge in target]) if targets else None
-    while place and len(replies) < state.settings.zooms and (reply := state.action.towards(place, state.views)):
+    while targets and len(replies) < state.settings.zooms and (reply := state.action.towards(targets, state.views)):
         state = zoom_step(state, (reply,))[0]
         replies.append(reply)
     return [*replies, f"Answer: {answer_on(state.views[-1], question)}"]
@@ -28,5 +27,5 @@ def answer_on(view: View, question: Question) -> str:
     if isinstance(truth, int | str):
         return str(truth)
     shapes = [tuple(truth.extent())] if isinstance(truth, Mask) else truth
-    boxes = [bracketed([min(max(x, 0), 1000) for x in view.to_units(shape)], 0) for shape in shapes]
+    boxes = [bracketed([min(max(x, 0), 1000) for x in view.to_units(shape)], view.decimals) for shape in shapes]
     return f"[{', '.join(boxes)}]" if TASKS[question.task] is Kind.BOXES else boxes[0]

@@ -9,10 +9,10 @@ import cachetools
 from PIL import Image
 
 from map_agent.imagery import Raster, View
-from map_agent.uhr_micro.dataset import MARKED, Question
+from map_agent.uhr_micro.dataset import Question
 from oddgrid.io.errors import require
 
-_SCENE_PIXELS, _VIEW_PIXELS = 500_000_000, 200_000_000  # That are kept, which is 1.5 GB and 0.8 GB.
+_SCENE_PIXELS, _VIEW_PIXELS = 200_000_000, 200_000_000  # That are kept, which is at most 1.4 GB and 0.8 GB.
 _SCENES = 2048
 
 
@@ -36,7 +36,7 @@ class Pictures:
 
     def open(self, question: Question) -> Raster:
         """Reads the header alone."""
-        raster = Raster(self._root / question.image, () if question.extras.get(MARKED) else self._bands, upright=False)
+        raster = Raster(self._root / question.image, () if question.is_drawn else self._bands, upright=False)
         require(
             raster.size == question.size,
             f"{raster.path} is {raster.size} pixels, but the manifest says {question.size}.",

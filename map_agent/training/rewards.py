@@ -1,6 +1,7 @@
 """What an episode's zooms earn: OddGrid's distance reward, against the nearest place that holds a target."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +10,10 @@ from map_agent.agent.zoom import Attempt, ZoomState
 from map_agent.agent.zoom.box import tight_around
 from map_agent.agent.zoom.cell import CellAction
 from map_agent.imagery import Rect
-from map_agent.imagery.geometry import Point, Size
+from map_agent.imagery.geometry import Point, Size, remap
 from oddgrid.bench.reward import distance_reward
+
+_BOX_LATTICE = 4, 4  # It sets the width of the Gaussian.
 
 
 def zoom_reward(state: ZoomState, targets: Sequence[Rect]) -> float:
@@ -37,16 +40,20 @@ def _cell_reward(action: CellAction, attempt: Attempt, targets: Sequence[Rect]) 
 
 
 def _box_reward(frame: Rect, targets: Sequence[Rect], size: Size) -> float:
-    """Closeness, times the share of the magnification that a tight box would give, on a log scale."""
-    held = [target for target in targets if frame.contains(target.centre)]
-    nearest = min(targets, key=lambda target: math.dist(target.centre, frame.centre))
-    place = Rect.around([edge for target in held for edge in target]) if held else nearest
+    """The mean over the targets, times the share of the magnification that a tight box would give, on a log scale.
+
+    A miss is measured in the crop's own sides, as if it were a cell, so a small crop earns nothing from far away.
+    """
+
+    def earned(target: Rect) -> float:
+        if frame.contains(target.centre):
+            return target.clip(frame).area / target.area if target.area else 1
+        column, row = remap(target.centre, frame, Rect.of((1, 1)))
+        return _closeness((column, row), (0.5, 0.5), _BOX_LATTICE)
+
     whole = math.prod(size)
-    needed = math.log(whole / tight_around(place, size).area)
-    tightness = min(math.log(whole / frame.area) / needed, 1) if needed > 0 else 0.0
-    if held:
-        return tightness * min(place.clip(frame).area / place.area, 1) if place.area else tightness
-    return tightness * _closeness(frame.centre, nearest.centre, size)
+    needed = math.log(max(whole / tight_around(targets, size).area, 2))
+    return min(math.log(whole / frame.area) / needed, 1) * statistics.fmean(map(earned, targets))
 
 
 def _closeness(chosen: Point, wanted: Point, extent: Size) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from map_agent.agent import Situation, read_contract
 from map_agent.agent.zoom import LAST_TURN, ZoomSettings, ZoomState
 from map_agent.building import roofs
 from map_agent.imagery import Rect, views
@@ -23,7 +24,8 @@ from map_agent.uhr_micro.packed import LAYOUT
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.scoring import judge
 from oddgrid.evaluation.benchmark import even_sample
-from oddgrid.io import hub
+from map_agent.uhr_micro.parser import parse_truth_boxes
+from oddgrid.io import hub, terminal
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
@@ -52,6 +54,7 @@ class ZoomTask:
         zoom: Mapping[str, Any] | None = None,
         zoom_weight: float = 0.5,
         tasks: str = "",
+        max_boxes: int = 0,
         validation_limit: int = 256,
         bands: str = "",
         seed: int = 0,
@@ -60,8 +63,8 @@ class ZoomTask:
         if agent not in _AGENTS:
             raise unknown("task.agent", agent, _AGENTS)
         require(
-            min(zoom_weight, validation_limit, seed) >= 0,
-            "task.zoom_weight, task.validation_limit and task.seed cannot be negative.",
+            min(zoom_weight, max_boxes, validation_limit, seed) >= 0,
+            "task.zoom_weight, task.max_boxes, task.validation_limit and task.seed cannot be negative.",
         )
         chosen = bands.replace(",", " ").split()
         require(
@@ -70,6 +73,7 @@ class ZoomTask:
         self.agent = Agent(agent, zoom=ZoomSettings(**zoom or {}) if agent == "zoom" else None)
         self.bands, self._tasks = list(map(int, chosen)), task_table.select(tasks.replace(",", " ").split())
         self._data, self._zoom_weight, self._limit, self._seed = data, zoom_weight, validation_limit, seed
+        self._max_boxes = max_boxes or math.inf
 
     @staticmethod
     def most_turns(keys: Json) -> int:
@@ -129,15 +133,18 @@ class ZoomTask:
         return self.agent.start(question.text, task_table.TASKS[question.task], Frame(question.size))
 
     def _examples(self, dataset: Dataset, limit: int | None) -> list[Example]:
-        wanted = [question for question in dataset.questions if question.task in self._tasks]
-        require(wanted, f"The {dataset.split} split of {dataset.root} has no questions of task.tasks.")
+        asked = [question for question in dataset.questions if question.task in self._tasks]
+        wanted = [question for question in asked if _boxes(question) <= self._max_boxes]
+        require(wanted, f"The {dataset.split} split of {dataset.root} has no questions within task.tasks and task.max_boxes.")
+        if left_out := len(asked) - len(wanted):
+            terminal.say(f"{left_out} questions of the {dataset.split} split are left out by task.max_boxes.")
         chosen = even_sample(wanted, lambda question: question.task, limit, self._seed)
         for question in {question.image: question for question in chosen}.values():
             self._pictures.open(question)
         return list(map(self._example, chosen))
 
     def _example(self, question: Question) -> Example:
-        (state, step), targets = self._start(question), diagnosis.targets_of(question)
+        (state, step), targets = self._start(question), _places(question)
         (call,) = step(state, ())[1]
         if isinstance(state, ZoomState):
             replies = demonstrate(state, question, targets)
@@ -152,6 +159,18 @@ class ZoomTask:
             _Labelled(question, targets, replies),
             group=question.task.partition("/")[2],
         )
+
+
+def _boxes(question: Question) -> int:
+    is_list = task_table.TASKS[question.task] is task_table.Kind.BOXES
+    return len(parse_truth_boxes(question.answer) or ()) if is_list else 0
+
+
+def _places(question: Question) -> Sequence[Rect]:
+    """What a zoom should show: the regions that the question gives, or else the objects that it is about."""
+    contract = read_contract(question.text, question.size or (1, 1), task_table.ANSWER_TYPES[task_table.TASKS[question.task]])
+    is_regional = contract.situation in (Situation.REGION, Situation.DIFFERENCE)
+    return contract.given if is_regional and contract.given else diagnosis.targets_of(question)
 
 
 def _with_difficulties(examples: Sequence[Example]) -> list[Example]:

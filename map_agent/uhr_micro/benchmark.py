@@ -14,7 +14,7 @@ from map_agent.imagery.raster import Rasters
 from map_agent.uhr_micro import diagnosis, official, published, summary, traces
 from map_agent.uhr_micro import tasks as task_table
 from map_agent.uhr_micro.agents import Agent
-from map_agent.uhr_micro.dataset import MARKED, PROVENANCE, Dataset, Question
+from map_agent.uhr_micro.dataset import PROVENANCE, Dataset, Question
 from map_agent.uhr_micro.masks import Mask
 from map_agent.uhr_micro.metrics import GATES
 from map_agent.uhr_micro.parser import parse_truth_boxes
@@ -111,7 +111,7 @@ class UhrMicroBenchmark:
         return self._declared.get(question.id) or direct_frame(question.size or _UNKNOWN_SIZE, self._protocol)
 
     def _raster(self, question: Question) -> Raster:
-        raster = self._rasters.open(self._root / question.image, () if question.extras.get(MARKED) else self._bands)
+        raster = self._rasters.open(self._root / question.image, () if question.is_drawn else self._bands)
         require(
             raster.size == question.size,
             f"{raster.path} is {raster.size} pixels, but the manifest says {question.size}.",

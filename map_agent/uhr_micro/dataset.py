@@ -23,7 +23,7 @@ HUB_DATASET = "nishuo1999/UHR-Micro"
 SPLITS = ("Development", "Validation", "Test", "Train")  # The released data has no Train split.
 PROVENANCE = "benchmark.json"  # Written by `map-agent build`; the released data has none.
 FORMAT_VERSION = 1
-MARKED = "Marked"  # A field of built questions: the image is an RGB copy with rings, so no bands are chosen from it.
+MARKED, WINDOW = "Marked", "Window"  # Fields of built questions: the image has rings, or is a part of its scene.
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Question:
     size: Size | None  # None if there is no manifest and the image's header cannot be read.
     image_sha256: str = ""
     extras: Json = field(default_factory=dict)  # Any other fields of the question file and the manifest.
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the builder drew its image, in RGB, so that no bands are to be chosen from it."""
+        return bool(self.extras.get(MARKED) or self.extras.get(WINDOW))
 
 
 @dataclass(frozen=True)

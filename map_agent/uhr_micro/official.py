@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,7 +84,7 @@ def prediction_row(
         "resolved_model_id": model.get("name"),
         "api_mode": "chat_completions" if "base_url" in model else "local",
         "logical_vlm_calls": len(trace),
-        "tool_calls": 0,
+        "tool_calls": sum(view["kind"] == "zoom" for view in trace[-1]["views"]) if trace else 0,
         "trajectory": [],
         **dict.fromkeys(("requested_model_id", "endpoint_id", "request_id")),
     }

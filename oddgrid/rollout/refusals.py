@@ -32,6 +32,8 @@ class Refusal:
             return f"{text} To send smaller images, lower --max_pixels or add --image_format=jpeg."
         if self._says(r"context (?:length|size|window)|max(?:imum)?[\s_]model[\s_]len|tokens.{0,40}too large"):
             return f"{text} To need fewer tokens, lower --max_pixels or --max_tokens."
+        if self._says(r"\btool"):
+            return f"{text} To zoom without tools, add --action=cell."
         return text
 
     @property

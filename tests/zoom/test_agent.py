@@ -54,6 +54,9 @@ def test_a_box_is_cropped_as_qwens_tool_crops_it(replies, frame, canvas):
         ("box", box([9, 9, 0, 0])),
         ("box", box([0, 0, 9])),
         ("box", box([1100, 0, 1200, 9])),
+        ("box", box([0, 0, 9, 9]).replace("<tool_call>", "```json").replace("</tool_call>", "```")),
+        ("box", "image_zoom_in_tool(bbox_2d=[100, 100, 400, 400], img_idx=0)"),
+        ("cell", box([0, 0, 9, 9])),
         ("cell", "Row 5, Column 1"),
         ("cell", "Row 1, Column 1 or Row 2, Column 2"),
     ],
@@ -64,7 +67,7 @@ def test_an_illegal_zoom_gets_a_message_and_uses_a_turn(action, text):
     assert call.prompt[-1].text.endswith(LAST_TURN) and len(call.prompt[-1].text) > len(LAST_TURN) + 1
 
 
-@pytest.mark.parametrize(("action", "zoom"), [("box", box([250, 500, 500, 750])), ("cell", "row 3, column 2")])
+@pytest.mark.parametrize(("action", "zoom"), [("box", box([250, 500, 500, 750])), ("cell", "**Column**: 2 and row 3")])
 @pytest.mark.parametrize(
     ("question", "kind", "text", "expected"),
     [
@@ -75,7 +78,10 @@ def test_an_illegal_zoom_gets_a_message_and_uses_a_turn(action, text):
         ("Locate it.", None, 'Answer: {"bbox_2d": [0, 0, 400, 200], "img_idx": 0}', "[0, 0, 400, 200]"),
         ("Ships?", AnswerType.BOXES, "Answer: [[0, 0, 400, 200], [600, 0, 1000, 1000]]",
          "[[250, 500, 350, 550], [400, 500, 500, 750]]"),
+        ("Ships?", AnswerType.BOXES, '[{"bbox_2d": [0, 0, 9, 9], "img_idx": 0}, {"bbox_2d": [0, 0, 400, 200]}]',
+         "[[0, 0, 9, 9], [250, 500, 350, 550]]"),
         ("Ships?", AnswerType.BOXES, "Answer: []", "[]"),
+        ("What is it?\nA. ship\nB. car", None, "It was in Row 2, Column 3. The answer is B.", "B"),
     ],
 )  # fmt: skip
 def test_every_type_of_answer_comes_back_on_the_whole_image(action, zoom, question, kind, text, expected):
@@ -91,6 +97,8 @@ def test_every_type_of_answer_comes_back_on_the_whole_image(action, zoom, questi
         [CutOff("Let me try Row 1, Column 1")],
         ["Answer: [[0, 0, 9, 9], [20, 20, 30, 30]]"],
         ['Answer: {"bbox_2d": [0, 0, 400, 200], "img_idx": 4}'],
+        ["Row 1, Column 1", 'Answer: {"bbox_2d": [0, 0, 400, 200], "img_idx": -1}'],
+        ["Row 1, Column 1", "It is on img_idx 0.\nAnswer: [100, 100, 200, 200]"],
     ],
 )
 def test_no_answer_is_made_up(replies):
@@ -99,8 +107,8 @@ def test_no_answer_is_made_up(replies):
 
 
 def test_the_question_is_the_users_own_with_its_places_on_the_overview():
-    text = converse([], "What is at [400, 200, 800, 400]?", action="cell")[1].prompt[0].text
-    assert text.replace(" ", "").startswith("Whatisat[100,100,200,200]?")
+    text = converse([], "What is at [400, 200, 802, 400]?", action="cell")[1].prompt[0].text
+    assert text.replace(" ", "").startswith("Whatisat[100,100,200.5,200]?") and "4000 x 2000" in text
 
 
 @given(st.sampled_from(["box", "cell"]), st.integers(600, 9000), st.integers(600, 9000), st.data())
@@ -108,7 +116,7 @@ def test_zooms_towards_a_target_keep_it_in_view_and_in_the_image(action, width, 
     left, top = data.draw(st.integers(0, width - 12)), data.draw(st.integers(0, height - 12))
     target, replies = Rect(left, top, left + 12, top + 12), []
     state = converse([], size=(width, height), action=action)[0]
-    while len(replies) < 3 and (text := state.action.towards(target, state.views)):
+    while len(replies) < 3 and (text := state.action.towards([target], state.views)):
         replies.append(text)
         state = zoom_step(state, (text,))[0]
     assert replies and len(state.views) == len(replies) + 1

@@ -41,7 +41,7 @@ class Seeing:
         if len(images) < 3:
             row, column = divmod(grey.reshape(4, 8, 4, 8).mean(axis=(1, 3)).argmin(), 4)
             return f"Row {row + 1}, Column {column + 1}"
-        down, across = (int((np.abs(np.diff(grey, axis=axis)) > 40).sum() > 100) for axis in (0, 1))
+        down, across = (int((np.abs(np.diff(grey, axis=axis)) > 110).sum() > 90) for axis in (0, 1))
         return f"Answer: {'ABCD'[down + 2 * across]}"
 
 
@@ -77,13 +77,16 @@ def test_zooms_are_counted_and_earn_only_for_nearing_a_target(roofs):
 
 
 def test_a_near_or_loose_zoom_earns_less_and_a_repeated_one_no_more():
-    def earned(*replies, **settings):
-        return zoom_reward(converse(replies, **settings)[0], [Rect(1480, 730, 1520, 770)])
+    def earned(*replies, also=(), **settings):
+        return zoom_reward(converse(replies, **settings)[0], [Rect(1480, 730, 1520, 770), *also])
 
     tight, loose, beside = box([355, 335, 395, 415]), box([200, 100, 600, 900]), box([400, 335, 440, 415])
     assert earned(tight) == pytest.approx(1) == earned(tight, tight) == earned(loose, tight)
-    assert earned(box([0, 0, 1000, 1000])) == earned(box([960, 920, 1000, 1000])) == 0
-    assert 0 < earned(loose) < 0.5 and 0 < earned(beside) < 0.9
+    assert earned(box([0, 0, 1000, 1000])) == earned(box([470, 370, 480, 390])) == 0
+    assert 0 < earned(loose) < 0.5 and 0 < earned(beside) < 0.5
+    both, between = box([360, 350, 640, 650]), box([495, 490, 505, 510])
+    pair = [earned(zoom, also=[Rect(2480, 1230, 2520, 1270)]) for zoom in (both, tight, between)]
+    assert pair == pytest.approx([1, 0.5, 0])
     right, near, far = (earned(f"Row 2, Column {n}", action="cell", zooms=1) for n in (2, 3, 4))
     assert right == 1 > near > far
 
@@ -125,8 +128,15 @@ def test_the_labels_do_not_reach_the_policy_and_a_test_split_is_not_read(roofs, 
 def test_demonstrations_on_windows_of_real_scenes_score_well_for_every_task(windows, keys):
     task, scores = ZoomTask(data=str(windows), **keys), collections.defaultdict(list)
     for example in task.load().train:
-        scores[example.group].append(task.accuracy(example, play(task, example, task.demonstration(example))))
+        scores[example.group].append(task.accuracy(example, outcome := play(task, example, task.demonstration(example))))
+        assert all(outcome.turns[-1].call.views[-1].frame.contains(one.centre) for one in example.answer.targets)
     assert len(scores) >= 10 and min(map(np.mean, scores.values())) > 0.8
+
+
+def test_questions_with_too_many_boxes_are_left_out(windows, capsys):
+    few, every = (ZoomTask(data=str(windows), max_boxes=limit).load().train for limit in (1, 0))
+    assert f"{len(every) - len(few)} questions of the Train split are left out" in capsys.readouterr().out
+    assert all("], [" not in one.target for one in few) and any("], [" in one.target for one in every)
 
 
 def test_windows_show_their_scenes_pixels_and_labels_and_stay_in_its_split(windows, shared):
@@ -137,5 +147,6 @@ def test_windows_show_their_scenes_pixels_and_labels_and_stay_in_its_split(windo
         corner, rows = np.array([int(left), int(top)]), (shared / f"aerial/dota/labelTxt/{scene}.txt").read_text()
         quads = np.array([row.split()[:8] for row in rows.splitlines()[2:]], float).reshape(-1, 4, 2) - corner
         assert json.loads(question.answer) in np.hstack([quads.min(axis=1), quads.max(axis=1)]).tolist()
+        assert question.is_drawn
     whole = Image.open(shared / f"aerial/dota/images/{scene}.png").convert("RGB").crop((*corner, *corner + 512))
     assert Image.open(windows / question.image).tobytes() == whole.tobytes()

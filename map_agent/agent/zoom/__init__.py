@@ -8,20 +8,24 @@ from map_agent.agent import answers, loose
 from map_agent.agent.contract import AnswerType, Contract
 from map_agent.agent.replies import UNANSWERED, Value
 from map_agent.agent.wording import COORDINATES, coordinates
-from map_agent.agent.zoom.actions import Action, IllegalZoomError, ZoomSettings
+from map_agent.agent.zoom.actions import ANSWERING, ON_NEWEST, Action, IllegalZoomError, ZoomSettings
 from map_agent.agent.zoom.box import BoxAction
 from map_agent.agent.zoom.cell import CellAction
 from map_agent.imagery import View
 from map_agent.imagery.geometry import Shape, bracketed
-from oddgrid.reading import answer_text, read_choice, read_count, read_options
+from oddgrid.reading import after_thinking, answer_text, read_choice, read_count, read_options
 from oddgrid.rollout import IMAGE, Call, Message
+from oddgrid.vlm.messages import ImageSlot
 
 __all__ = ["LAST_TURN", "Attempt", "ZoomSettings", "ZoomState", "zoom_step"]
 
 LAST_TURN = "No zooms are left. Answer now."
 
 _MAX_TOKENS = 2048
-_IMAGE_INDEX = re.compile(r"img_idx\W{1,4}([0-9]{1,4})")
+_BOXES = AnswerType.BOX, AnswerType.BOXES
+_IMAGE_INDEX = re.compile(r"img_idx[\s\"':=]{1,4}(-?[0-9]{1,4})")
+_OBJECT = re.compile(r"\{[^{}]*\}")
+_TOOL_WORDS = re.compile(r"zoom_in|tool_call|\barguments\W{1,3}\{")
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,10 @@ def zoom_step(state: ZoomState, replies: tuple[str, ...]) -> tuple[ZoomState, tu
     (reply,), views = replies, state.views
     try:
         if (view := action.read(reply, views)) is None:
+            if _is_botched_zoom(state, reply):
+                raise IllegalZoomError(action.form)
             return _answer(state, reply)
-        result: tuple[str, ...] | tuple[object, ...] = (IMAGE,)
+        result: tuple[str | ImageSlot, ...] = (IMAGE,)
     except IllegalZoomError as error:
         result = (str(error),)
     state = dataclasses.replace(state, unreadable=state.unreadable + (view is None))
@@ -68,8 +74,14 @@ def zoom_step(state: ZoomState, replies: tuple[str, ...]) -> tuple[ZoomState, tu
     attempts = *state.attempts, Attempt(views[-1], view)
     if len(attempts) == state.settings.zooms:
         result += (LAST_TURN if view else f" {LAST_TURN}",)
-    turn = Message("assistant", str(reply)), Message(action.role, result)  # type: ignore[arg-type]
+    turn = Message("assistant", str(reply)), Message(action.role, result)
     return _ask(dataclasses.replace(state, messages=state.messages + turn, attempts=attempts))
+
+
+def _is_botched_zoom(state: ZoomState, reply: str) -> bool:
+    """Its numbers must not be taken for an answer."""
+    text, wants_boxes = after_thinking(reply), state.contract.answer in _BOXES
+    return not ANSWERING.search(text) and bool(_TOOL_WORDS.search(text) or ("bbox_2d" in text and not wants_boxes))
 
 
 def _ask(state: ZoomState) -> tuple[ZoomState, tuple[Call, ...]]:
@@ -83,12 +95,10 @@ def _question(state: ZoomState) -> str:
 
     def on_overview(match: re.Match[str]) -> str:
         values = coordinates(match[0])
-        return match[0] if len(values) % 2 else bracketed(overview.to_units(values), 0)
+        return match[0] if len(values) % 2 else bracketed(overview.to_units(values), overview.decimals)
 
     question = COORDINATES.sub(on_overview, state.contract.question.strip())
-    if state.contract.answer in (AnswerType.BOX, AnswerType.BOXES):
-        return f"{question}\nGive boxes on 0 to 1000 of the newest image."
-    return question
+    return question + ON_NEWEST if state.contract.answer in _BOXES else question
 
 
 def _answer(state: ZoomState, reply: str) -> tuple[ZoomState, str]:
@@ -112,11 +122,16 @@ def _value(state: ZoomState, reply: str) -> Value | None:
 
 
 def _shapes(reply: str, views: tuple[View, ...]) -> tuple[Shape, ...] | None:
-    """In source pixels. Boxes lie on the newest image, unless the reply gives `img_idx` once for all or for each."""
+    """In source pixels. A box lies on the newest image, unless its own JSON object has an `img_idx`."""
     if not (shapes := loose.read_units(reply)):
         return shapes
-    indices = [int(index) for index in _IMAGE_INDEX.findall(answer_text(reply))] or [len(views) - 1]
-    indices *= len(shapes) if len(indices) == 1 else 1
-    if len(indices) != len(shapes) or max(indices) >= len(views):
+    indices = [len(views) - 1] * len(shapes)
+    if set(map(int, mentions := _IMAGE_INDEX.findall(after_thinking(reply)))) - {len(views) - 1}:
+        objects = _OBJECT.findall(answer_text(reply))
+        named = [_IMAGE_INDEX.findall(text) for text in objects]
+        if len(objects) != len(shapes) or sum(map(len, named)) != len(mentions):
+            return None  # It does not say clearly which box is on which image.
+        indices = [int(own[0]) if own else len(views) - 1 for own in named]
+    if not all(index in range(len(views)) for index in indices):
         return None
     return tuple(views[index].to_source(shape) for index, shape in zip(indices, shapes, strict=True))

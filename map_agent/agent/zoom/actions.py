@@ -1,5 +1,6 @@
 """What the two ways of naming a zoom have in common."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,6 +10,8 @@ from oddgrid.io.errors import require, unknown
 from oddgrid.rollout import Message
 
 ACTIONS = ("box", "cell")
+ON_NEWEST = "\nGive boxes on 0 to 1000 of the newest image."
+ANSWERING = re.compile(r"answer\W{0,3}:|answer is\b|<answer>|\\boxed", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Action(Protocol):
     def role(self) -> str:
         """Of the message that brings a crop."""
 
+    @property
+    def form(self) -> str:
+        """What a model is told whose zoom cannot be read."""
+
     def overview(self) -> View: ...
 
     def opening(self, question: str) -> tuple[Message, ...]: ...
@@ -44,5 +51,5 @@ class Action(Protocol):
     def read(self, reply: str, views: Sequence[View]) -> View | None:
         """The view that the reply asks for, or None if it is no zoom. Raises `IllegalZoomError`."""
 
-    def towards(self, place: Rect, views: Sequence[View]) -> str | None:
-        """A reply that zooms in on the place, for SFT. None if the newest view is close enough."""
+    def towards(self, targets: Sequence[Rect], views: Sequence[View]) -> str | None:
+        """A reply that zooms in on all the targets, for SFT. None if the newest view is close enough."""

@@ -16,7 +16,8 @@ from oddgrid.rollout import IMAGE, Message
 from oddgrid.vlm.messages import tool_call
 
 LEAST_SIDE = 32  # In source pixels.
-CONTEXT = 4  # A zoom is tight when its sides are this many times those of what it is meant to show.
+# A tight zoom shows this many of a target's sides around it, and at most this many pixels.
+_CONTEXT, _MOST_CONTEXT = 1.5, 192
 
 _NAME = "image_zoom_in_tool"
 _MULTIPLE, _LEAST_AREA, _MOST_AREA = 32, 262_144, 12_845_056
@@ -47,6 +48,7 @@ class BoxAction:
     settings: ZoomSettings
     size: Size
     role = "tool"
+    form = "Error: a zoom is JSON with a name, and bbox_2d and img_idx, in <tool_call> tags."
 
     def overview(self) -> View:
         return self._view("overview", Rect.of(self.size), least=0)
@@ -70,7 +72,7 @@ class BoxAction:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             box, index = numbers(arguments["bbox_2d"], (4,)), arguments["img_idx"]
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise IllegalZoomError("Error: the call must be JSON with a name, and bbox_2d and img_idx.") from None
+            raise IllegalZoomError(self.form) from None
         if name != _NAME:
             raise IllegalZoomError(f"Error: the only tool is {_NAME}.")
         if index not in range(len(views)):
@@ -82,8 +84,8 @@ class BoxAction:
         frame = Rect.centred(frame.centre, frame.width * scale, frame.height * scale).slid_into(self.size)
         return self._view("zoom", frame, _LEAST_AREA)
 
-    def towards(self, place: Rect, views: Sequence[View]) -> str | None:
-        frame = tight_around(place, self.size)
+    def towards(self, targets: Sequence[Rect], views: Sequence[View]) -> str | None:
+        frame = tight_around(targets, self.size)
         if 2 * frame.area > views[-1].frame.area:
             return None
         box = [int(edge) for edge in Rect(*views[-1].to_units(frame)).outward().clip(UNITS)]
@@ -97,7 +99,8 @@ class BoxAction:
         return View(kind, frame, (width, height))
 
 
-def tight_around(place: Rect, size: Size) -> Rect:
-    """The place with enough around it to tell what it is."""
-    side = max(CONTEXT * place.width, CONTEXT * place.height, LEAST_SIDE)
-    return Rect.centred(place.centre, side, side).slid_into(size)
+def tight_around(targets: Sequence[Rect], size: Size) -> Rect:
+    """The targets, with enough around them to tell what they are."""
+    margin = min(_CONTEXT * max(max(target.width, target.height) for target in targets), _MOST_CONTEXT)
+    place = Rect.around([edge for target in targets for edge in target]).grown(margin)
+    return Rect.centred(place.centre, max(place.width, LEAST_SIDE), max(place.height, LEAST_SIDE)).slid_into(size)

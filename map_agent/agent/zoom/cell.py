@@ -4,16 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from map_agent.agent.zoom.actions import IllegalZoomError, ZoomSettings
+from map_agent.agent.zoom.actions import ANSWERING, ON_NEWEST, IllegalZoomError, ZoomSettings
 from map_agent.imagery import Rect, View
 from map_agent.imagery.geometry import Point, Size, remap
 from oddgrid.reading import CutOff, after_thinking
 from oddgrid.rollout import IMAGE, Message
 
 _SIDE = 512
-_CELL = re.compile(r"\brow\s*([0-9]{1,4})\W{1,3}col(?:umn)?\s*([0-9]{1,4})", re.IGNORECASE)
-_ANSWER = re.compile(r"answer\W{0,3}:|<answer>", re.IGNORECASE)
-_LEAST_SHOWN = 0.6  # Of a place, for a zoom towards it to be worth making.
+_ROW, _COLUMN = (re.compile(rf"\b{axis}\W{{0,5}}([0-9]{{1,4}})", re.IGNORECASE) for axis in ("row", "col(?:umn)?"))
+_LEAST_SHOWN = 0.6  # Of every target, for a zoom towards them to be worth making.
 
 Cell = tuple[int, int]  # Row and column, from 1.
 
@@ -23,6 +22,7 @@ class CellAction:
     settings: ZoomSettings
     size: Size
     role = "user"
+    form = "Name one cell of the grid."
 
     def overview(self) -> View:
         return self._view("overview", Rect.of(self.size))
@@ -30,21 +30,24 @@ class CellAction:
     def opening(self, question: str) -> tuple[Message, ...]:
         rows = self.settings.lattice
         zooming = f"To zoom, name a cell of a {rows} x {rows} grid, as Row 1, Column 1. " * bool(self.settings.zooms)
+        scale = "The image has {} x {} pixels. Lists of coordinates are on 0 to 1000. ".format(*self.size)
+        zooming = scale + zooming if re.search(r"\b[0-9]", question.removesuffix(ON_NEWEST)) else zooming
         return (Message("user", (IMAGE, f"{question}\n{zooming}To finish, write Answer: and the answer.")),)
 
     def read(self, reply: str, views: Sequence[View]) -> View | None:
         text = after_thinking(reply)
-        cells = {(int(row), int(column)) for row, column in _CELL.findall(text)}
-        if not cells or _ANSWER.search(text) or isinstance(reply, CutOff):
+        rows, columns = ({int(index) for index in axis.findall(text)} for axis in (_ROW, _COLUMN))
+        if not (rows and columns) or ANSWERING.search(text) or isinstance(reply, CutOff):
             return None
-        cell = cells.pop()
-        if cells or not all(1 <= index <= self.settings.lattice for index in cell):
-            raise IllegalZoomError("Name one cell of the grid.")
+        cell = rows.pop(), columns.pop()
+        if rows or columns or not all(1 <= index <= self.settings.lattice for index in cell):
+            raise IllegalZoomError(self.form)
         return self.into(views[-1], cell)
 
-    def towards(self, place: Rect, views: Sequence[View]) -> str | None:
-        cell = self.cell_at(views[-1], place.centre)
-        is_shown = place.clip(self.into(views[-1], cell).frame).area >= _LEAST_SHOWN * place.area
+    def towards(self, targets: Sequence[Rect], views: Sequence[View]) -> str | None:
+        cell = self.cell_at(views[-1], Rect.around([edge for target in targets for edge in target]).centre)
+        frame = self.into(views[-1], cell).frame
+        is_shown = all(frame.contains(t.centre) and t.clip(frame).area >= _LEAST_SHOWN * t.area for t in targets)
         return "Row {}, Column {}".format(*cell) if is_shown else None
 
     def cell_at(self, view: View, point: Point) -> Cell:
