@@ -65,12 +65,12 @@ def _cpu(config: ConfigDict) -> None:
 def _smolvlm(config: ConfigDict) -> None:
     config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", image_side=256, lora_rank=16, train_vision=False)
     config.model.connector.update(train="whole", lr_scale=0.5)
-    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=48)
+    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=32)
     config.task.zoom.update(action="cell", zooms=2, side=256)
     config.optimizer.update(name="muon", beta2=0.98)
-    config.warmup.update(steps=300, prompts=8, learning_rate=1e-3, validate_every=150)
+    config.warmup.update(steps=240, prompts=8, learning_rate=1e-3, validate_every=240, easiest=0.5)
     config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=30, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=30)
+    config.grpo.update(steps=10, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=10)
     config.parallel.update(micro_batch=4, validation_batch=16, buckets=1)
     config.checkpoint.update(every=25)
 
