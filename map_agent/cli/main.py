@@ -79,7 +79,10 @@ def _build(flags: argparse.Namespace) -> None:
     notes = [f"No {task} questions: they need {need}." for task, need in made["unsupported"].items()]
     terminal.show(
         terminal.Table(
-            f"Questions in {flags.out}, about targets under {made['settings']['max_share']:.4%}", ["task", *counts], rows, notes
+            f"Questions in {flags.out}, about targets under {made['settings']['max_share']:.4%}",
+            ["task", *counts],
+            rows,
+            notes,
         )
     )
 

@@ -21,10 +21,10 @@ from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.dataset import HUB_DATASET, Dataset, Question, has_split, read_dataset
 from map_agent.uhr_micro.metrics import GATES
 from map_agent.uhr_micro.packed import LAYOUT
+from map_agent.uhr_micro.parser import parse_truth_boxes
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.scoring import judge
 from oddgrid.evaluation.benchmark import even_sample
-from map_agent.uhr_micro.parser import parse_truth_boxes
 from oddgrid.io import hub, terminal
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
@@ -135,7 +135,10 @@ class ZoomTask:
     def _examples(self, dataset: Dataset, limit: int | None) -> list[Example]:
         asked = [question for question in dataset.questions if question.task in self._tasks]
         wanted = [question for question in asked if _boxes(question) <= self._max_boxes]
-        require(wanted, f"The {dataset.split} split of {dataset.root} has no questions within task.tasks and task.max_boxes.")
+        require(
+            wanted,
+            f"The {dataset.split} split of {dataset.root} has no questions within task.tasks and task.max_boxes.",
+        )
         if left_out := len(asked) - len(wanted):
             terminal.say(f"{left_out} questions of the {dataset.split} split are left out by task.max_boxes.")
         chosen = even_sample(wanted, lambda question: question.task, limit, self._seed)
@@ -168,7 +171,9 @@ def _boxes(question: Question) -> int:
 
 def _places(question: Question) -> Sequence[Rect]:
     """What a zoom should show: the regions that the question gives, or else the objects that it is about."""
-    contract = read_contract(question.text, question.size or (1, 1), task_table.ANSWER_TYPES[task_table.TASKS[question.task]])
+    contract = read_contract(
+        question.text, question.size or (1, 1), task_table.ANSWER_TYPES[task_table.TASKS[question.task]]
+    )
     is_regional = contract.situation in (Situation.REGION, Situation.DIFFERENCE)
     return contract.given if is_regional and contract.given else diagnosis.targets_of(question)
 

@@ -12,7 +12,12 @@ from typing import Any, NoReturn
 
 from oddgrid.distributed import process
 from oddgrid.io import terminal
-from oddgrid.io.errors import Stopped, UserError
+from oddgrid.io.errors import Stopped, UserError, first_line
+
+_LESS_MEMORY = (
+    "To train in less, lower parallel.micro_batch, parallel.sample_batch, parallel.validation_batch or "
+    "model.max_pixels, or set model.remat or model.lora_rank. To evaluate in less, lower --batch_size or --max_pixels."
+)
 
 
 @contextlib.contextmanager
@@ -37,7 +42,10 @@ def as_command() -> Iterator[None]:
     except KeyboardInterrupt as stop:
         terminal.say(f"{str(stop) or 'Interrupted.'} Run the same command to go on.", stderr=True)
         _exit(130)
-    except Exception:
+    except Exception as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            terminal.error(f"A device ran out of memory ({first_line(error)}). {_LESS_MEMORY}")
+            _exit(1)
         if not _among_hosts():
             raise
         traceback.print_exc()

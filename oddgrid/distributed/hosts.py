@@ -11,10 +11,12 @@ import jax
 import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from oddgrid.distributed.process import on_tpu_vm
 from oddgrid.io import files
 from oddgrid.io.errors import UserError, require
+from oddgrid.io.paths import is_remote
 
 Item = TypeVar("Item")
 
@@ -49,7 +51,23 @@ def join(coordinator: str | None, hosts: int | None, index: int | None, timeout:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from `signals`.
     jax.distributed.initialize(heartbeat_timeout_seconds=timeout, **options)
+    if jax.default_backend() == "gpu":
+        _cache_programs_only_if_shared()
     gather(None)  # Opens the connections now, while the hosts are together.
+
+
+def _cache_programs_only_if_shared() -> None:
+    """GPU hosts compile together, and only the lead writes to the cache.
+
+    If it alone found a program there, it would skip a compilation in which the others wait. A bucket is no safer,
+    since a read from it that fails counts as a miss.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_wanted = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    if all(gather(bool(is_wanted and folder and not is_remote(folder)))) and not _blind_hosts(epath.Path(folder)):
+        jax.config.update("jax_enable_compilation_cache", True)
+        compilation_cache.reset_cache()  # It has noted that it is off.
 
 
 def count() -> int:
@@ -99,19 +117,24 @@ def on_lead(action: Callable[[], Item]) -> Item:
     return gather(together(action if is_lead() else lambda: None))[0]
 
 
+def _blind_hosts(folder: epath.Path) -> list[str]:
+    """Those that do not see a file which the lead writes there."""
+    probe = folder / on_lead(lambda: f".probe-{uuid.uuid4().hex}")
+    on_lead(lambda: files.write_atomically(probe, ""))
+    blind = [str(host) for host, sees in enumerate(gather(probe.exists())) if not sees]
+    on_lead(probe.unlink)
+    return blind
+
+
 @contextlib.contextmanager
 def shared_folder(folder: epath.Path) -> Iterator[None]:
     """Creates and locks the folder, and makes sure that it is the same folder on every host."""
     with contextlib.ExitStack() as stack:
         on_lead(lambda: stack.enter_context(files.exclusive(folder)))
-        if count() > 1:
-            probe = folder / on_lead(lambda: f".probe-{uuid.uuid4().hex}")
-            on_lead(lambda: files.write_atomically(probe, ""))
-            blind = [str(host) for host, sees in enumerate(gather(probe.exists())) if not sees]
-            on_lead(probe.unlink)
-            require(
-                not blind,
-                f"Host {', '.join(blind)} does not see what host 0 writes to {folder}. "
-                "Use a gs:// path or a file system that all hosts share.",
-            )
+        blind = _blind_hosts(folder) if count() > 1 else []
+        require(
+            not blind,
+            f"Host {', '.join(blind)} does not see what host 0 writes to {folder}. "
+            "Use a gs:// path or a file system that all hosts share.",
+        )
         yield

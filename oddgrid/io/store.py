@@ -24,7 +24,10 @@ def connect(url: PathLike) -> Any:
     require(os.fspath(url).startswith("gs://"), f"{url}: the only remote paths that work are gs:// ones.")
     require(importlib.util.find_spec("gcsfs"), f"{url}: gs:// paths need pip install -e '.[gcs]'.")
     import fsspec
+    import gcsfs.core
 
+    for protocol in ("gs", "gcs"):  # By default gcsfs gives an experimental subclass.
+        fsspec.register_implementation(protocol, gcsfs.core.GCSFileSystem, clobber=True)
     # Other hosts and TensorStore write to the same folders, so a cached listing would be wrong.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return fsspec.filesystem("gcs")

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from oddgrid.distributed import chips
 from oddgrid.distributed.placement import Placement, Program, Spread, choose_placement
 from oddgrid.io.files import Json
 from oddgrid.io.threads import cores, map_ahead
@@ -27,7 +28,8 @@ from oddgrid.vlm.trees import Tokens, TokenTree, count_nodes
 _USUAL_PATCHES = 4096
 # A CPU gains nothing from a batch of more tokens than this, and pays in full for the padding of a larger one.
 _CPU_TOKENS = 5120
-_FEATURE_BYTES = 256 * 2**20
+# The host keeps this share of a device's memory in image features: on 24 GB, five of Qwen3-VL-8B's largest overviews.
+_FEATURE_SHARE, _LEAST_FEATURE_BYTES = 1 / 8, 256 * 2**20
 _FIRST_TOKEN = 0  # In place of a limit on tokens: nothing is decoded.
 
 Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
@@ -80,7 +82,8 @@ class JaxModel:
         is frozen. By default all of it is. With `padded_group`, every batch is padded to the most prompts, and each
         sampled prompt to that many replies.
         """
-        self._features = FeatureStore(config, processor.image_rules, placement, _FEATURE_BYTES, buckets=buckets)
+        limit = max(int(_FEATURE_SHARE * (chips.memory(placement.own_devices[0]) or 0)), _LEAST_FEATURE_BYTES)
+        self._features = FeatureStore(config, processor.image_rules, placement, limit, buckets=buckets)
         self._collate = collate or self._features.collate
         self.batch_size = batch_size * len(placement.devices)
         self.settings = {

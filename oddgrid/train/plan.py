@@ -12,7 +12,7 @@ import numpy as np
 from oddgrid.distributed import chips
 from oddgrid.distributed.described import Launch, Ledger, described
 from oddgrid.distributed.placement import choose_placement
-from oddgrid.io import registry, terminal
+from oddgrid.io import terminal
 from oddgrid.io.errors import require
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.train.env import most_turns

@@ -29,7 +29,7 @@ def self_attention(
     segments: Int[Array, "batch length"] | None = None,
     kernel: str = "plain",
 ) -> Float[Array, "batch length heads width"]:
-    """Grouped-query attention. With `segments`, a position sees only those of its own segment."""
+    """Grouped-query attention. With `segments`, a position sees only its own segment, which must be contiguous."""
     if (out := flash_attention(q, k, v, causal, segments, kernel)) is not None:
         return out
     batch, length, key_heads, width = k.shape

@@ -7,15 +7,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from oddgrid.vlm.segments import segment_by_segment
+
 KERNELS = ("plain", "splash", "cudnn", "interpret")
 
 _BLOCKS = (512, 256, 128)  # Larger ones are faster, and may need more padding.
 _MOST_PADDING = 0.125
+_AMPERE = 8.0  # On older cards, such as the T4 and the V100, cuDNN's attention fails while it is compiled.
 
 
 def kernel_for(platform: str) -> str:
     """Give it the platform that the program is for, which under `--plan` is not this machine's."""
+    if platform == "gpu" and min(map(_compute_capability, jax.local_devices())) < _AMPERE:
+        return "plain"
     return {"tpu": "splash", "gpu": "cudnn"}.get(platform, "plain")
+
+
+def _compute_capability(device: jax.Device) -> float:
+    """An AMD card gives a name such as gfx942, and has no cuDNN."""
+    named = str(getattr(device, "compute_capability", ""))
+    return float(named) if named[:1].isdecimal() else 0.0
 
 
 def flash_attention(
@@ -29,19 +40,17 @@ def flash_attention(
     """None if there is no kernel, or it refuses these shapes or this dtype."""
     if kernel == "plain":
         return None
+    if kernel == "cudnn":
+        return _cudnn(q, k, v, causal, segments)
     batch, length = q.shape[:2]
     block = next((size for size in _BLOCKS if -length % size <= _MOST_PADDING * length), _BLOCKS[-1])
-    extra = -length % (_BLOCKS[-1] if kernel == "cudnn" else block)
+    extra = -length % block
     q, k, v = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))) for x in (q, k, v))
     if segments is None and not causal:  # Causal attention hides the padding by itself.
         segments = jnp.zeros((batch, length), jnp.int32)
     if segments is not None:
         segments = jnp.pad(segments, ((0, 0), (0, extra)), constant_values=-1)
-    if kernel == "cudnn":
-        out = _cudnn(q, k, v, causal, segments)
-    else:
-        out = _splash(q, k, v, causal, segments, block, interpret=kernel == "interpret")
-    return None if out is None else out[:, :length]
+    return _splash(q, k, v, causal, segments, block, interpret=kernel == "interpret")[:, :length]
 
 
 def _splash(
@@ -61,10 +70,13 @@ def _splash(
 
 
 def _cudnn(q: Array, k: Array, v: Array, causal: bool, segments: Array | None) -> Array | None:
-    mask = None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None]
+    def kernel(q: Array, k: Array, v: Array, lengths: Array | None = None) -> Array:
+        return jax.nn.dot_product_attention(
+            q, k, v, is_causal=causal, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
+        )
 
     def attend(q: Array, k: Array, v: Array) -> Array:
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="cudnn")
+        return kernel(q, k, v) if segments is None else segment_by_segment(kernel, q, k, v, segments)
 
     try:
         # Its backward pass has limits of its own, which would otherwise show only once it is too late to fall back.

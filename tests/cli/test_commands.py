@@ -4,9 +4,11 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from oddgrid.cli import config_file, evaluate, tools, train
+from oddgrid.cli.command import as_command
 from oddgrid.train import Settings
 from tests.helpers import ROOT, read_rows, write_icons
 
@@ -109,6 +111,13 @@ def test_an_unreachable_hub_gets_one_message(tmp_path):
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     (line,) = (line for line in done.stderr.splitlines() if "libtpu" not in line)  # It prints a tip on import.
     assert done.returncode == 1 and "'nobody/nothing'" in line and "could not be fetched" in line
+
+
+def test_running_out_of_device_memory_names_what_to_lower(capsys):
+    with pytest.raises(SystemExit), as_command():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+    printed = capsys.readouterr().err
+    assert "allocate 9 bytes" in printed and "parallel.micro_batch" in printed
 
 
 def test_a_mistake_in_a_config_file_is_named_with_its_line(tmp_path, capsys):

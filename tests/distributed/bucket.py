@@ -27,7 +27,6 @@ class Bucket(ThreadingHTTPServer):
         self.environment = {
             "STORAGE_EMULATOR_HOST": self.url,
             "FSSPEC_GCS": json.dumps({"token": "anon"}),
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "TENSORSTORE_GCS_BACKEND": "gcs",
             "TENSORSTORE_GCS_HTTP_URL": self.url,
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",

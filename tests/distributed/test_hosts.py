@@ -44,6 +44,19 @@ def test_two_hosts_whose_episodes_differ_in_length_match_one(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("folder", "is_kept"), [("all", True), ("{host}", False)])
+def test_hosts_cache_compiled_programs_only_in_a_folder_that_they_share(tmp_path, folder, is_kept):
+    script = (
+        "import sys, jax; from oddgrid.distributed import hosts; "
+        "address, _, _, index = (flag.partition('=')[2] for flag in sys.argv[1:]); "
+        "jax.default_backend = lambda: 'gpu'; hosts.join(address, 2, int(index), 30); jax.jit(jax.numpy.sinh)(1.0)"
+    )
+    cache = {"JAX_COMPILATION_CACHE_DIR": f"{tmp_path}/{folder}", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    run(["-c", script], hosts=2, devices=1, **cache)
+    assert bool(list(tmp_path.glob("*/jit_sinh*"))) == is_kept
+
+
+@pytest.mark.slow
 def test_a_workdir_that_is_not_shared_is_refused_by_all(tmp_path):
     printed = run([*TRAIN, f"--workdir={tmp_path}/{{host}}"], status=1, hosts=2, devices=2)
     assert printed.count("Host 1 does not see what host 0 writes") == 2

@@ -110,7 +110,9 @@ class Glances(Lengths):
             return call, (call,)
 
         first = Call("look", (Message("user", (IMAGE, example.prompt)),), ("whole",), 99)
-        return Episode(example.id, first, step, lambda v: example.images[0]() if v == "whole" else noise_image(16, 8 + 8 * v))
+        return Episode(
+            example.id, first, step, lambda v: example.images[0]() if v == "whole" else noise_image(16, 8 + 8 * v)
+        )
 
     def rewards(self, example, outcomes):
         return {"length": [len(outcome.response) % 5 / 4 + len(outcome.turns) for outcome in outcomes]}

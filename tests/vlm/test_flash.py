@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from oddgrid.vlm import VLM, Bucket, Compute, Prompt, TokenTree, collate, score, score_tree
 from oddgrid.vlm.attention import self_attention, tree_attention
 from oddgrid.vlm.catalogue import known_config
-from oddgrid.vlm.flash import flash_attention
+from oddgrid.vlm.flash import flash_attention, kernel_for
 from tests.helpers import noise_image
 
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs an accelerator")
@@ -42,9 +43,55 @@ def test_values_and_gradients_match_plain_attention(case, kernel, dtype, toleran
         np.testing.assert_allclose(np.float32(found), np.float32(expected), atol=tolerance, rtol=tolerance)
 
 
+@pytest.fixture
+def emulated_cudnn(monkeypatch):
+    """Runs the calls that cuDNN would get with JAX's reference for it. What lies past the lengths is made NaN."""
+    real, calls = jax.nn.dot_product_attention, []
+
+    def emulate(q, k, v, *, implementation, query_seq_lengths, **options):
+        calls.append(implementation)
+        out = real(q, k, v, query_seq_lengths=query_seq_lengths, **options)
+        past = False if query_seq_lengths is None else jnp.arange(q.shape[1]) >= query_seq_lengths[:, None]
+        return jnp.where(jnp.asarray(past)[..., None, None], jnp.nan, out)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", emulate)
+    yield
+    assert set(calls) == {"cudnn"}
+
+
+@pytest.mark.parametrize("case", ["tower", "tree"])
+def test_the_calls_for_cudnn_give_plain_attentions_values_and_gradients(emulated_cudnn, case):
+    test_values_and_gradients_match_plain_attention(case, "cudnn", jnp.float32, 1e-4)
+
+
+def test_a_kernel_that_refuses_leaves_the_work_to_plain_attention():
+    assert flash_attention(*jnp.ones((3, 1, 8, 2, 64)), False, None, "cudnn") is None  # It takes no float32.
+
+
+@pytest.mark.parametrize(
+    ("card", "kernel"), [("7.0", "plain"), ("7.5", "plain"), ("gfx942", "plain"), ("12.0", "cudnn")]
+)
+def test_cudnn_is_only_for_cards_that_have_it(monkeypatch, card, kernel):
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=card)])
+    assert kernel_for("gpu") == kernel
+
+
+def test_the_largest_overview_lowers_for_cuda_with_nothing_as_large_as_its_patches_square(monkeypatch):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000)
+    config = dataclasses.replace(known_config("Qwen/Qwen3-VL-8B-Instruct"), compute=Compute("bfloat16", True, "cudnn"))
+    batch = collate([Prompt(np.zeros(2, np.int32), (), Bucket(0, 2))], config, Bucket(16_384, 16_641))
+    tree = TokenTree.of([[(5, 6), (5, 7)]], nodes=1024, replies=3, tokens=512)
+    gradient = jax.jit(jax.grad(lambda model, *inputs: score_tree(model, *inputs)[0].sum()))
+    program = gradient.trace(VLM(config), batch, tree).lower(lowering_platforms=("cuda",)).as_text()
+    sides = [sorted(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<(\d+(?:x\d+)+)x", program))]
+    assert "fmhaSoftmaxBackward" in program and any(own[-1] == 65_536 for own in sides)
+    assert max(own[-2] for own in sides) < 16_384
+
+
 @pytest.mark.parametrize("kernel", ["interpret", "cudnn"])
-def test_a_model_scores_alike_with_a_kernel_or_where_it_is_refused(tiny, kernel):
-    """cuDNN refuses float32, and any CPU."""
+def test_a_model_scores_alike_with_a_kernel(tiny, kernel, request):
+    if kernel == "cudnn":
+        request.getfixturevalue("emulated_cudnn")
     model, replies = tiny.model(), np.random.default_rng(0).integers(7, 200, (2, 3, 4))
     images = [noise_image(40, 16)], [noise_image(16, 24, 1), noise_image(8, 8, 2)]
     batch = collate([tiny.processor.encode("Which?", own) for own in images], tiny.config)

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 from map_agent.agent import ZoomState, read_contract, zoom_step
-from oddgrid.vlm.messages import tool_call
 from oddgrid.vlm import IMAGE, VLM, ImageOptions, Lora, Message, TokenTree, collate, generate, open_pretrained
 from oddgrid.vlm.lora import new_adapters
+from oddgrid.vlm.messages import tool_call
 from oddgrid.vlm.model import part_of
 from oddgrid.vlm.peft import write_adapter
 from oddgrid.vlm.scoring import node_states

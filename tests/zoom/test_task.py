@@ -128,7 +128,9 @@ def test_the_labels_do_not_reach_the_policy_and_a_test_split_is_not_read(roofs, 
 def test_demonstrations_on_windows_of_real_scenes_score_well_for_every_task(windows, keys):
     task, scores = ZoomTask(data=str(windows), **keys), collections.defaultdict(list)
     for example in task.load().train:
-        scores[example.group].append(task.accuracy(example, outcome := play(task, example, task.demonstration(example))))
+        scores[example.group].append(
+            task.accuracy(example, outcome := play(task, example, task.demonstration(example)))
+        )
         assert all(outcome.turns[-1].call.views[-1].frame.contains(one.centre) for one in example.answer.targets)
     assert len(scores) >= 10 and min(map(np.mean, scores.values())) > 0.8
 
