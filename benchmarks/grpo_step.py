@@ -9,7 +9,6 @@ step. TRL gets the fastest settings that fit in memory: no recomputation, and as
 """
 
 import argparse
-import dataclasses
 import json
 import os
 import signal
@@ -17,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,109 +26,33 @@ from oddgrid.distributed import process
 
 Json = dict[str, Any]
 
-_LARGE = "Qwen/Qwen3-VL-2B-Instruct"
 _KL_WEIGHT, _LEARNING_RATE = 0.01, 1e-6
 _OUT_OF_MEMORY = 12  # An exit status.
-
-
-class _ByLength:
-    """A reward that differs between replies and costs nothing."""
-
-    def parse(self, example: object, reply: str) -> Sequence[float]:
-        return (len(reply),)
-
-    def reward(self, parsed: Any) -> Any:
-        return parsed[..., 0]
-
-    def score(self, example: object, reply: str) -> float:
-        return 0
 
 
 def _ours(flags: argparse.Namespace) -> Json:
     process.configure()  # As train.py does.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
-    import jax
+    from our_step import LARGE_SETTINGS, random_large, time_step
 
-    from oddgrid.distributed import chips
-    from oddgrid.distributed.placement import choose_placement
-    from oddgrid.train import Example, Settings
-    from oddgrid.train.batching import BatchSplit
-    from oddgrid.train.buckets import choose_buckets, measure
-    from oddgrid.train.env import TaskEnv
-    from oddgrid.train.methods import Grpo
-    from oddgrid.train.methods.base import Slot
-    from oddgrid.train.optimizer import main_optimizer
-    from oddgrid.train.policy import Policy, load_weights, state_bytes
-    from oddgrid.train.step import Step
+    from oddgrid.train import Settings
     from oddgrid.vlm import open_pretrained
 
-    large = {"dtype": "bfloat16", "remat": True, "min_pixels": 262_144, "max_pixels": 1_048_576}
     grpo = {"prompts": flags.prompts, "replies": flags.replies, "updates": 1, "max_reply_tokens": flags.tokens}
     settings = Settings.from_config(
         {
-            "model": large if flags.alone else {},
+            "model": LARGE_SETTINGS if flags.alone else {},
             "grpo": grpo | {"learning_rate": _LEARNING_RATE},
             "objective": {"kl_weight": _KL_WEIGHT},
             "parallel": {"micro_batch": flags.micro_batch},
         }
     )
-    compute = settings.model.compute(jax.default_backend())
-    base = _random_large(settings, flags.layers) if flags.alone else open_pretrained(SMOLVLM, settings.model.images)
-    base = dataclasses.replace(base, config=dataclasses.replace(base.config, compute=compute, stop_tokens=()))
-    placement = choose_placement("auto", state_bytes(base.config, settings))
-    config, frozen, trainable = load_weights(base, settings, placement)
-    examples = [
-        Example(str(n), text, (image.copy,), (image.size,), "") for n, (text, image) in enumerate(grids(flags.prompts))
-    ]
-    sizes = measure(examples, base.processor, 4096)
-    policy = Policy(config, base.processor, frozen, placement, settings, choose_buckets(sizes, 8))
-    method = Grpo(settings, TaskEnv(_ByLength()), base.processor)  # type: ignore[arg-type]
-    split = BatchSplit.of("--prompts", flags.prompts, 1, len(placement.devices), flags.micro_batch)
-    step = Step(policy, method, main_optimizer(settings.grpo, settings.optimizer), split)
-    slots = [[Slot(place, examples[place]) for place in update] for update in split.deal(sizes, *placement.host)]
-    state, rows = step.programs.start(trainable), []
-    del trainable
-    for number in range(1 + flags.steps):  # The first compiles.
-        if profiled := flags.profile and number == flags.steps:
-            jax.profiler.start_trace(flags.profile, create_perfetto_trace=True)
-        began = time.perf_counter()
-        rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[place])
-        state, metrics = step.learn(state, rollouts)
-        rows.append(metrics | rollouts.metrics | {"seconds": time.perf_counter() - began})
-        flops = rollouts.meter.flops
-        if profiled:
-            jax.profiler.stop_trace()
-    best, device = min(rows[1:], key=lambda row: row["seconds"]), placement.own_devices[0]
-    return {
-        **{key: value for key, value in best.items() if key.endswith("seconds") or key in ("reply_tokens", "padding")},
-        "compile_seconds": rows[0]["seconds"] - best["seconds"],
-        "flops": flops,
-        "peak_rate": chips.peak_rate(device, compute.dtype) * len(placement.devices),
-        "device_peak_gb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
-        "placement": placement.describe(),
-    }
-
-
-def _random_large(settings: Any, layers: int | None) -> Any:
-    """A checkpoint of the large model's shapes, with random weights and a byte-level tokenizer."""
-    from oddgrid.vlm import Pretrained, TinySize, create_tiny, open_pretrained
-    from oddgrid.vlm.catalogue import known_config
-    from oddgrid.vlm.tiny import random_weights
-
-    class Random(Pretrained):
-        def weights(self, place: Any = None) -> Json:
-            return {name: place(name, weight) for name, weight in random_weights(self.config, seed=0).items()}
-
-    with tempfile.TemporaryDirectory() as folder:
-        create_tiny(folder, [text for text, _ in grids(8)], TinySize(merge=2))
-        tiny = open_pretrained(folder, settings.model.images)
-    config = known_config(_LARGE)
-    assert config is not None
-    decoder = dataclasses.replace(config.decoder, layers=layers or config.decoder.layers)
-    vision = dataclasses.replace(config.vision, layers=layers or config.vision.layers)
-    config = dataclasses.replace(config, decoder=decoder, vision=vision, placeholders=tiny.config.placeholders)
-    return Random(tiny.folder, config, tiny.processor)
+    if flags.alone:
+        base = random_large(settings, [text for text, _ in grids(8)], flags.layers)
+    else:
+        base = open_pretrained(SMOLVLM, settings.model.images)
+    return time_step(base, settings, grids(flags.prompts), flags.steps, flags.profile)
 
 
 def _trl(flags: argparse.Namespace) -> Json:
@@ -214,7 +136,7 @@ def _in_own_process(*arguments: str) -> Json | None:
 def _compare(flags: argparse.Namespace) -> Json:
     ours = _in_own_process("--side=ours") or sys.exit("Our side does not fit in memory.")
     figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens")}
-    figures |= {"model": f"{_LARGE}'s shapes, random weights" if flags.alone else SMOLVLM, "layers": flags.layers}
+    figures |= {"model": "Qwen3-VL-2B's shapes, random weights" if flags.alone else SMOLVLM, "layers": flags.layers}
     figures |= {"share_of_peak_rate": ours["flops"] / ours["seconds"] / ours["peak_rate"], "oddgrid": ours}
     if flags.alone:
         return figures
@@ -240,7 +162,7 @@ def main() -> None:
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")
     add("--layers", type=int, help="with --alone, fewer layers in the tower and the decoder")
     add("--same_allocator", action="store_true", help="give TRL's process the glibc settings that ours has")
-    add("--profile", metavar="DIR", help="record our last step")
+    add("--profile", metavar="DIR", help="record one more step of ours")
     add("--out", type=Path, metavar="FILE")
     add("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
     add("--at_a_time", type=int, help=argparse.SUPPRESS)

@@ -4,6 +4,7 @@
 
 paper    The paper's recipe on Qwen3-VL-2B, for accelerators. Add --config.task.data=hub (or a folder) to
          train on the released data, with which the authors report 82.64%.
+24gb     The same with LoRA adapters, for one GPU of 24 GB. It has not been run.
 smolvlm  SmolVLM-256M's real weights on 4 x 4 grids, by SFT and then the exact method: about 90%, within an hour
          on two CPU cores.
 cpu      A tiny Qwen3-VL from random weights on small grids, in minutes on two cores. Downloads nothing.
@@ -25,7 +26,7 @@ ACCELERATOR_PRESET = "paper"
 
 def get_config(preset: str = "", *, distance: bool = True, curriculum: bool = True, objective: str = "") -> ConfigDict:
     """The keywords are for the ablation's configs, which lie beside this file."""
-    presets = {"paper": _paper, "smolvlm": _smolvlm, "cpu": _cpu}
+    presets = {"paper": _paper, "24gb": _24gb, "smolvlm": _smolvlm, "cpu": _cpu}
     preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "cpu")
     if preset not in presets:
         raise unknown("preset", preset, presets)
@@ -56,6 +57,12 @@ def _paper(config: ConfigDict) -> None:
     config.model.update(min_pixels=262_144, max_pixels=1_048_576)
     config.grpo.update(steps=100, prompts=512, replies=3, updates=2, learning_rate=1e-6, max_reply_tokens=1024)
     config.parallel.update(micro_batch=2)
+
+
+def _24gb(config: ConfigDict) -> None:
+    _paper(config)
+    config.model.update(lora_rank=32)
+    config.grpo.update(learning_rate=1e-5)  # Adapters usually take ten times the rate of whole weights.
 
 
 def _smolvlm(config: ConfigDict) -> None:

@@ -68,9 +68,9 @@ def _smolvlm(config: ConfigDict) -> None:
     config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=32)
     config.task.zoom.update(action="cell", zooms=2, side=256)
     config.optimizer.update(name="muon", beta2=0.98)
-    config.warmup.update(steps=240, prompts=8, learning_rate=1e-3, validate_every=240, easiest=0.5)
+    config.warmup.update(steps=160, prompts=8, learning_rate=1e-3, validate_every=160, easiest=0.5)
     config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=10, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=10)
+    config.grpo.update(steps=6, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=6)
     config.parallel.update(micro_batch=4, validation_batch=16, buckets=1)
     config.checkpoint.update(every=25)
 

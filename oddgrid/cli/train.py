@@ -27,12 +27,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="--config.KEY=VALUE sets any key, as in --config.grpo.steps=50.",
     )
     parser.add_argument(
-        "--config", required=True, metavar="FILE[:PRESET]", help="configs/grpo_curriculum.py has paper, smolvlm and cpu"
+        "--config",
+        required=True,
+        metavar="FILE[:PRESET]",
+        help="configs/grpo_curriculum.py has paper, 24gb, smolvlm, cpu",
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: under runs/, named after the config")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--prepare", action="store_true", help="only fetch the model and build the data, as before renting a pod")
-    instead("--plan", metavar="TOPOLOGY", help="only compile for a TPU slice, such as v5e-16, and say whether it fits")
+    instead(
+        "--plan", metavar="TOPOLOGY", help="only say whether the run fits a TPU slice or GPUs: v5e-16, 24gb, 8x80gb"
+    )
     add_host_flags(parser)
     flags, others = parser.parse_known_args(arguments)
     with as_command():
@@ -127,8 +132,16 @@ def _earlier_run(
 
 
 def _plan(settings: "Settings", topology: str) -> None:
+    from oddgrid.distributed.chips import Machine
+    from oddgrid.train.estimate import estimate
     from oddgrid.train.plan import plan
 
+    machine = Machine.named(topology)
+    estimated = estimate(settings, machine)
+    terminal.show(estimated.table())
+    if not machine.tpu:
+        require(estimated.peak <= machine.memory, f"By this estimate, the config does not fit {topology}.")
+        return
     made = plan(settings, topology)
     terminal.show(made.table())
     require(made.fits, f"This config does not fit {topology}.")

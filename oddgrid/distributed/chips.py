@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from oddgrid.distributed.process import GPU_MEMORY_SHARE
 from oddgrid.io.errors import UserError, require
 
 _GIB = 2**30
@@ -58,26 +59,50 @@ def _measured_rate(device: jax.Device, dtype: str) -> float:
     return 2 * side**3 / min(times)
 
 
+@dataclass(frozen=True)
+class Machine:
+    """A TPU slice or some GPUs, as `--plan` names them."""
+
+    name: str
+    devices: int
+    memory: int  # What a run may use of each device's.
+    tpu: str = ""  # A key of `TPUS`.
+
+    @classmethod
+    def named(cls, name: str) -> "Machine":
+        plain = name.strip().lower().replace("v5litepod", "v5e")
+        if cards := re.fullmatch(r"(?:([1-9][0-9]{0,3})x)?([1-9][0-9]{0,2})gb", plain):
+            return cls(plain, int(cards[1] or 1), int(int(cards[2]) * 1e9 * GPU_MEMORY_SHARE))
+        if not (match := re.fullmatch(r"(v4|v5e|v5p|v6e)-([0-9]{1,4})", plain)):
+            raise UserError(
+                f"Unknown topology {name!r}. Name a TPU slice of {', '.join(TPUS)}, as in v5e-16, "
+                "or GPUs by their memory, as in 24gb or 8x80gb."
+            )
+        count = int(match[2]) // (2 if TPUS[match[1]].megacore else 1)
+        require(count >= 4 and math.log2(count) % 1 == 0, f"{name}: a slice here has 4, 8, 16, ... chips, not {count}.")
+        return cls(plain, count, TPUS[match[1]].memory, match[1])
+
+
 def described_slice(name: str) -> list[jax.Device]:
     """The devices of a slice such as v5e-16, which programs can be compiled for and cannot run on."""
     from jax.experimental import topologies
 
-    match = re.fullmatch(r"(v4|v5e|v5p|v6e)-([0-9]{1,4})", name.strip().lower().replace("v5litepod", "v5e"))
-    if not match:
-        raise UserError(f"Unknown topology {name!r}. Name a TPU slice of {', '.join(TPUS)}, as in v5e-16.")
-    tpu = TPUS[match[1]]
-    count = int(match[2]) // (2 if tpu.megacore else 1)
-    require(count >= 4 and math.log2(count) % 1 == 0, f"{name}: a slice here has 4, 8, 16, ... chips, not {count}.")
-    require(importlib.util.find_spec("libtpu"), "--plan needs the TPU compiler: pip install -e '.[plan]' (Linux).")
+    machine = Machine.named(name)
+    require(machine.tpu, f"Only a TPU slice can be compiled for without its devices, and {name} is none.")
+    require(
+        importlib.util.find_spec("libtpu"),
+        "To go beyond an estimate, --plan needs the TPU compiler: pip install -e '.[plan]' (Linux).",
+    )
+    tpu, count = TPUS[machine.tpu], machine.devices
     sides = [1] * (3 if tpu.megacore else 2)
     for doubling in range(int(math.log2(count))):
         sides[doubling % len(sides)] *= 2
     # Without these, libtpu asks a cloud metadata server what machine it is on.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
-    os.environ["TPU_ACCELERATOR_TYPE"] = match[0]
+    os.environ["TPU_ACCELERATOR_TYPE"] = machine.name
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     options = {"chip_config_name": "megacore"} if tpu.megacore else {}
     shape = "x".join(map(str, sides if count == 4 else sorted(sides)))
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        return list(topologies.get_topology_desc(f"{match[1]}:{shape}", "tpu", **options).devices)
+        return list(topologies.get_topology_desc(f"{machine.tpu}:{shape}", "tpu", **options).devices)
     raise UserError(f"The TPU compiler knows no slice {name} ({shape}).")

@@ -266,12 +266,15 @@ _ROOM_FOR_STATE = 0.6
 
 
 def choose_placement(strategy: str, state_bytes: int, devices: Sequence[jax.Device] | None = None) -> Placement:
+    whole = DataParallel(devices)
+    return STRATEGIES[choose_strategy(strategy, state_bytes, len(whole.devices), whole.memory_limit())](devices)
+
+
+def choose_strategy(strategy: str, state_bytes: int, devices: int, memory: int | None) -> str:
     """For "auto", pmap where the state fits one device, since pmap communicates once an update and not once a layer."""
     if strategy != "auto":
-        return STRATEGIES[strategy](devices)
-    whole = DataParallel(devices)
-    fits = state_bytes <= _ROOM_FOR_STATE * (whole.memory_limit() or math.inf)
-    return whole if fits or len(whole.devices) == 1 else FullySharded(devices)
+        return strategy
+    return "pmap" if devices == 1 or state_bytes <= _ROOM_FOR_STATE * (memory or math.inf) else "fsdp"
 
 
 def _mapped_axis(spread: Spread) -> int | None:

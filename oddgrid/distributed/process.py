@@ -8,7 +8,7 @@ from pathlib import Path
 from oddgrid.io.paths import cache_folder
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-_GPU_MEMORY_SHARE = "0.92"  # JAX would take 0.75. The rest is for CUDA's own libraries.
+GPU_MEMORY_SHARE = 0.92  # JAX would take 0.75. The rest is for CUDA's own libraries.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -20,7 +20,7 @@ def configure() -> None:
     if not Path("/dev/nvidiactl").exists():
         _keep_freed_memory()
     elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # The setting's other name. JAX refuses both at once.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", _GPU_MEMORY_SHARE)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 
 def on_tpu_vm() -> bool:

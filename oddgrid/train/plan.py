@@ -13,21 +13,19 @@ from oddgrid.distributed import chips
 from oddgrid.distributed.described import Launch, Ledger, described
 from oddgrid.distributed.placement import choose_placement
 from oddgrid.io import terminal
-from oddgrid.io.errors import require
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.train.env import most_turns
+from oddgrid.train.estimate import planned_config
 from oddgrid.train.methods import METHODS
 from oddgrid.train.methods.base import Slot
 from oddgrid.train.optimizer import main_optimizer
 from oddgrid.train.policy import Policy, is_trainable, state_bytes
 from oddgrid.train.run import batch_splits
-from oddgrid.train.settings import TINY, Settings
+from oddgrid.train.settings import Settings
 from oddgrid.train.speed import step_flops
 from oddgrid.train.stand_ins import StandInEnv, StandInProcessor, prompt_sizes
 from oddgrid.train.step import Step
 from oddgrid.vlm import VLM, ModelConfig
-from oddgrid.vlm.catalogue import known_config
-from oddgrid.vlm.pretrained import peek_config
 
 _SHORTEST_REPLY = 8
 _GRADIENT = "gradient"
@@ -82,17 +80,12 @@ class Plan:
 
 def plan(settings: Settings, topology: str) -> Plan:
     """Needs no weights, and for the Qwen3-VL checkpoints no network."""
-    require(
-        settings.model.name != TINY, "--plan is for a pretrained model. Name the paper preset, or --config.model.name."
-    )
     return plan_on(settings, chips.described_slice(topology), topology)
 
 
 def plan_on(settings: Settings, devices: Sequence[jax.Device], topology: str) -> Plan:
     model, grpo, limit = settings.model, settings.grpo, chips.memory(devices[0]) or 0
-    config = known_config(model.name) or peek_config(model.name)
-    vision = dataclasses.replace(config.vision, tile=config.vision.tile and (model.image_side or config.vision.tile))
-    config = dataclasses.replace(config, vision=vision, lora=model.lora, compute=model.compute(devices[0].platform))
+    config = dataclasses.replace(planned_config(settings), compute=model.compute(devices[0].platform))
     step, flops, launches = dry_run(config, settings, devices)
     share, micro_batch = grpo.prompts // grpo.updates // len(devices), step.split.micro_batch
     sizes = [size for size in range(1, share + 1) if share % size == 0]

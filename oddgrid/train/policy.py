@@ -42,7 +42,9 @@ class Policy:
     ) -> None:
         self.config, self.processor, self.frozen, self.placement = config, processor, frozen, placement
         self._settings, self._buckets = settings, buckets
-        self._gathers = placement.strategy == "fsdp" and _has_room_for_a_copy(config, settings, placement)
+        self._gathers = placement.strategy == "fsdp" and has_room_for_a_copy(
+            config, settings, len(placement.devices), placement.memory_limit()
+        )
         self.on_host = placement.on_host("pmap" if self._gathers else placement.strategy)
         self._cast = cast_program(placement, config.compute.dtype, Spread.WHOLE if self._gathers else Spread.SHARED)
         is_small = sum(weight.size for weight in VLM(config).weights().values()) < _SMALL_MODEL
@@ -124,15 +126,15 @@ def state_bytes(config: ModelConfig, settings: Settings) -> int:
     )
 
 
-def _has_room_for_a_copy(config: ModelConfig, settings: Settings, placement: Placement) -> bool:
+def has_room_for_a_copy(config: ModelConfig, settings: Settings, devices: int, memory: int | None) -> bool:
     """Whether all the weights fit each device, beside its part of the state and the longest caches."""
-    decoder, grpo, devices = config.decoder, settings.grpo, len(placement.devices)
+    decoder, grpo = config.decoder, settings.grpo
     prompts = min(max(settings.parallel.sample_batch, settings.parallel.micro_batch), grpo.prompts // devices)
     cached = prompts * (grpo.max_prompt_tokens + grpo.replies * grpo.max_reply_tokens)
     values = sum(x.size for x in weight_shapes(config, settings.model).values())
     values += cached * 2 * decoder.layers * decoder.key_heads * decoder.head_width
     needed = state_bytes(config, settings) / devices + values * np.dtype(settings.model.dtype).itemsize
-    return needed <= _ROOM_FOR_SAMPLING * (placement.memory_limit() or math.inf)
+    return needed <= _ROOM_FOR_SAMPLING * (memory or math.inf)
 
 
 def load_weights(base: Pretrained, settings: Settings, placement: Placement) -> tuple[ModelConfig, Weights, Weights]:

@@ -13,7 +13,7 @@ from oddgrid.vlm.trees import TokenTree
 
 # Logits are made for at most this many nodes of each prompt at a time. For three replies of 1,024 tokens, all of
 # Qwen3-VL's would take 1.9 GB a prompt.
-_LOGIT_BLOCK = 256
+LOGIT_BLOCK = 256
 
 PerToken = Float[Array, "prompts replies tokens"]
 
@@ -48,7 +48,7 @@ def score_tree(
     """Each reply token's log-probability, and the entropy of the distribution that it came from."""
     hidden = node_states(model, prompts, tree)
     count, nodes, width = hidden.shape
-    blocks = -(-nodes // _LOGIT_BLOCK)
+    blocks = -(-nodes // LOGIT_BLOCK)
     size, rows = -(-nodes // blocks), jnp.arange(count)[:, None, None]
 
     def block(first: Array | int, hidden: Float[Array, "prompts size width"]) -> tuple[PerToken, PerToken]:

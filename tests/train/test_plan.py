@@ -5,8 +5,11 @@ import dataclasses
 import jax
 import pytest
 
+from oddgrid.distributed.chips import Machine
 from oddgrid.distributed.placement import STRATEGIES, Program
+from oddgrid.io.errors import UserError
 from oddgrid.train import Settings
+from oddgrid.train.estimate import estimate
 from oddgrid.train.plan import dry_run, plan_on
 from tests.train.runs import Trainer
 from tests.train.tasks import Digits
@@ -48,4 +51,32 @@ def test_a_plan_says_what_fits(warm, monkeypatch):
     made = plan_on(settings, jax.devices(), "four")
     assert made.fits and made.micro_batch == 2 and made.flops[0] < made.flops[1]
     assert [row[0] for row in made.table().rows] == ["zeros", "gradient", "update"]
+    held = estimate(settings, Machine("four", 4, 10**9)).phases["gradient"].held
+    assert held == pytest.approx(made.needs["update"].held, rel=0.02)
     assert "does not fit" in " ".join(dataclasses.replace(made, limit=made.needs["gradient"].held).table().notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "gigabytes"), [(" 24GB", 1, 22.08), ("8x80gb", 8, 73.6), ("v4-32", 16, 33.02)]
+)
+def test_machines_by_name(name, devices, gigabytes):
+    machine = Machine.named(name)
+    assert (machine.devices, round(machine.memory / 1e9, 2)) == (devices, gigabytes)
+
+
+@pytest.mark.parametrize("name", ["h100", "0gb", "0x24gb", "v5e-6", ""])
+def test_an_unknown_machine_is_refused(name):
+    with pytest.raises(UserError, match=r"Unknown topology|a slice here has"):
+        Machine.named(name)
+
+
+def test_an_estimate_follows_the_strategy_and_the_validation_batch():
+    def estimated(machine, **parallel):
+        model = {"name": "Qwen/Qwen3-VL-2B-Instruct", "dtype": "bfloat16", "remat": True}
+        return estimate(Settings.from_config({"model": model, "parallel": parallel}), Machine.named(machine))
+
+    one, eight, wide = estimated("24gb"), estimated("8x24gb"), estimated("8x24gb", validation_batch=64)
+    assert one.title.endswith("pmap") and "should not fit" in one.table().notes[0]
+    assert eight.title.endswith("fsdp") and "should fit" in eight.table().notes[0]
+    assert eight.phases["gradient"].held == one.phases["gradient"].held / 8
+    assert wide.peak == sum(wide.phases["validation"]) > wide.limit

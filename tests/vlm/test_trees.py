@@ -76,7 +76,7 @@ def test_tree_scoring_equals_scoring_each_reply_alone_in_value_and_gradient(expe
     model, batch, tree, run, (values, gradients) = expected
     if how == "tree in blocks":
         monkeypatch.setattr("oddgrid.vlm.attention._NODE_BLOCK", 4)
-        monkeypatch.setattr("oddgrid.vlm.scoring._LOGIT_BLOCK", 3)
+        monkeypatch.setattr("oddgrid.vlm.scoring.LOGIT_BLOCK", 3)
         model = VLM.with_weights(dataclasses.replace(model.config, compute=Compute(remat=True)), model.weights())
     found, found_gradients = run(
         lambda model: (score(model, batch, tree.replies) if how == "array" else score_tree(model, batch, tree))[0],

@@ -1,0 +1,102 @@
+"""Times our GRPO step. It imports only what the training step does, so that it runs wherever JAX is installed."""
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from PIL import Image
+
+from oddgrid.distributed import chips
+from oddgrid.distributed.placement import choose_placement
+from oddgrid.io.files import Json
+from oddgrid.train import Example, Settings
+from oddgrid.train.batching import BatchSplit
+from oddgrid.train.buckets import choose_buckets, measure
+from oddgrid.train.env import TaskEnv
+from oddgrid.train.methods import Grpo
+from oddgrid.train.methods.base import Slot
+from oddgrid.train.optimizer import main_optimizer
+from oddgrid.train.policy import Policy, load_weights, state_bytes
+from oddgrid.train.step import Step
+from oddgrid.vlm import Pretrained, TinySize, create_tiny, open_pretrained
+from oddgrid.vlm.catalogue import known_config
+from oddgrid.vlm.tiny import random_weights
+
+LARGE_SETTINGS = {"dtype": "bfloat16", "remat": True, "min_pixels": 262_144, "max_pixels": 1_048_576}
+
+
+class _ByLength:
+    """A reward that differs between replies and costs nothing."""
+
+    def parse(self, example: object, reply: str) -> Sequence[float]:
+        return (len(reply),)
+
+    def reward(self, parsed: Any) -> Any:
+        return parsed[..., 0]
+
+    def score(self, example: object, reply: str) -> float:
+        return 0
+
+
+def random_large(settings: Settings, texts: Sequence[str], layers: int | None) -> Pretrained:
+    """A checkpoint of Qwen3-VL-2B's shapes, with random weights and a tokenizer that is fitted to the texts."""
+
+    class Random(Pretrained):
+        def weights(self, place: Any = None) -> Json:
+            return {name: place(name, weight) for name, weight in random_weights(self.config, seed=0).items()}
+
+    with tempfile.TemporaryDirectory() as folder:
+        create_tiny(folder, texts, TinySize(merge=2))
+        tiny = open_pretrained(folder, settings.model.images)
+    config = known_config("Qwen/Qwen3-VL-2B-Instruct")
+    assert config is not None
+    decoder = dataclasses.replace(config.decoder, layers=layers or config.decoder.layers)
+    vision = dataclasses.replace(config.vision, layers=layers or config.vision.layers)
+    config = dataclasses.replace(config, decoder=decoder, vision=vision, placeholders=tiny.config.placeholders)
+    return Random(tiny.folder, config, tiny.processor)
+
+
+def time_step(
+    base: Pretrained, settings: Settings, prompts: Sequence[tuple[str, Image.Image]], steps: int, profile: str | None
+) -> Json:
+    """The fastest of `steps`, after one that compiles. Every reply runs to the limit on tokens.
+
+    With `profile`, one more step is recorded in that folder, and is not timed.
+    """
+    compute = settings.model.compute(jax.default_backend())
+    base = dataclasses.replace(base, config=dataclasses.replace(base.config, compute=compute, stop_tokens=()))
+    placement = choose_placement("auto", state_bytes(base.config, settings))
+    config, frozen, trainable = load_weights(base, settings, placement)
+    examples = [Example(str(n), text, (image.copy,), (image.size,), "") for n, (text, image) in enumerate(prompts)]
+    sizes = measure(examples, base.processor, 4096)
+    policy = Policy(config, base.processor, frozen, placement, settings, choose_buckets(sizes, 8))
+    method = Grpo(settings, TaskEnv(_ByLength()), base.processor)  # type: ignore[arg-type]
+    split = BatchSplit.of("--prompts", len(prompts), 1, len(placement.devices), settings.parallel.micro_batch)
+    step = Step(policy, method, main_optimizer(settings.grpo, settings.optimizer), split)
+    slots = [[Slot(place, examples[place]) for place in update] for update in split.deal(sizes, *placement.host)]
+    state = step.programs.start(trainable)
+    del trainable
+
+    def take(number: int) -> Json:
+        nonlocal state
+        began = time.perf_counter()
+        rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[place])
+        state, metrics = step.learn(state, rollouts)
+        return metrics | rollouts.metrics | {"seconds": time.perf_counter() - began, "flops": rollouts.meter.flops}
+
+    first, *timed = map(take, range(1 + steps))
+    if profile:
+        with jax.profiler.trace(profile, create_perfetto_trace=True):
+            take(1 + steps)
+    best, device = min(timed, key=lambda row: row["seconds"]), placement.own_devices[0]
+    kept = ("reply_tokens", "padding", "flops", "sampler_gap", "skipped_updates")
+    return {
+        **{key: value for key, value in best.items() if key.endswith("seconds") or key in kept},
+        "compile_seconds": first["seconds"] - best["seconds"],
+        "peak_rate": chips.peak_rate(device, compute.dtype) * len(placement.devices),
+        "device_peak_gb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
+        "placement": placement.describe(),
+    }
