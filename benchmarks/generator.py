@@ -1,4 +1,4 @@
-"""Times the grid generator beside the same generator rasterising each cell's SVG anew, as the reference does.
+"""Times the grid generator beside a stand-in for the authors': our own code, rasterising each cell's SVG anew.
 
 python benchmarks/generator.py [--count=1400]
 """

@@ -1,7 +1,7 @@
 """The objective's settings, and the clipped policy loss and KL penalty of the methods that sample."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -22,6 +22,7 @@ class Objective:
     dual_clip: float = 3.0  # Caps the loss of a token with a negative advantage A at this times -A.
     kl_weight: float = 0.01  # Under dapo and sft it is always 0.
     max_resamples: int = 3  # Under dapo, the new prompts that one place in a batch may try.
+    skip_zero_variance: bool = False  # Gives up the KL term of tied groups, and saves their passes.
 
     def __post_init__(self) -> None:
         require(self.name in _TITLES, f"objective.name must be one of {', '.join(_TITLES)}, not {self.name!r}.")
@@ -66,6 +67,13 @@ def token_mask(lengths: Int[Array, "prompts replies"], tokens: int) -> Bool[Arra
     return jnp.arange(tokens) < lengths[..., None]
 
 
+def loss_weight(lengths: Any, limit: int, objective: Objective) -> Any:
+    """What the summed loss of replies of these lengths is divided by. It takes NumPy's arrays and JAX's alike."""
+    # Dr. GRPO divides by the tokens that the replies could have had, so a reply's length does not dilute its loss.
+    each = {"gspo": lengths > 0, "dr_grpo": (lengths > 0) * limit}.get(objective.name, lengths.clip(max=limit))
+    return each.sum(dtype="float32")
+
+
 def loss_sums(
     logp: Float[Array, "prompts replies tokens"],
     old_logp: Float[Array, "prompts replies tokens"],
@@ -89,6 +97,5 @@ def loss_sums(
     policy = jnp.maximum(plain, -advantage * jnp.clip(ratio, objective.clip_low, objective.clip_high))
     policy = jnp.where(advantage < 0, jnp.minimum(policy, -advantage * objective.dual_clip), policy)
     kl = jnp.minimum(jnp.expm1(to_reference) - to_reference, _MAX_KL)
-    # Dr. GRPO divides by the tokens that the replies could have had, so a reply's length does not dilute its loss.
-    weight = jnp.sum(lengths > 0) * float(logp.shape[-1]) if objective.name == "dr_grpo" else weights.sum()
+    weight = loss_weight(lengths, logp.shape[-1], objective)
     return LossSums(jnp.sum(weights * policy), jnp.sum(weights * kl), jnp.sum(weights * (policy != plain)), weight)

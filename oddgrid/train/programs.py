@@ -54,7 +54,7 @@ class Programs:
         self.reference = compile(self._reference, [SHARED, SHARED, BATCH], BATCH)
         self.zeros = compile(self._zeros, [SHARED], PARTIAL)
         self.gradient = compile(self._gradient, [PARTIAL, SHARED, SHARED, BATCH, BATCH, WHOLE], PARTIAL, donate=[0])
-        self.update = compile(self._update, [SHARED, SHARED, PARTIAL], (SHARED, SHARED, WHOLE), donate=[0, 1])
+        self.update = compile(self._update, [SHARED, SHARED, PARTIAL, WHOLE], (SHARED, SHARED, WHOLE), donate=[0, 1])
 
     def start(self, trainable: Weights) -> TrainState:
         reference = self._copy(trainable) if self._method.has_reference else {}
@@ -97,11 +97,12 @@ class Programs:
         return jax.tree.map(jnp.add, so_far, terms)
 
     def _update(
-        self, trainable: Weights, optimizer: optax.OptState, so_far: Accumulator
+        self, trainable: Weights, optimizer: optax.OptState, so_far: Accumulator, skipped: Array
     ) -> tuple[Weights, optax.OptState, Report]:
         """One update from the accumulated gradient, or none if that is not finite or no token had a loss."""
         settings = self._method.settings
         gradients, totals = self._placement.total(so_far)
+        totals["loss"] = totals["loss"].at[1].add(skipped)
         weight = totals["loss"][1]
         norm = jnp.where(weight > 0, optax.tree.norm(gradients) / weight, 0)
         # Averaging and clipping as one factor, which fuses into the optimiser's passes over memory.

@@ -78,6 +78,7 @@ class Step:
         for number, update in enumerate(rollouts.updates):
             with meter.phase("update"):
                 batches = self._micro_batches(update, meter)
+                skipped = np.float32(sum(hosts.gather(sum(rollout.skipped for rollout in update))))
             with meter.phase("reference"):
                 reference_logp = [programs.reference(reference, frozen, one) if reference else None for one in batches]
                 placement.wait(reference_logp)
@@ -85,7 +86,7 @@ class Step:
                 so_far = programs.zeros(trainable)
                 for batch, logp in zip(batches, reference_logp, strict=True):
                     so_far = programs.gradient(so_far, trainable, frozen, batch, logp, np.bool(number == 0))
-                trainable, optimizer, report = programs.update(trainable, optimizer, so_far)
+                trainable, optimizer, report = programs.update(trainable, optimizer, so_far, skipped)
                 del so_far, batches  # Or the next update's would be allocated beside them.
                 reports.append(placement.fetch(report))
         meter.work = np.sum(hosts.gather(meter.work.tolist()), axis=0)

@@ -9,7 +9,7 @@ from oddgrid.train import Objective, loss_sums, train
 from oddgrid.train.methods import METHODS
 from oddgrid.vlm import VLM, collate, score
 from tests.distributed.commands import assert_close
-from tests.train.runs import Trainer, assert_same_run, config, exported, groups, timeless
+from tests.train.runs import Trainer, assert_same_gradients, assert_same_run, config, exported, groups, timeless
 from tests.train.tasks import Digits, Lengths
 
 # No step and no clipping, so that Adam's first moment is a plain sum of the gradients at the first weights.
@@ -85,6 +85,14 @@ def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_of
     kept = [branch.tokens for group in groups(rollouts) for branch in group.branches]
     assert kept and all(tokens[-1] in cut_off.policy.config.stop_tokens for tokens in kept)
     assert len(kept) < 16 * (1 - rollouts.metrics["dropped_groups"])
+
+
+def test_skipping_zero_variance_groups_saves_their_passes_and_changes_no_update(warm):
+    whole, skipping = (trainer(warm, "grpo", {"skip_zero_variance": skip}, replies=2) for skip in (False, True))
+    every, fewer = whole.collect(0), skipping.collect(0)
+    assert 0 < len(groups(fewer)) < len(groups(every))
+    assert skipping.learn(fewer)["loss"] == pytest.approx(whole.learn(every)["loss"], abs=1e-6)
+    assert_same_gradients(skipping, whole)
 
 
 def test_dr_grpo_divides_by_neither_the_deviation_nor_the_lengths(warm):

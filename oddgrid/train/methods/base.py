@@ -44,6 +44,7 @@ class Rollout:
     metrics: dict[str, float | None] = field(default_factory=dict)  # Each is averaged over the slots that have it.
     samples: Sequence[Json] = ()
     log: Json | None = None  # The whole group, for rollouts.jsonl.
+    skipped: float = 0.0  # The weight, in the loss's mean, of replies that have no gradient and are not in `groups`.
 
 
 class Scores(NamedTuple):

@@ -16,7 +16,7 @@ from oddgrid.rollout import Outcome, Sampling
 from oddgrid.train.advantages import centred_rewards, group_advantages
 from oddgrid.train.batching import Branch, Group, TrainingBatch, group_turns
 from oddgrid.train.env import Grades, grade, own_metrics
-from oddgrid.train.losses import loss_sums
+from oddgrid.train.losses import loss_sums, loss_weight
 from oddgrid.train.methods.base import Method, Rollout, Scores, Slot, StepContext, Sums
 from oddgrid.train.task import Example
 from oddgrid.vlm.messages import transcript
@@ -39,7 +39,20 @@ class Grpo(Method):
     metrics = ("loss", "kl", "entropy", "clipped", "sampler_gap")
 
     def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
-        return [self._rollout(sampled) for sampled in self._sample(slots, context)]
+        """A zero-variance group that may be skipped takes no pass, and still counts in the loss's mean.
+
+        Each update's first group always takes its passes, so that the metrics of the loss have a value.
+        """
+        objective, grpo, rollouts = self.settings.objective, self.settings.grpo, []
+        may_skip = objective.skip_zero_variance or not objective.kl_weight
+        for slot, sampled in zip(slots, self._sample(slots, context), strict=True):
+            rollout = self._rollout(sampled)
+            if may_skip and sampled.tied and slot.place % (grpo.prompts // grpo.updates):
+                lengths = np.array([len(branch.tokens) for group in rollout.groups for branch in group.branches])
+                weight = float(loss_weight(lengths, grpo.max_reply_tokens, objective))
+                rollout = dataclasses.replace(rollout, groups=[], skipped=weight)
+            rollouts.append(rollout)
+        return rollouts
 
     def loss(self, scores: Scores, batch: TrainingBatch, on_policy: Array) -> Sums:
         objective, real, fixed = self.settings.objective, batch.mask, jax.lax.stop_gradient(scores.logp)
