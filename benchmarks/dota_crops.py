@@ -20,7 +20,7 @@ from oddgrid.io.images import encode_png
 
 _WORDS = {"small vehicle": "car", "large vehicle": "truck", "ship": "boat", "harbor": "pier"}
 _TEST_SCENES = ("P0002", "P0010", "P0020", "P0021", "P1888")
-_EACH_CLASS = {"train": 200, "test": 60}  # At most.
+_EACH_CLASS = {"train": 48, "test": 40}  # At most.
 _SIDE, _CONTEXT = 128, 1.6
 _PROMPT = [{"role": "user", "content": "Seen from above, is this a car, a truck, a boat or a pier? One word."}]
 

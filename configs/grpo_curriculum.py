@@ -9,7 +9,7 @@ smolvlm  SmolVLM-256M's real weights on 4 x 4 grids, by SFT and then the exact m
          on two CPU cores.
 cpu      A tiny Qwen3-VL from random weights on small grids, in minutes on two cores. Downloads nothing.
 
-With no preset named: paper on an accelerator, else cpu. docs/training.md has the keys and measured scores.
+With no preset named: paper on an accelerator, else cpu. docs/training.md has the keys, and docs/results.md the scores.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from oddgrid.bench.ranges import PAPER, SMALL
+from oddgrid.bench.reward import BETA, FORMAT_WEIGHT, SIGMA
 from oddgrid.distributed.placement import has_accelerator
 from oddgrid.io.errors import unknown
 from oddgrid.train import Settings
@@ -42,6 +43,9 @@ def get_config(preset: str = "", *, distance: bool = True, curriculum: bool = Tr
             "train_images": 0,  # 0 takes the whole split.
             "validation_images": 0,
             "reward": "distance" if distance else "binary",
+            "sigma": SIGMA,
+            "beta": BETA,
+            "format_weight": FORMAT_WEIGHT,
             "prompt": "short",
             "test_prompt": "long",
             "data_dir": "",

@@ -49,9 +49,11 @@ def get_config(preset: str = "") -> ConfigDict:
 
 def _smolvlm(config: ConfigDict) -> None:
     config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct")
-    config.warmup.update(prompts=8, learning_rate=2e-4, validate_every=50)
+    config.model.connector.update(train="whole", lr_scale=0.5)
+    config.optimizer.update(name="muon", beta2=0.98)
+    config.warmup.update(prompts=8, learning_rate=5e-4, validate_every=50)
     config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=100, prompts=8, learning_rate=2e-4, max_reply_tokens=64, validate_every=50)
+    config.grpo.update(steps=100, prompts=8, learning_rate=5e-4, max_reply_tokens=64, validate_every=50)
     config.parallel.update(micro_batch=8, validation_batch=32, buckets=2)
     config.checkpoint.update(every=25)
 

@@ -7,7 +7,7 @@ cpu      A tiny Qwen3-VL from random weights, on drawn scenes that need two zoom
 smolvlm  SmolVLM-256M, which names cells, on windows of your labelled scenes.
 qwen     Qwen3-VL-2B with its own zoom tool, for accelerators.
 
-With no preset named: qwen on an accelerator, else cpu. docs/zoom.md has the keys and measured scores.
+With no preset named: qwen on an accelerator, else cpu. docs/zoom.md has the keys, and docs/results.md the scores.
 """
 
 import dataclasses

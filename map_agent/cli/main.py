@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from map_agent.cli import ask, serve
 from map_agent.cli.flags import bands
-from oddgrid.cli.command import as_command, names, natural, positive
+from oddgrid.cli.command import as_command, names, natural, positive, refuse_unknown
 from oddgrid.io import terminal
 
 
@@ -14,19 +14,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True)
 
     asking = commands.add_parser("ask", help="answer questions about your images", allow_abbrev=False)
-    asking.set_defaults(run=ask.run)
+    asking.set_defaults(run=ask.run, parser=asking)
     ask.add_flags(asking)
 
     serving = commands.add_parser("serve", help="offer a model and an agent as an OpenAI endpoint", allow_abbrev=False)
-    serving.set_defaults(run=serve.run)
+    serving.set_defaults(run=serve.run, parser=serving)
     serve.add_flags(serving)
 
     build = commands.add_parser("build", help="make a benchmark from detection labels", allow_abbrev=False)
-    build.set_defaults(run=_build)
+    build.set_defaults(run=_build, parser=build)
     add = build.add_argument
-    add("--images", required=True, metavar="DIR")
+    add("--images", required=True, metavar="DIR", help="the folder of the labelled images")
     add("--labels", required=True, metavar="PATH", help="DOTA, YOLO, Pascal VOC, COCO, xView or GeoJSON labels")
-    add("--out", required=True, metavar="DIR")
+    add("--out", required=True, metavar="DIR", help="a new folder for the benchmark")
     add("--format", type=str.lower, help="dota, yolo, voc, coco, xview or geojson (default: told from the labels)")
     add("--classes", metavar="FILE", help="names for YOLO's or xView's class ids (default: a file beside the labels)")
     add("--class_field", metavar="PROPERTY", help="the GeoJSON property that holds the class (default: the usual ones)")
@@ -36,16 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--per_scene", type=positive, default=4, metavar="N", help="questions of a task, at most (default: 4)")
     add("--splits", type=_splits, metavar="NAME=SHARE,..", help="such as Train=0.8,Validation=0.2 (default: Test)")
     add("--tasks", type=names, default=[], metavar="T,..", help="default: all that the labels support")
-    add("--seed", type=natural, default=0)
+    add("--seed", type=natural, default=0, help="of the questions and the splits (default: 0)")
     add("--bands", type=bands, default=[], metavar="R,G,B", help="for the copies that get rings drawn on them")
 
     replay = commands.add_parser("replay", help="run stored traces through the agent again, with no model")
-    replay.set_defaults(run=_replay)
+    replay.set_defaults(run=_replay, parser=replay)
     replay.add_argument("folder", help="written by map-agent ask or by eval.py --bench=uhr_micro")
 
     flags, others = parser.parse_known_args(arguments)
-    if others and (flags.run is not ask.run or any(other.startswith("-") for other in others)):
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    refuse_unknown(flags.parser, [other for other in others if other.startswith("-") or flags.run is not ask.run])
     if others:  # argparse leaves over the questions that follow a flag.
         flags.question += others
     with as_command():

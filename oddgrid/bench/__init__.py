@@ -4,6 +4,7 @@ from oddgrid.bench.benchmark import OddGridBenchmark
 from oddgrid.bench.builder import OddGridBench, OddGridConfig
 from oddgrid.bench.difficulty import difficulty
 from oddgrid.bench.export import write_released
+from oddgrid.bench.from_images import FromImages
 from oddgrid.bench.ranges import Ranges
 from oddgrid.bench.records import Differences, Record
 from oddgrid.bench.replies import is_correct, keeps_format, predicted_cell
@@ -13,6 +14,7 @@ from oddgrid.bench.task import OddGridTask
 
 __all__ = [
     "Differences",
+    "FromImages",
     "Generated",
     "OddGridBench",
     "OddGridBenchmark",

@@ -80,7 +80,8 @@ class OddGridBenchmark:
         return (list(map(episode, batch)) for batch in batches)
 
     def score(self, outcome: Outcome) -> Json:
-        record, reply = self._record(outcome.id), outcome.response or ""
+        record = self._record(outcome.id)
+        reply = replies.as_for_a_grid(outcome.response or "", record)
         return {
             "score": float(replies.is_correct(reply, record.answer)),
             "group": record.group,
@@ -144,9 +145,9 @@ class OddGridBenchmark:
         return predictions
 
     def exports(self, rows: Sequence[Json], results: Json) -> dict[str, str]:
-        texts = [row["response"] or "" for row in rows]
-        official = [
-            row["record"] | {"predict_answer": text, "extract_answer": replies.extracted_answer(text)}
-            for row, text in zip(rows, texts, strict=True)
-        ]
+        official = []
+        for row in rows:
+            text = row["response"] or ""
+            extracted = replies.extracted_answer(replies.as_for_a_grid(text, self._record(row["id"])))
+            official.append(row["record"] | {"predict_answer": text, "extract_answer": extracted})
         return {"official_predictions.json": json.dumps(official, indent=1) + "\n"}

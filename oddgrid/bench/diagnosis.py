@@ -76,7 +76,11 @@ def sections(answers: Sequence[Answered], image: Callable[[Record], Image.Image]
     found: list[Section | None] = [
         _sensitivity(_trends(answers)),
         _breakdown("grid size", answers, lambda record: "{} x {}".format(*sorted(record.grid)), "Either way round."),
-        _breakdown("icon category", answers, lambda record: record.category),
+        _breakdown(
+            "category" if answers and answers[0].record.pictures else "icon category",
+            answers,
+            lambda record: record.category,
+        ),
         _misses([one for one in answers if one.verdict == "wrong"]),
         _gallery(answers, image),
     ]
@@ -138,13 +142,17 @@ def _gallery(answers: Sequence[Answered], image: Callable[[Record], Image.Image]
             one.record.id,
             {"verdict": one.verdict, "grid": "{} x {}".format(*one.record.grid)}
             | {name: value for name in ("group", "category") if (value := getattr(one.record, name))},
-            {"truth": "Row {}, Column {}".format(*one.record.answer), "reply": one.reply},
+            {"truth": _truth(one.record), "reply": one.reply},
             figures.get(one.record.id, ()),
         )
         for one in answers
     ]
     some = f" {len(figures)} of the {len(cards)} grids are drawn, and come first." * (len(figures) < len(cards))
     return Gallery("Gallery", cards, f"The true cell is green, and the predicted one dashed red.{some}")
+
+
+def _truth(record: Record) -> str:
+    return f"Image {record.answer[1]}" if record.is_sequence else "Row {}, Column {}".format(*record.answer)
 
 
 def _figure(one: Answered, image: Image.Image) -> Figure:

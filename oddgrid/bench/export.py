@@ -3,14 +3,14 @@
 import shutil
 from pathlib import Path
 
-from oddgrid.bench.sources import FORMAT_VERSION, Generated
+from oddgrid.bench.sources import FORMAT_VERSION, Source
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require, unwritable
 from oddgrid.io.paths import local_path
 from oddgrid.io.threads import cores, map_ahead
 
 
-def write_released(source: Generated, split: str, out: str | Path, workers: int | None = None) -> None:
+def write_released(source: Source, split: str, out: str | Path, workers: int | None = None) -> None:
     """The bytes do not depend on `workers`. Other splits in the folder are left alone."""
     out, workers = local_path(out), workers or cores()
     index, folder, partial = out / f"{split}_data.json", out / f"{split}_data", out / f".{split}_data.partial"
@@ -39,7 +39,7 @@ def write_released(source: Generated, split: str, out: str | Path, workers: int 
         staged.rename(index)
 
 
-def _write_images(source: Generated, split: str, folder: Path, workers: int) -> list[files.Json]:
+def _write_images(source: Source, split: str, folder: Path, workers: int) -> list[files.Json]:
     """Returns their records."""
     folder.mkdir(parents=True)
     records, count = [], source.count(split)

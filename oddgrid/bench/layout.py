@@ -7,6 +7,15 @@ import numpy as np
 
 from oddgrid.bench.ranges import Ranges
 from oddgrid.bench.records import Differences
+from oddgrid.io.errors import unknown
+
+_LAYOUTS = ("grid", "sequence")
+
+
+def is_sequence(layout: str) -> bool:
+    if layout not in _LAYOUTS:
+        raise unknown("layout", layout, _LAYOUTS)
+    return layout == "sequence"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,15 @@ WORDINGS = {
     # For a model that is trained on it, on a CPU, where every token of every step counts.
     "bare": "Which one is odd?",
 }
+# What each of those becomes for a sequence. The authors have not published theirs.
+_FOR_SEQUENCES = {
+    WORDINGS["short"]: "One of these {columns} images differs in {attributes}. Name it as \\boxed{Image N}.",
+    WORDINGS["long"]: (
+        "These {columns} images are alike except one, which differs from the rest in {attributes}.\n"
+        "Find that image, and end your reply with its number in exactly this form: \\boxed{Image N}\n"
+        "For example, for the second image, write \\boxed{Image 2}"
+    ),
+}
 
 
 def template(wording: str) -> str:
@@ -38,8 +47,11 @@ def question(record: Record, template: str) -> str:
     """Uses the grid's size and the names of the attributes that differ, and nothing else of the record."""
     *others, last = record.attributes or ("appearance",)
     attributes = f"{', '.join(others)} and {last}" if others else last
+    template = _FOR_SEQUENCES.get(template, template) if record.is_sequence else template
     return fill(template, rows=record.grid[0], columns=record.grid[1], attributes=attributes)
 
 
-def boxed(cell: tuple[int, int]) -> str:
+def boxed(cell: tuple[int, int], is_sequence: bool = False) -> str:
+    if is_sequence:
+        return f"\\boxed{{Image {cell[1]}}}"
     return f"\\boxed{{Row {cell[0]}, Column {cell[1]}}}"

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from oddgrid.io.errors import UserError
+from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
 
 ATTRIBUTES = ("color", "size", "rotation", "position")
@@ -38,6 +38,8 @@ class Record:
     box: tuple[int, int, int, int] | None = None  # The odd icon's x, y, width and height.
     icon: str = ""
     category: str = ""
+    is_sequence: bool = False  # The image is one row of equal cells, which a model is shown as separate images.
+    pictures: tuple[str, ...] = ()  # The file that each cell shows, row by row, where the items are not icons.
 
     @property
     def group(self) -> str:
@@ -62,6 +64,8 @@ class Record:
             "dx_dy": "[{},{}]".format(*position) if isinstance(position, tuple) else position,
             "odd_bbox": self.box and dict(zip("xywh", self.box, strict=True)),
             "image_size": self.image_size and json.dumps(self.image_size[::-1]),
+            **({"layout": "sequence"} if self.is_sequence else {}),
+            **({"pictures": list(self.pictures)} if self.pictures else {}),
         }
 
     @classmethod
@@ -83,6 +87,8 @@ class Record:
         answer = field("answer", _cell, "of the form 'Row 2, Column 5'", needed=True)
         if not (1 <= answer[0] <= grid[0] and 1 <= answer[1] <= grid[1]):
             raise UserError(f"{place}: the answer {stored['answer']!r} lies outside the {grid[0]} x {grid[1]} grid.")
+        is_sequence = str(stored.get("layout")).strip().lower() == "sequence"
+        require(grid[0] == 1 or not is_sequence, f"{place}: a sequence has one row, not {grid[0]}.")
         return cls(
             id=field("id", str, "text", needed=True).strip(),
             image=field("image", str, "a file name", needed=True).strip(),
@@ -99,6 +105,8 @@ class Record:
             box=field("odd_bbox", lambda box: tuple(int(box[key]) for key in "xywh"), "an object of x, y, w and h"),
             icon=field("shape", str, "text") or "",
             category=field("category", str, "text") or "",
+            is_sequence=is_sequence,
+            pictures=field("pictures", lambda names: tuple(map(str, names)), "a list of file names") or (),
         )
 
 

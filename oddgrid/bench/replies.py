@@ -2,9 +2,17 @@
 
 import re
 
+from oddgrid.bench.records import Record
+
 _ANSWER = re.compile(r"\\boxed\{\s*Row\s+(\d+)\s*,\s*Column\s+(\d+)\s*\}", re.IGNORECASE)
 _PREDICTION = re.compile(r"\\boxed\{\s*Row\s*(\d+)\s*,\s*Column\s*(\d+)\s*\}[.\s]*\Z", re.IGNORECASE)
 _FORMAT = re.compile(r"\\boxed\{Row\s+\d+,\s*Column\s+\d+\}\.?\Z")
+_NUMBER = re.compile(r"\\boxed\{\s*(?:Image\s*)?(\d+)\s*\}", re.IGNORECASE)
+
+
+def as_for_a_grid(reply: str, record: Record) -> str:
+    """A sequence is answered by an image's number. Written as a cell of the first row, the same rules apply to it."""
+    return _NUMBER.sub(r"\\boxed{Row 1, Column \1}", reply) if record.is_sequence else reply
 
 
 def stated_answer(reply: str) -> tuple[str, str] | None:

@@ -6,23 +6,30 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-_SIGMA_PER_DIAGONAL = 0.25
-_FLOOR = 0.3
-_FORMAT_WEIGHT = 0.2
+# The paper's.
+SIGMA, BETA, FORMAT_WEIGHT = 0.25, 0.3, 0.2
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames=("sigma", "beta"))
 def distance_reward(
-    predicted: Float[Array, "*batch 2"], answer: Float[Array, "*batch 2"], grid: Float[Array, "*batch 2"]
+    predicted: Float[Array, "*batch 2"],
+    answer: Float[Array, "*batch 2"],
+    grid: Float[Array, "*batch 2"],
+    *,
+    sigma: float = SIGMA,
+    beta: float = BETA,
 ) -> Float[Array, "*batch"]:
-    """1 for the right cell, and a Gaussian of the distance for a near miss. NaN means no prediction."""
+    """1 for the right cell, and for a near miss a Gaussian of the distance, less `beta`. NaN means no prediction.
+
+    `sigma` is a share of the grid's diagonal.
+    """
     squared = jnp.sum(jnp.square(predicted - answer), axis=-1)
-    variance = _SIGMA_PER_DIAGONAL**2 * jnp.sum(jnp.square(grid), axis=-1)
-    near = jnp.maximum(jnp.exp(-squared / (2 * variance)) - _FLOOR, 0)
+    variance = sigma**2 * jnp.sum(jnp.square(grid), axis=-1)
+    near = jnp.maximum(jnp.exp(-squared / (2 * variance)) - beta, 0)
     return jnp.where(squared == 0, 1, jnp.nan_to_num(near))
 
 
-@functools.partial(jax.jit, static_argnames="binary")
+@functools.partial(jax.jit, static_argnames=("binary", "sigma", "beta", "format_weight"))
 def total_reward(
     predicted: Float[Array, "*batch 2"],
     answer: Float[Array, "*batch 2"],
@@ -30,7 +37,11 @@ def total_reward(
     formatted: Bool[Array, "*batch"],
     *,
     binary: bool = False,
+    sigma: float = SIGMA,
+    beta: float = BETA,
+    format_weight: float = FORMAT_WEIGHT,
 ) -> Float[Array, "*batch"]:
     """With `binary`, plain GRPO's: a near miss earns nothing."""
-    placed = (predicted == answer).all(axis=-1) if binary else distance_reward(predicted, answer, grid)
-    return (1 - _FORMAT_WEIGHT) * placed + _FORMAT_WEIGHT * formatted
+    near = distance_reward(predicted, answer, grid, sigma=sigma, beta=beta)
+    placed = (predicted == answer).all(axis=-1) if binary else near
+    return (1 - format_weight) * placed + format_weight * formatted

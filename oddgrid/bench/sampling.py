@@ -22,7 +22,9 @@ _LEAST_TURN = 0.02  # Enough where no icon moves more, as with discs that have a
 _ATTEMPTS = 500
 
 
-def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: int) -> tuple[Record, GridDrawing]:
+def draw(
+    icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: int, *, is_sequence: bool = False
+) -> tuple[Record, GridDrawing]:
     """The seven groups take turns. What cannot be shown is drawn again, so no index is ever dropped."""
     random = np.random.default_rng((seed, SPLITS.index(split), index))
 
@@ -36,6 +38,7 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
     chosen = [group] if group < len(ATTRIBUTES) else random.permutation(len(ATTRIBUTES))[: group - 2]
     attributes = tuple(ATTRIBUTES[attribute] for attribute in sorted(chosen))
     grid, side = (whole(ranges.grid), whole(ranges.grid)), whole(ranges.side)
+    grid = (1, grid[1]) if is_sequence else grid
     cell = whole((0, grid[0] - 1)), whole((0, grid[1] - 1))
     angle = whole((25, 335))
     dx, dy = (sign() * math.ceil(round(side * round(random.uniform(*ranges.position), 2), 6)) for _ in "xy")
@@ -80,6 +83,7 @@ def draw(icons: Sequence[Icon], ranges: Ranges, seed: int, split: str, index: in
         box=(*drawing.corner(cell), *odd.size),
         icon=icon.name,
         category=icon.category,
+        is_sequence=is_sequence,
     )
     return record, drawing
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from oddgrid.bench import packed
 from oddgrid.bench.icons import IconSet
+from oddgrid.bench.layout import is_sequence
 from oddgrid.bench.ranges import PAPER, SMALL, Ranges
 from oddgrid.bench.records import Record
 from oddgrid.bench.rendering import render
@@ -71,13 +72,17 @@ class Generated:
         seed: int = 0,
         ranges: Mapping[str, Any] | None = None,
         counts: Mapping[str, int] | None = None,
+        layout: str = "grid",
     ) -> None:
-        """`ranges` and `counts` change those of the named dataset."""
+        """`ranges` and `counts` change those of the named dataset. A "sequence" has as many items as a grid's row."""
         if name not in GENERATED:
             raise unknown("dataset", name, GENERATED)
         require(seed >= 0, "The data's seed cannot be negative.")
         self.name, self.seed = name, seed
         self.ranges = GENERATED[name][0].replace(ranges or {})
+        self._is_sequence = is_sequence(layout)
+        if self._is_sequence:  # The odd icon must stay within its own image.
+            self.ranges = self.ranges.replace({"cell": max(self.ranges.cell, 2 * self.ranges.side[1])})
         self._counts = GENERATED[name][1] | dict(counts or {})
         require(min(self._counts.values()) >= 1, "A split needs at least one image.")
         self._icon_folder = icons
@@ -94,6 +99,7 @@ class Generated:
         kind = {PAPER: "the paper's distribution", SMALL: "small grids, large differences"}.get(
             self.ranges, "custom ranges"
         )
+        kind = "sequences" if self._is_sequence else kind
         return f"generated data ({kind}; {self._icons.name}), not the released set"
 
     def identity(self, split: str) -> Json:
@@ -102,6 +108,7 @@ class Generated:
             "seed": self.seed,
             "ranges": dataclasses.asdict(self.ranges),
             "count": self._counts[split],
+            **({"layout": "sequence"} if self._is_sequence else {}),
         }
 
     def count(self, split: str) -> int:
@@ -109,7 +116,9 @@ class Generated:
         return self._counts[split]
 
     def sample(self, split: str, index: int) -> tuple[Record, bytes]:
-        record, drawing = draw(self._icons.split(split), self.ranges, self.seed, split, index)
+        record, drawing = draw(
+            self._icons.split(split), self.ranges, self.seed, split, index, is_sequence=self._is_sequence
+        )
         return record, encode_png(render(drawing).convert("RGBA"))  # RGBA, as released.
 
 

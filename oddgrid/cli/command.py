@@ -3,11 +3,13 @@
 import argparse
 import ast
 import contextlib
+import difflib
 import logging
 import os
+import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from oddgrid.distributed import process
@@ -67,6 +69,20 @@ def _exit(status: int) -> NoReturn:
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def unknown_argument(parser: argparse.ArgumentParser, argument: str) -> str:
+    """A message that names the flag which was most likely meant."""
+    known = re.findall(r"^  (--\w+)", parser.format_help(), re.MULTILINE)
+    near = difflib.get_close_matches(argument.partition("=")[0], known, n=1, cutoff=0.75)
+    return f"Unknown argument {argument!r}. " + (f"Did you mean {near[0]}?" if near else "See --help.")
+
+
+def refuse_unknown(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
+    """As argparse's own refusal, without the screen of usage above it."""
+    if arguments:
+        terminal.error(unknown_argument(parser, arguments[0]))
+        sys.exit(2)
 
 
 def positive(text: str) -> int:

@@ -1,5 +1,6 @@
 """`--config=FILE[:PRESET]` and `--config.KEY=VALUE`."""
 
+import argparse
 import importlib.resources
 import inspect
 import runpy
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oddgrid.cli.command import literal
+from oddgrid.cli.command import literal, unknown_argument
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json, flatten
 
@@ -55,10 +56,12 @@ def load(path: Path, preset: str, *, fallback: str = "", for_accelerator: bool =
         raise UserError(f"{path}, line {lines[-1] if lines else getattr(error, 'lineno', 1)}: {cause}") from error
 
 
-def read_overrides(arguments: Sequence[str]) -> dict[str, str]:
+def read_overrides(arguments: Sequence[str], parser: argparse.ArgumentParser) -> dict[str, str]:
+    """From the arguments that the parser does not know."""
     overrides, remaining = {}, iter(arguments)
     for argument in remaining:
-        require(argument.startswith("--config."), f"Unknown argument {argument!r}. See --help.")
+        if not argument.startswith("--config."):
+            raise UserError(unknown_argument(parser, argument))
         key, equals, text = argument.removeprefix("--config.").partition("=")
         overrides[key] = text if equals else next(remaining, "--")
         require(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oddgrid.cli.command import as_command, names, natural, positive
+from oddgrid.cli.command import as_command, names, natural, positive, refuse_unknown
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.io import files, registry, terminal
@@ -27,7 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         entry = name and registry.find("benchmark", name)
         if hasattr(entry, "add_flags"):
             entry.add_flags(parser)
-        _evaluate(parser.parse_args(arguments), entry)
+        flags, others = parser.parse_known_args(arguments)
+        refuse_unknown(parser, others)
+        _evaluate(flags, entry)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -46,7 +46,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=positive, default=8, help="calls in flight (default: 8)")
     add("--timeout", type=_seconds, default=300, help="seconds for a whole reply (default: 300)")
     add("--attempts", type=positive, default=5, help="before a call is recorded as failed (default: 5)")
-    add("--image_format", choices=["png", "jpeg"], default="png")
+    add("--image_format", choices=["png", "jpeg"], default="png", help="in which images are sent (default: png)")
     add("--extra_body", type=_json_object, metavar="JSON", help="merged into each request; null removes a field")
 
 

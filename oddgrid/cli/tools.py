@@ -1,9 +1,9 @@
-"""Generate grids, compare runs, and run the paper's ablation."""
+"""Generate grids, compare runs, tabulate models, and run the paper's ablation."""
 
 import argparse
 from collections.abc import Sequence
 
-from oddgrid.cli.command import as_command, literal, natural, positive
+from oddgrid.cli.command import as_command, literal, names, natural, positive, refuse_unknown
 from oddgrid.cli.config_file import read_overrides
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import files, terminal
@@ -17,13 +17,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True)
 
     generate = commands.add_parser("generate", help="write grids in the released layout", allow_abbrev=False)
-    generate.set_defaults(run=_generate)
+    generate.set_defaults(run=_generate, parser=generate)
     add = generate.add_argument
-    add("--out", required=True, metavar="DIR")
+    add("--out", required=True, metavar="DIR", help="a folder, which may hold other splits")
     add("--count", required=True, type=positive, metavar="N", help="a multiple of 7 makes the groups equal")
-    add("--split", default="test", help="train, val or test (the default); each has its own icons")
-    add("--seed", type=natural, default=0)
+    add("--split", default="test", help="train, val or test (the default); no two share an icon or a picture")
+    add("--seed", type=natural, default=0, help="of the samples; it does not change the splits (default: 0)")
     add("--icons", metavar="DIR", help="a folder of SVGs (default: Font Awesome Free)")
+    add("--from_images", metavar="DIR", help="pictures for icons: class folders, or MVTec-AD's or VisA's layout")
+    add("--pairs", type=_pairs, default=[], metavar="A:B,..", help="only these classes meet, such as look-alikes")
+    add("--layout", default="grid", help="grid (the default), or sequence for separate images in one prompt")
     add("--dataset", default="paper", help="the ranges to start from: paper (the default) or small")
     add(
         "--range",
@@ -35,16 +38,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--workers", type=positive, help="default: one per core")
 
     compare = commands.add_parser("compare", help="compare evaluations, or training runs", allow_abbrev=False)
-    compare.set_defaults(run=_compare)
+    compare.set_defaults(run=_compare, parser=compare)
     add = compare.add_argument
     add("runs", nargs="+", metavar="RUN", help="evaluation folders, of which the first is the baseline; or workdirs")
     add("--score", default="score", help="the field of samples.jsonl to compare, such as lenient_score")
     add("--format", type=_format, help="print csv, markdown or latex")
     add("--out", metavar="DIR", help="also write comparison.csv, .md and .tex there; for workdirs, also the curves")
 
+    passed = "Any other flag of eval.py, such as --limit, is passed on to it."
+    table = commands.add_parser("table", help="test several models on several sets", epilog=passed, allow_abbrev=False)
+    table.set_defaults(run=_table, parser=table)
+    add = table.add_argument
+    add("--models", required=True, type=names, metavar="M,..", help="each as for eval.py's --model")
+    add("--sets", required=True, type=names, metavar="S,..", help="folders, hub, or the generated paper or small")
+    add("--out", default="runs/table", metavar="DIR", help="default: runs/table")
+
     keys = "--config.KEY=VALUE sets a key in every run."
     ablate = commands.add_parser("ablate", help="train and test the five methods", epilog=keys, allow_abbrev=False)
-    ablate.set_defaults(run=_ablate)
+    ablate.set_defaults(run=_ablate, parser=ablate)
     add = ablate.add_argument
     add("--preset", default="", help="of configs/grpo_curriculum.py (default: as for train.py)")
     add(
@@ -52,14 +63,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         type=lambda text: list(dict.fromkeys(map(natural, text.split(",")))),
         default=[0, 1, 2],
         metavar="N,..",
+        help="default: 0,1,2",
     )
+    add("--controls", action="store_true", help="add rows for the exact method and for SFT")
+    add("--sweep", metavar="KEY=V,..", help="compare these values of one config key, and not the five methods")
     add("--limit", type=positive, metavar="N", help="test images (default: all)")
     add("--out", metavar="DIR", help="default: runs/ablation-PRESET")
     add_host_flags(ablate)
 
     flags, others = parser.parse_known_args(arguments)
-    if others and flags.run is not _ablate:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if flags.run not in (_ablate, _table):
+        refuse_unknown(flags.parser, others)
     flags.others = others
     with as_command():
         flags.run(flags)
@@ -70,6 +84,19 @@ def _format(text: str) -> str:
     if suffix not in tables.FORMATS:
         raise argparse.ArgumentTypeError(f"expected csv, markdown or latex, not {text!r}")
     return suffix
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    pairs = [(first.strip(), second.strip()) for first, _, second in (pair.partition(":") for pair in names(text))]
+    if not all(map(all, pairs)):
+        raise argparse.ArgumentTypeError(f"expected pairs of classes, as in 3:8,1:7, not {text!r}")
+    return pairs
+
+
+def _table(flags: argparse.Namespace) -> None:
+    from oddgrid.cli.table import tabulate
+
+    tabulate(flags, flags.others)
 
 
 def _compare(flags: argparse.Namespace) -> None:
@@ -114,7 +141,7 @@ def _compare_workdirs(flags: argparse.Namespace) -> None:
 
 
 def _ablate(flags: argparse.Namespace) -> None:
-    overrides = read_overrides(flags.others)
+    overrides = read_overrides(flags.others, flags.parser)
     join_hosts(flags)
 
     from oddgrid.cli.ablate import ablate
@@ -123,11 +150,22 @@ def _ablate(flags: argparse.Namespace) -> None:
 
 
 def _generate(flags: argparse.Namespace) -> None:
-    from oddgrid.bench import Generated, write_released
-    from oddgrid.bench.sources import split_name
+    require(flags.from_images or not flags.pairs, "--pairs names classes of --from_images.")
+    require(
+        not (flags.from_images and (flags.icons or flags.dataset != "paper")),
+        "--icons and --dataset are for icons, so they cannot go with --from_images.",
+    )
+
+    from oddgrid.bench import FromImages, Generated, write_released
+    from oddgrid.bench.sources import Source, split_name
 
     split = split_name(flags.split)
     ranges = {name: literal(text) for name, _, text in (given.partition("=") for given in flags.range)}
-    source = Generated(flags.dataset, icons=flags.icons, seed=flags.seed, ranges=ranges, counts={split: flags.count})
+    options = {"seed": flags.seed, "ranges": ranges, "layout": flags.layout.lower()}
+    source: Source
+    if flags.from_images:
+        source = FromImages(flags.from_images, flags.count, pairs=flags.pairs, **options)
+    else:
+        source = Generated(flags.dataset, icons=flags.icons, counts={split: flags.count}, **options)
     write_released(source, split, flags.out, flags.workers)
     terminal.say(f"Wrote {flags.count} {split} images to {flags.out}: {source.describe(split)}.")

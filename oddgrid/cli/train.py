@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_host_flags(parser)
     flags, others = parser.parse_known_args(arguments)
     with as_command():
-        _train(flags, config_file.read_overrides(others))
+        _train(flags, config_file.read_overrides(others, parser))
 
 
 def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:

@@ -26,7 +26,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--group_by", type=names, default=[], metavar="COLUMN,..", help="default: category, if there is one")
     add("--samples", type=positive, default=1, metavar="K", help="replies to each record, for pass@k")
     add("--temperature", type=float, help="default: 0, or 1 with --samples")
-    add("--top_p", type=float, default=1.0)
+    add("--top_p", type=float, default=1.0, help="for nucleus sampling (default: 1)")
     add("--template", metavar="TEXT", help="the prompt, which may quote columns as {name}")
     add("--system", metavar="TEXT", help="a system prompt, for records that have none")
     add("--image_root", metavar="DIR", help="where the images' relative paths start")

@@ -74,6 +74,8 @@ def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
         notes[5:] = [f"{results['failed']} failed in all; samples.jsonl has each cause."]
     if notes and "model" in results["settings"]:
         notes.append("Run the same command again to retry them.")
+    if name := results["settings"].get("model", {}).get("name"):
+        notes.append(f"The model is {name}.")
     return [dataclasses.replace(first, notes=[*first.notes, *endings.notes(results), *notes]), *others]
 
 

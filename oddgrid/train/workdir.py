@@ -30,13 +30,18 @@ _MAY_CHANGE = (
 # Keys that version 1 lacks. At their defaults they leave a default workdir the name that it had.
 _LATER_KEYS = (
     *("model.image_side", "model.encoder.", "model.connector.", "model.decoder."),
-    *("warmup.easiest", "objective.max_resamples"),
+    *("warmup.easiest", "objective.max_resamples", "objective.skip_zero_variance"),
 )
+# What the OddGrid task had built in before these were keys. A run at these values is the same with or without them.
+_IMPLIED = (("task.sigma", 0.25), ("task.beta", 0.3), ("task.format_weight", 0.2))
 
 
 def fixed_keys(settings: Settings) -> Json:
     """The keys that make a run the run that it is."""
-    return {key: value for key, value in files.flatten(settings.to_config()).items() if not key.startswith(_MAY_CHANGE)}
+    keys, implied = files.flatten(settings.to_config()), _IMPLIED * (settings.task["name"] == "oddgrid")
+    return {
+        key: value for key, value in keys.items() if not key.startswith(_MAY_CHANGE) and (key, value) not in implied
+    }
 
 
 def name_suffix(settings: Settings) -> str:

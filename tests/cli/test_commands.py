@@ -50,10 +50,10 @@ def test_generate_train_and_evaluate(tmp_path, capsys):
     assert read_rows(workdir / "metrics.jsonl") == rows
     assert "preset is 'cpu' there" in refusal(capsys, train.main, f"{CONFIG}:smolvlm", f"--workdir={workdir}")
 
-    tools.main(["generate", "--out=grids", "--count=7", "--dataset=small", "--icons=icons", "--range=grid=3,3"])
-    evaluate.main(["--bench=oddgrid", f"--model={workdir}", "--data=grids", "--max_tokens=8", "--out=scored"])
-    assert "accuracy (%)" in capsys.readouterr().out
-    assert json.loads((tmp_path / "scored" / "results.json").read_text())["count"] == 7
+    evaluate.main(["--bench=oddgrid", f"--model={workdir}", "--split=val", "--prompt=short", "--out=scored"])
+    assert f"The model is {workdir}" in capsys.readouterr().out
+    results = json.loads((tmp_path / "scored" / "results.json").read_text())
+    assert (results["count"], results["overall"]) == (last["val_count"], pytest.approx(last["val_accuracy"]))
 
 
 def test_the_paper_preset_is_the_papers_recipe_and_the_default_on_an_accelerator(monkeypatch):

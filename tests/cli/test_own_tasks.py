@@ -1,14 +1,21 @@
 """Transfer sets, templates, a user's own task, and the ablation."""
 
+import csv
 import json
 import shutil
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 from oddgrid import UserError
-from oddgrid.bench import OddGridBenchmark, Released
+from oddgrid.bench import OddGridBenchmark, OddGridTask, Released
 from oddgrid.cli import evaluate, tools, train
-from oddgrid.train import read_examples
+from oddgrid.evaluation.comparison import Evaluation
+from oddgrid.train import Settings, read_examples
+from oddgrid.train.workdir import name_suffix
+from tests.endpoint import reply
 from tests.helpers import ROOT, noise_image, read_rows, write_icons
 
 
@@ -103,3 +110,65 @@ def test_the_ablation_trains_five_methods_from_one_base(tmp_path):
     }
     assert len({(c["inputs"]["model"], c["grpo"]["steps"], c["warmup"]["steps"]) for c in configs.values()}) == 1
     assert len((tmp_path / "out/seeds-3.csv").read_text().splitlines()) == 7
+
+
+@pytest.mark.parametrize(
+    ("sweep", "cause"),
+    [("task.sigma=0.1", "two values"), ("task.sigma=0.1,-1", "above 0"), ("task.sigm=1,2", "task.sigma'?")],
+)
+def test_a_bad_sweep_is_refused_before_any_training(tmp_path, capsys, sweep, cause):
+    with pytest.raises(SystemExit):
+        tools.main(["ablate", "--preset=cpu", f"--sweep={sweep}", "--out=out"])
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("sweep", "starts"), [("grpo.stage_starts=(0.1,0.2),(0.3,0.4)", {"base"}), ("warmup.steps=1,2", {"tiny"})]
+)
+def test_a_sweep_shares_the_warm_up_only_if_its_key_comes_later(monkeypatch, tmp_path, sweep, starts):
+    trained, results = [], {"overall": 0.5, "count": 7, "title": "t"}
+    monkeypatch.setattr(train, "main", lambda flags: trained.append(dict(flag.split("=") for flag in flags)))
+    monkeypatch.setattr(evaluate, "main", lambda flags: None)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    monkeypatch.setattr(Evaluation, "read", lambda folder: Evaluation(folder, results, {}))
+    tools.main(["ablate", "--preset=cpu", "--seeds=0", f"--sweep={sweep}", "--out=out"])
+    key, runs = f"--config.{sweep.partition('=')[0]}", trained[-2:]
+    assert ",".join(run[key] for run in runs) == sweep.partition("=")[2]
+    assert {Path(run.get("--config.model.name", "tiny/export")).parent.name for run in runs} == starts
+    assert len({run["--workdir"] for run in trained}) == len(trained) == 2 + (starts == {"base"})
+
+
+def test_the_rewards_constants_are_keys_that_leave_older_runs_as_they_were():
+    near_miss = np.array([[[1, 2, 1, 1, 3, 4, 1]]], float)
+    reward = OddGridTask(sigma=0.2, beta=0.1, format_weight=0.5).reward(near_miss)
+    assert reward == pytest.approx(0.5 * (np.exp(-0.5) - 0.1) + 0.5)
+    old, same, other = (Settings(task={"name": "oddgrid", **keys}) for keys in ({}, {"sigma": 0.25}, {"sigma": 0.2}))
+    assert name_suffix(old) == name_suffix(same) != name_suffix(other)
+
+
+def test_one_table_of_several_models_on_several_sets(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    transfer_set(tmp_path / "digits/iol_test_data", 2)
+    transfer_set(tmp_path / "parts/iol_test_data", 3, answer="Row 1, Column 1")
+    server.usual = lambda body: reply(f"\\boxed{{Row {2 if body['model'] == 'a' else 1}, Column 1}}")
+    tools.main(["table", "--models=openai:a,openai:b", "--sets=digits,parts", f"--base_url={server.url}", "--out=out"])
+    (path,) = tmp_path.glob("out/table-*.csv")
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    assert [[row[key] for key in ("model", "digits: total", "parts: total")] for row in rows] == [
+        ["openai:a", "100.0", "0.0"],
+        ["openai:b", "0.0", "100.0"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("main", "arguments", "meant"),
+    [
+        (train.main, ["--config=x", "--work_dir=a"], "--workdir"),
+        (evaluate.main, ["--bench=oddgrid", "--modle=a"], "--model"),
+        (tools.main, ["generate", "--out=a", "--count=1", "--from-images", "b"], "--from_images"),
+    ],
+)
+def test_a_mistyped_flag_gets_a_suggestion(capsys, main, arguments, meant):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
