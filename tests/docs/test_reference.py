@@ -1,0 +1,50 @@
+"""The reference pages name all that there is, and every link in the manual leads somewhere."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+
+from oddgrid.cli import config_file
+from oddgrid.io.files import flatten
+from tests.docs import flags
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_page_of_flags_is_up_to_date():
+    assert flags.PAGE.read_text() == flags.render(), "run python -m tests.docs.flags"
+
+
+def test_every_public_name_is_under_its_package():
+    sections = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S))
+    inner = [one for top in ("oddgrid", "map_agent") for one in pkgutil.iter_modules([ROOT / top], f"{top}.")]
+    for package in ["oddgrid", *(one.name for one in inner if one.ispkg)]:
+        public = set(getattr(importlib.import_module(package), "__all__", ()))
+        assert public - set(re.findall(r"`(\w+)", sections.get(package, ""))) == set(), package
+
+
+@pytest.mark.parametrize(
+    ("config", "page"), [("grpo_curriculum", "training"), ("vqa", "your-data"), ("zoom_grpo", "zoom")]
+)
+def test_every_config_key_is_on_its_page(config, page):
+    keys = flatten(config_file.load(*config_file.locate(f"{config}:smolvlm")))
+    if page != "training":
+        keys = [key.removeprefix("task.") for key in keys if key.startswith("task.") and key != "task.name"]
+    named = set()
+    for line in (ROOT / f"docs/{page}.md").read_text().splitlines():
+        section = ""
+        for name in re.findall(r"`([\w.*]+)`", line):  # `.key` belongs to the section of the key before it.
+            named.add(name := section + name if name.startswith(".") else name)
+            section = name.rpartition(".")[0].removesuffix(".ranges") or section
+    assert [key for key in keys if not {key, f"{key.rpartition('.')[0]}.*"} & named] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings)], path
