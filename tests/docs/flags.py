@@ -18,8 +18,9 @@ COMMANDS = {
 }
 INTRODUCTION = """# Flags
 
-This page lists every flag of every command, as `--help` does. A set of flags that several commands share is listed under the first of them.
-The keys that `--config.KEY=VALUE` sets are listed for [training in general](training.md#config-keys), for [your own data](your-data.md#layouts) and for
+This page lists every flag of every command, as `--help` does. A set of flags that several commands share is listed
+under the first of them. The keys that `--config.KEY=VALUE` sets are listed for
+[training in general](training.md#config-keys), for [your own data](your-data.md#layouts) and for
 [learning to zoom](zoom.md#training-on-your-own-scenes).
 """
 
