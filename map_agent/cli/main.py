@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from map_agent.cli import ask, serve
 from map_agent.cli.flags import bands
-from oddgrid.cli.command import as_command, names, natural, positive, refuse_unknown
+from oddgrid.cli.command import Parser, as_command, names, natural, positive, refuse_unknown
 from oddgrid.io import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="map-agent", description=__doc__)
+    parser = Parser(prog="map-agent", description=__doc__)
     commands = parser.add_subparsers(required=True)
 
     asking = commands.add_parser("ask", help="answer questions about your images", allow_abbrev=False)
@@ -66,7 +66,7 @@ def _build(flags: argparse.Namespace) -> None:
     from map_agent.building import build_benchmark
     from map_agent.uhr_micro import TASKS
 
-    options = {key: value for key, value in vars(flags).items() if key != "run"}
+    options = {key: value for key, value in vars(flags).items() if key not in ("run", "parser")}
     made = build_benchmark(**options)
     counts = made["questions"]
     rows = [

@@ -1,27 +1,24 @@
 """`eval.py --bench=uhr_micro`."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from map_agent.building import synthetic
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, choose_agent, trained_task
-from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
-from map_agent.uhr_micro.builder import load_dataset
-from map_agent.uhr_micro.dataset import has_split
-from map_agent.uhr_micro.prompt import FIELDS
-from map_agent.uhr_micro.protocols import PROTOCOLS
-from map_agent.uhr_micro.sam import OFFICIAL_SAM
-from map_agent.uhr_micro.tasks import TASKS
 from oddgrid.cli.command import names
-from oddgrid.evaluation import BenchmarkEntry
+from oddgrid.io.registry import BenchmarkEntry
 from oddgrid.io.templates import read_template
+
+if TYPE_CHECKING:
+    from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     add_agent_flags(parser)
     add = parser.add_argument_group("uhr_micro").add_argument
-    add("--protocol", choices=PROTOCOLS, default="base1000", help="the replies' coordinates (default: base1000)")
+    protocols = ["base1000", "base100", "base1", "absolute_source", "absolute_model_input"]
+    add("--protocol", choices=protocols, default="base1000", help="the replies' coordinates (default: base1000)")
     add("--prompt", metavar="FILE", help="a template for --agent=direct, with {question}, {rules} and {coordinates}")
-    add("--sam", default="auto", help=f"a SAM 2 checkpoint, or none (default: {OFFICIAL_SAM} if it can be loaded)")
+    add("--sam", default="auto", help="a SAM 2 checkpoint, or none (default: the official one, if it can be loaded)")
     add("--group_by", type=names, default=[], metavar="FIELD,..", help="also break the scores down by these fields")
     add("--swap_crops", action="store_true", help="a control: show another place in each crop's stead")
     add("--manifests", metavar="DIR", help="where <Split>.jsonl is, if not with the data")
@@ -29,7 +26,14 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--registry_id", help="the model's id in the official registry, for that export")
 
 
-def _create(flags: argparse.Namespace) -> UhrMicroBenchmark:
+def _create(flags: argparse.Namespace) -> "UhrMicroBenchmark":
+    from map_agent.building import synthetic
+    from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
+    from map_agent.uhr_micro.builder import load_dataset
+    from map_agent.uhr_micro.dataset import has_split
+    from map_agent.uhr_micro.prompt import FIELDS
+    from map_agent.uhr_micro.tasks import TASKS
+
     apply_pixel_limits(flags)
     zoom = None if flags.predictions else choose_agent(flags).zoom
     data, split, bands = flags.data, flags.split, flags.bands

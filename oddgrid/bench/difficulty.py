@@ -28,7 +28,7 @@ def difficulty(record: Record, ranges: Ranges = PAPER) -> float:
     subtlety = sum(_WEIGHTS[name] * (1 - strengths[name]) for name in named) / (
         sum(_WEIGHTS[name] for name in named) or 1
     )
-    cells = _share(math.prod(record.grid), ranges.grid[0] ** 2, ranges.grid[1] ** 2)
+    cells = _share(math.prod(record.grid), *(side if record.is_sequence else side**2 for side in ranges.grid))
     fewness = 1 - _share(len(record.attributes), 1, len(_WEIGHTS))
     return round(0.5 * cells + 0.2 * fewness + 0.3 * subtlety, 4)
 

@@ -82,7 +82,7 @@ def _part(root: Path, path: str) -> _Label | None:
 def _classes(root: Path, paths: Sequence[str]) -> dict[str, _Label]:
     labels = {path: _Label("", Path(path).parts[0]) for path in paths if len(Path(path).parts) > 1}
     names = {label.name.lower() for label in labels.values()}
-    if len(names) < 2 or names <= _SPLIT_FOLDERS:
+    if len(names) < 2 or len(names & _SPLIT_FOLDERS) > 1:
         raise UserError(
             f"{root}: expected a folder of pictures for each of two or more classes, or MVTec-AD's or VisA's layout, "
             f"but found {files.describe_contents(root)}."

@@ -24,6 +24,7 @@ from oddgrid.io.paths import digest
 from oddgrid.report import tables
 from oddgrid.report.statistics import mean_of_few
 from oddgrid.train import Settings
+from oddgrid.train.run import batch_splits
 from oddgrid.train.settings import GrpoSettings
 
 FULL = "full method"
@@ -102,15 +103,15 @@ def _methods(overrides: Mapping[str, str], has_controls: bool) -> list[_Row]:
 
 
 def _sweep(text: str, config: Json) -> list[_Row]:
-    """Every value is checked before any is trained. A comma within brackets is part of its value."""
+    """Bad settings are refused before any is trained. A comma within brackets is part of its value."""
     key, _, listed = text.removeprefix("config.").partition("=")
     values = list(dict.fromkeys(filter(None, map(str.strip, re.split(r",(?![^(\[]*[)\]])", listed)))))
     require(len(values) > 1, f"--sweep needs a key and two values or more, as in task.sigma=0.1,0.25, not {text!r}.")
     require(key != "seed", "Seeds are given by --seeds.")
     for value in values:
         config_file.override(changed := copy.deepcopy(config), {key: value})
-        task = Settings.from_config(changed).task
-        OddGridTask(**{name: own for name, own in task.items() if name != "name"})
+        batch_splits(settings := Settings.from_config(changed), jax.device_count())
+        OddGridTask(**{name: own for name, own in settings.task.items() if name != "name"})
     return [_Row(f"{key}={value}", METHODS[FULL], f"{key}-{digest(value)[:6]}", {key: value}) for value in values]
 
 
@@ -125,7 +126,12 @@ def _table(
         shares = [f"{100 * score:.1f}" for score in [*own, statistics.fmean(own)]]
         cut_short = endings.count([row for run in found[name] for row in run.rows.values()])
         rows.append([name, *shares, *(gap if name != baseline else ["", ""]), *endings.cells(cut_short)])
-    results = found[baseline][0].results
+    results, notes = found[baseline][0].results, ["The interval is Student's, over the seeds' paired differences."]
+    test = results["settings"]["benchmark"]
+    if others := [name for name, runs in found.items() if runs[0].results["settings"]["benchmark"] != test]:
+        notes.append(
+            f"The test set or its wording differs for {', '.join(others)}, so a gap is not from training alone."
+        )
     return terminal.Table(
         f"Accuracy (%){steps}, on {results['count']} images: {results['title']}",
         [
@@ -137,5 +143,5 @@ def _table(
             *endings.COLUMNS,
         ],
         rows,
-        ["The interval is Student's, over the seeds' paired differences.", endings.LEGEND],
+        [*notes, endings.LEGEND],
     )

@@ -45,7 +45,7 @@ def as_command() -> Iterator[None]:
         terminal.say(f"{str(stop) or 'Interrupted.'} Run the same command to go on.", stderr=True)
         _exit(130)
     except Exception as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
+        if re.search(r"RESOURCE_EXHAUSTED.*(memory|allocat)", str(error), re.IGNORECASE | re.DOTALL):
             terminal.error(f"A device ran out of memory ({first_line(error)}). {_LESS_MEMORY}")
             _exit(1)
         if not _among_hosts():
@@ -71,11 +71,29 @@ def _exit(status: int) -> NoReturn:
     sys.exit(status)
 
 
+class Parser(argparse.ArgumentParser):
+    """Where a required flag is missing because it was mistyped, it says that and not that the flag is missing."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._given = sys.argv[1:] if args is None else args
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        missing = re.findall(r"--\w+", message.partition("arguments are required")[2])
+        flags = [given for given in self._given if re.match(r"--[\w-]+(=|$)", given)]
+        refuse_unknown(self, [given for given in flags if _likely_flag(self, given) in missing])
+        super().error(message)
+
+
+def _likely_flag(parser: argparse.ArgumentParser, argument: str) -> str | None:
+    known = re.findall(r"^  (--\w+)", parser.format_help(), re.MULTILINE)
+    return next(iter(difflib.get_close_matches(argument.partition("=")[0], known, n=1, cutoff=0.75)), None)
+
+
 def unknown_argument(parser: argparse.ArgumentParser, argument: str) -> str:
     """A message that names the flag which was most likely meant."""
-    known = re.findall(r"^  (--\w+)", parser.format_help(), re.MULTILINE)
-    near = difflib.get_close_matches(argument.partition("=")[0], known, n=1, cutoff=0.75)
-    return f"Unknown argument {argument!r}. " + (f"Did you mean {near[0]}?" if near else "See --help.")
+    near = _likely_flag(parser, argument)
+    return f"Unknown argument {argument!r}. " + (f"Did you mean {near}?" if near else "See --help.")
 
 
 def refuse_unknown(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from oddgrid.cli.command import as_command, names, natural, positive, refuse_unknown
+from oddgrid.cli.command import Parser, as_command, names, natural, positive, refuse_unknown
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.io import files, registry, terminal
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         description=__doc__,
         allow_abbrev=False,
         epilog="With --bench, --help also lists that benchmark's flags.",
@@ -59,10 +59,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _create(entry: Any, flags: argparse.Namespace) -> "Benchmark":
     """From a `BenchmarkEntry`, a benchmark, or a class or function that makes one, from `--data` if that is given."""
-    from oddgrid.evaluation import BenchmarkEntry
     from oddgrid.evaluation.simple import as_benchmark
 
-    if isinstance(entry, BenchmarkEntry) or hasattr(entry, "create"):
+    if hasattr(entry, "create"):
         entry = entry.create(flags)
     elif callable(entry):
         arguments = [flags.data] if flags.data else []

@@ -1,19 +1,20 @@
 """`--bench=oddgrid`."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from oddgrid.bench import Generated, OddGridBenchmark, Released
-from oddgrid.bench.sources import GENERATED, Source
-from oddgrid.evaluation import BenchmarkEntry
 from oddgrid.io.errors import require
-from oddgrid.train.workdir import Workdir
+from oddgrid.io.registry import BenchmarkEntry
+
+if TYPE_CHECKING:
+    from oddgrid.bench import OddGridBenchmark
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("oddgrid").add_argument
     add(
         "--dataset",
-        choices=GENERATED,
+        choices=["paper", "small"],
         help="the generated set (default: what a workdir trained on, else paper)",
     )
     add(
@@ -24,7 +25,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--agent", choices=["direct"], default="direct", help="one call per image")
 
 
-def _create(flags: argparse.Namespace) -> OddGridBenchmark:
+def _create(flags: argparse.Namespace) -> "OddGridBenchmark":
+    from oddgrid.bench import Generated, OddGridBenchmark, Released
+    from oddgrid.bench.sources import Source
+    from oddgrid.train.workdir import Workdir
+
     require(not (flags.data and flags.dataset), "Give --data or --dataset, not both.")
     task = {}
     if flags.model and Workdir.at(flags.model).holds_run():

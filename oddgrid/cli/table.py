@@ -28,19 +28,24 @@ def tabulate(flags: argparse.Namespace, passed_on: Sequence[str]) -> None:
     found: dict[str, list[Evaluation]] = {model: [] for model in models}
     for model in models:
         for data in sets:
-            folder, source = out / _folder(data) / _folder(model), "dataset" if data in GENERATED else "data"
+            folder, source = (
+                out / _folder(data) / _folder(model, *passed_on),
+                "dataset" if data in GENERATED else "data",
+            )
             evaluate.main(["--bench=oddgrid", f"--model={model}", f"--{source}={data}", f"--out={folder}", *passed_on])
             found[model].append(Evaluation.read(folder))
         jax.clear_caches()
     terminal.show(table := _table(found, sets))
     if hosts.is_lead():
         for suffix, write in tables.FORMATS.items():
-            files.write_atomically(path := out / f"table-{digest([models, sets])[:6]}.{suffix}", write(table))
+            files.write_atomically(
+                path := out / f"table-{digest([models, sets, passed_on])[:6]}.{suffix}", write(table)
+            )
         terminal.say(f"\nThe table is in {path}, and beside it in the other formats.")
 
 
-def _folder(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", f"{PurePath(name).name}-{digest(name)[:6]}")
+def _folder(name: str, *flags: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", f"{PurePath(name).name}-{digest([name, *flags])[:6]}")
 
 
 def _table(found: Mapping[str, Sequence[Evaluation]], sets: Sequence[str]) -> terminal.Table:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from oddgrid.cli.command import as_command, literal, names, natural, positive, refuse_unknown
+from oddgrid.cli.command import Parser, as_command, literal, names, natural, positive, refuse_unknown
 from oddgrid.cli.config_file import read_overrides
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import files, terminal
@@ -13,7 +13,7 @@ from oddgrid.report import tables
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="oddgrid", description=__doc__)
+    parser = Parser(prog="oddgrid", description=__doc__)
     commands = parser.add_subparsers(required=True)
 
     generate = commands.add_parser("generate", help="write grids in the released layout", allow_abbrev=False)
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--split", default="test", help="train, val or test (the default); no two share an icon or a picture")
     add("--seed", type=natural, default=0, help="of the samples; it does not change the splits (default: 0)")
     add("--icons", metavar="DIR", help="a folder of SVGs (default: Font Awesome Free)")
-    add("--from_images", metavar="DIR", help="pictures for icons: class folders, or MVTec-AD's or VisA's layout")
+    add("--from_images", type=_given, metavar="DIR", help="pictures for icons: class folders, MVTec-AD or VisA")
     add("--pairs", type=_pairs, default=[], metavar="A:B,..", help="only these classes meet, such as look-alikes")
     add("--layout", default="grid", help="grid (the default), or sequence for separate images in one prompt")
     add("--dataset", default="paper", help="the ranges to start from: paper (the default) or small")
@@ -66,7 +66,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="default: 0,1,2",
     )
     add("--controls", action="store_true", help="add rows for the exact method and for SFT")
-    add("--sweep", metavar="KEY=V,..", help="compare these values of one config key, and not the five methods")
+    add(
+        "--sweep",
+        type=_given,
+        metavar="KEY=V,..",
+        help="compare these values of one config key, and not the five methods",
+    )
     add("--limit", type=positive, metavar="N", help="test images (default: all)")
     add("--out", metavar="DIR", help="default: runs/ablation-PRESET")
     add_host_flags(ablate)
@@ -86,9 +91,15 @@ def _format(text: str) -> str:
     return suffix
 
 
+def _given(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a value")
+    return text
+
+
 def _pairs(text: str) -> list[tuple[str, str]]:
     pairs = [(first.strip(), second.strip()) for first, _, second in (pair.partition(":") for pair in names(text))]
-    if not all(map(all, pairs)):
+    if not pairs or not all(map(all, pairs)):
         raise argparse.ArgumentTypeError(f"expected pairs of classes, as in 3:8,1:7, not {text!r}")
     return pairs
 

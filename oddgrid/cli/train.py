@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oddgrid.cli import config_file, presets
-from oddgrid.cli.command import as_command
+from oddgrid.cli.command import Parser, as_command
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         description=__doc__,
         allow_abbrev=False,
         epilog="--config.KEY=VALUE sets any key, as in --config.grpo.steps=50.",

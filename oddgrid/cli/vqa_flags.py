@@ -3,22 +3,21 @@
 import argparse
 import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from oddgrid.cli.command import names, positive
-from oddgrid.evaluation import BenchmarkEntry
 from oddgrid.io import registry
 from oddgrid.io.errors import UserError, require
-from oddgrid.rollout import Sampling
-from oddgrid.train.workdir import Workdir
-from oddgrid.vqa import Columns, VqaBenchmark
-from oddgrid.vqa.rewards import AUTO
-from oddgrid.vqa.sources import BENCHMARKS, Source, find
+
+if TYPE_CHECKING:
+    from oddgrid.vqa import VqaBenchmark
+    from oddgrid.vqa.sources import Source
 
 _ROLES = ("prompt", "answer", "images")
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
-    about = f"--data is a file, a folder, a hub name or one of {', '.join(BENCHMARKS)}."
+    about = "--data is a file, a folder, a hub name, vstar, hrbench_4k, hrbench_8k, xlrs_lite or mme_realworld_lite."
     add = parser.add_argument_group(
         "vqa", f"{about} A workdir's own reward, template and columns are the defaults."
     ).add_argument
@@ -35,7 +34,13 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     registry.find("agents", "add_flags")(parser, has_bands=False, default="direct")
 
 
-def _create(flags: argparse.Namespace) -> VqaBenchmark:
+def _create(flags: argparse.Namespace) -> "VqaBenchmark":
+    from oddgrid.rollout import Sampling
+    from oddgrid.train.workdir import Workdir
+    from oddgrid.vqa import Columns, VqaBenchmark
+    from oddgrid.vqa.rewards import AUTO
+    from oddgrid.vqa.sources import BENCHMARKS
+
     run = Workdir.at(flags.model).settings() if flags.model and Workdir.at(flags.model).holds_run() else None
     task = run.task if run and run.task["name"] == "vqa" else {}
     data = flags.data or task.get("validation", "")
@@ -69,8 +74,10 @@ def _create(flags: argparse.Namespace) -> VqaBenchmark:
     )
 
 
-def _training_data(location: str, evaluated: str) -> Source | None:
+def _training_data(location: str, evaluated: str) -> "Source | None":
     """Only if it is at hand, or is being fetched anyway."""
+    from oddgrid.vqa.sources import find
+
     place = location.partition(":")[0]
     with contextlib.suppress(UserError):
         if place and (Path(place).exists() or location == evaluated):
@@ -78,4 +85,4 @@ def _training_data(location: str, evaluated: str) -> Source | None:
     return None
 
 
-VQA = BenchmarkEntry(_create, _add_flags)
+VQA = registry.BenchmarkEntry(_create, _add_flags)

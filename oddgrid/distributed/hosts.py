@@ -65,9 +65,12 @@ def _cache_programs_only_if_shared() -> None:
     folder = jax.config.values["jax_compilation_cache_dir"]
     is_wanted = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
-    if all(gather(bool(is_wanted and folder and not is_remote(folder)))) and not _blind_hosts(epath.Path(folder)):
-        jax.config.update("jax_enable_compilation_cache", True)
-        compilation_cache.reset_cache()  # It has noted that it is off.
+    if not all(gather(bool(is_wanted and folder and not is_remote(folder)))):
+        return
+    with contextlib.suppress(UserError):  # The lead cannot write there. A run does not need the cache.
+        if not _blind_hosts(epath.Path(folder)):
+            jax.config.update("jax_enable_compilation_cache", True)
+            compilation_cache.reset_cache()  # It has noted that it is off.
 
 
 def count() -> int:

@@ -19,7 +19,7 @@ def configure() -> None:
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Or an installed libtpu would look for a metadata server.
     if not Path("/dev/nvidiactl").exists():
         _keep_freed_memory()
-    elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # The setting's other name. JAX refuses both at once.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # The setting's other name. JAX refuses both at once.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 

@@ -1,9 +1,10 @@
 """One evaluation loop for every benchmark, agent and model, with the names that a benchmark is written in."""
 
-from oddgrid.evaluation.benchmark import Benchmark, BenchmarkEntry
+from oddgrid.evaluation.benchmark import Benchmark
 from oddgrid.evaluation.comparison import compare
 from oddgrid.evaluation.runner import evaluate, score_predictions
 from oddgrid.evaluation.simple import SimpleBenchmark
+from oddgrid.io.registry import BenchmarkEntry
 from oddgrid.io.terminal import Table
 from oddgrid.report.page import Card, Figure, Gallery, Mark, Picture, Section
 from oddgrid.rollout.endpoint import EndpointModel

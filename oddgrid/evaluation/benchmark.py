@@ -1,11 +1,9 @@
 """What the runner asks of a benchmark."""
 
-import argparse
 import collections
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -56,14 +54,6 @@ class Benchmark(Protocol):
 
     def exports(self, rows: Sequence[Json], results: Json) -> Mapping[str, str]:
         """Further files for the evaluation folder, by name: the replies in the official form."""
-
-
-@dataclass(frozen=True)
-class BenchmarkEntry:
-    """What `--bench` names. `create` gets the parsed flags, among them those that `add_flags` declared."""
-
-    create: Callable[[argparse.Namespace], Benchmark]
-    add_flags: Callable[[argparse.ArgumentParser], None] = lambda parser: None
 
 
 def even_sample(items: Sequence[Item], group: Callable[[Item], str], limit: int | None, seed: int) -> list[Item]:

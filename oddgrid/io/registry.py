@@ -1,7 +1,10 @@
 """The one table of benchmarks and training tasks. A user's `module:object` works in the same places."""
 
+import argparse
 import importlib.util
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,6 +29,17 @@ REGISTRY = {
         "for_questions": "map_agent.cli.flags:for_questions",
     },
 }
+
+
+@dataclass(frozen=True)
+class BenchmarkEntry:
+    """What `--bench` names. `create` makes a `Benchmark` from the flags, among them those that `add_flags` declared.
+
+    The shipped entries import their benchmarks within `create`, so that `--help` does not wait for JAX.
+    """
+
+    create: Callable[[argparse.Namespace], Any]
+    add_flags: Callable[[argparse.ArgumentParser], None] = lambda parser: None
 
 
 def find(kind: str, name: str) -> Any:

@@ -50,7 +50,8 @@ class Estimate:
         verdict = "should fit" if share <= _SURELY_FITS else "may just fit" if share <= 1 else "should not fit"
         notes = [
             f"The run may use {self.limit / 1e9:.1f} GB of each device, so this config {verdict}.",
-            "This is an estimate from shapes, for the largest prompts and the longest replies, with flash attention.",
+            "This is an estimate from shapes, for the largest prompts and the longest replies.",
+            "It assumes flash attention. Plain attention, which a GPU uses in float32, needs more.",
         ]
         return terminal.Table(self.title, ["phase", "held (GB)", "working", "per device"], rows, notes)
 

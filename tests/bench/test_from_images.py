@@ -94,6 +94,7 @@ def test_a_copy_counts_once_and_a_picture_with_two_labels_is_left_out(tmp_path, 
     [
         (["only"], {}, "two or more classes"),
         (["train/cat", "test/cat"], {}, "two or more classes"),
+        (["train/cat", "test/cat", "extra/cat"], {}, "two or more classes"),
         (["cat", "dog"], {}, "does not have 24 pictures"),
         (["cat", "dog"], {"pairs": [("cat", "dogs")]}, "Did you mean 'dog'"),
         (["cat", "dog"], {"pairs": [("cat", "cat")]}, "with itself"),

@@ -100,7 +100,8 @@ def test_a_broken_svg_and_a_missing_image_are_named(tmp_path, capsys):
     assert message in refusal(capsys, evaluate.main, "--bench=oddgrid", "--data=grids", "--split=train")
     assert "expected test_data.json" in refusal(capsys, evaluate.main, "--bench=oddgrid", "--data=grids")
     (tmp_path / "icons/bad.svg").write_text("<svg>")
-    assert "bad.svg" in refusal(capsys, train.main, CONFIG, "--config.task.icons=icons")
+    tools.main(["generate", "--out=others", "--count=1", "--dataset=small", "--icons=icons"])
+    assert "bad.svg" in capsys.readouterr().err and (tmp_path / "others/test_data.json").exists()
 
 
 def test_an_unreachable_hub_gets_one_message(tmp_path):

@@ -114,7 +114,13 @@ def test_the_ablation_trains_five_methods_from_one_base(tmp_path):
 
 @pytest.mark.parametrize(
     ("sweep", "cause"),
-    [("task.sigma=0.1", "two values"), ("task.sigma=0.1,-1", "above 0"), ("task.sigm=1,2", "task.sigma'?")],
+    [
+        ("task.sigma=0.1", "two values"),
+        ("task.sigma=0.1,-1", "above 0"),
+        ("task.sigm=1,2", "task.sigma'?"),
+        ("grpo.updates=1,3", "grpo.prompts"),
+        ("", "expected a value"),
+    ],
 )
 def test_a_bad_sweep_is_refused_before_any_training(tmp_path, capsys, sweep, cause):
     with pytest.raises(SystemExit):
@@ -126,7 +132,7 @@ def test_a_bad_sweep_is_refused_before_any_training(tmp_path, capsys, sweep, cau
     ("sweep", "starts"), [("grpo.stage_starts=(0.1,0.2),(0.3,0.4)", {"base"}), ("warmup.steps=1,2", {"tiny"})]
 )
 def test_a_sweep_shares_the_warm_up_only_if_its_key_comes_later(monkeypatch, tmp_path, sweep, starts):
-    trained, results = [], {"overall": 0.5, "count": 7, "title": "t"}
+    trained, results = [], {"overall": 0.5, "count": 7, "title": "t", "settings": {"benchmark": {}}}
     monkeypatch.setattr(train, "main", lambda flags: trained.append(dict(flag.split("=") for flag in flags)))
     monkeypatch.setattr(evaluate, "main", lambda flags: None)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
@@ -164,7 +170,9 @@ def test_one_table_of_several_models_on_several_sets(tmp_path, server, monkeypat
     ("main", "arguments", "meant"),
     [
         (train.main, ["--config=x", "--work_dir=a"], "--workdir"),
+        (train.main, ["--confg=x", "--config.seed=1"], "--config"),
         (evaluate.main, ["--bench=oddgrid", "--modle=a"], "--model"),
+        (tools.main, ["generate", "--out=a", "--cont", "2"], "--count"),
         (tools.main, ["generate", "--out=a", "--count=1", "--from-images", "b"], "--from_images"),
     ],
 )

@@ -3,11 +3,16 @@
 import importlib
 import pkgutil
 import re
+import subprocess
+import sys
 
 import pytest
 
+from map_agent.uhr_micro.protocols import PROTOCOLS
+from oddgrid.bench.sources import GENERATED
 from oddgrid.cli import config_file
 from oddgrid.io.files import flatten
+from oddgrid.vqa.sources import BENCHMARKS
 from tests.docs import flags
 from tests.helpers import ROOT
 
@@ -16,6 +21,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_page_of_flags_is_up_to_date():
     assert flags.PAGE.read_text() == flags.render(), "run python -m tests.docs.flags"
+
+
+@pytest.mark.parametrize(("bench", "names"), [("oddgrid", GENERATED), ("uhr_micro", PROTOCOLS), ("vqa", BENCHMARKS)])
+def test_help_names_every_choice_and_does_not_wait_for_jax(bench, names):
+    command = [sys.executable, "-X", "importtime", ROOT / "eval.py", f"--bench={bench}", "--help"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert set(names) < set(re.findall(r"\w+", shown.stdout))
+    assert "argparse" in shown.stderr and not re.search(r"\| +jax$", shown.stderr, re.M)
 
 
 def test_every_public_name_is_under_its_package():

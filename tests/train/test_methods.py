@@ -87,8 +87,9 @@ def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_of
     assert len(kept) < 16 * (1 - rollouts.metrics["dropped_groups"])
 
 
-def test_skipping_zero_variance_groups_saves_their_passes_and_changes_no_update(warm):
-    whole, skipping = (trainer(warm, "grpo", {"skip_zero_variance": skip}, replies=2) for skip in (False, True))
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo"])
+def test_skipping_zero_variance_groups_saves_their_passes_and_changes_no_update(warm, name):
+    whole, skipping = (trainer(warm, name, {"skip_zero_variance": skip}, replies=2) for skip in (False, True))
     every, fewer = whole.collect(0), skipping.collect(0)
     assert 0 < len(groups(fewer)) < len(groups(every))
     assert skipping.learn(fewer)["loss"] == pytest.approx(whole.learn(every)["loss"], abs=1e-6)
