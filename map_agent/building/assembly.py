@@ -23,7 +23,7 @@ from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, local_path
 
-MAX_SHARE, _MAX_SHARE_OF_WINDOW = 1e-4, 1e-2
+MAX_SHARE = 1e-4
 
 
 def build_benchmark(
@@ -33,7 +33,7 @@ def build_benchmark(
     *,
     format: str | None = None,
     classes: PathLike | None = None,
-    max_share: float | None = None,
+    max_share: float = MAX_SHARE,
     per_scene: int = 4,
     splits: Mapping[str, float] | None = None,
     tasks: Sequence[str] = (),
@@ -46,12 +46,11 @@ def build_benchmark(
 ) -> Json:
     """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds.
 
-    With `window`, each window of that side is a scene, and those of one image stay in one split.
+    With `window`, each window of that side is a scene, and those of one image stay in one split. `max_share` is
+    then of a window, so raise it: the command takes 0.01.
     """
     out, selected = local_path(out).resolve(), task_table.select(tasks)
     shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}
-    if max_share is None:
-        max_share = _MAX_SHARE_OF_WINDOW if window else MAX_SHARE
     require(min(shares.values()) > 0, "Each split's share must be above 0.")
     require(
         0 < max_share <= 1, f"A target's largest share of the image must be above 0 and at most 1, not {max_share}."

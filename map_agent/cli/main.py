@@ -8,6 +8,8 @@ from map_agent.cli.flags import bands
 from oddgrid.cli.command import Parser, as_command, names, natural, positive, refuse_unknown
 from oddgrid.io import terminal
 
+_MAX_SHARE_OF_WINDOW = 0.01
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(prog="map-agent", description=__doc__)
@@ -63,10 +65,12 @@ def _splits(text: str) -> dict[str, float]:
 
 
 def _build(flags: argparse.Namespace) -> None:
-    from map_agent.building import build_benchmark
+    from map_agent.building.assembly import MAX_SHARE, build_benchmark
     from map_agent.uhr_micro import TASKS
 
     options = {key: value for key, value in vars(flags).items() if key not in ("run", "parser")}
+    if flags.max_share is None:
+        options["max_share"] = _MAX_SHARE_OF_WINDOW if flags.window else MAX_SHARE
     made = build_benchmark(**options)
     counts = made["questions"]
     rows = [

@@ -81,7 +81,7 @@ class FromImages:
         grid = (1 if self._is_sequence else rows, columns)
         cells, side = list(np.ndindex(grid)), int(random.integers(*self.ranges.side, endpoint=True))
         items = [contrast.usual[int(n)] for n in random.choice(len(contrast.usual), len(cells) - 1, replace=False)]
-        items.insert(odd := int(random.integers(len(cells))), contrast.odd[random.integers(len(contrast.odd))])
+        items.insert(odd := int(random.integers(len(cells))), contrast.odd[int(random.integers(len(contrast.odd)))])
 
         layout = lay_out(grid, side, 0, Differences(), self.ranges, random)
         corners = [(layout.origin + column * layout.pitch, layout.origin + row * layout.pitch) for row, column in cells]

@@ -105,7 +105,7 @@ def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]
         """Several replies to one record are not independent, so they count as one."""
         replies = collections.defaultdict(list)
         for id in ids:
-            replies[own.rows[id].get("record", id)].append(own.rows[id][score])
+            replies[own.rows[id].get("record_id", id)].append(own.rows[id][score])
         return list(map(statistics.fmean, replies.values()))
 
     scores = [by_record(run, ids) for ids in strata]

@@ -115,7 +115,7 @@ class VqaBenchmark:
             "score": float(sum(parts.values())),
             "accuracy_score": self._rewards.accuracy(example, outcome) if answered else 0.0,
             "parts": parts,
-            "record": record.id,
+            "record_id": record.id,
             "group": self._group(record),
             "question": record.question,
             "answer": record.target,
@@ -125,7 +125,7 @@ class VqaBenchmark:
         def by(name: str) -> Json:
             groups = collections.defaultdict(list)
             for row in rows:
-                groups[self._labels[row["record"]][name]].append(row)
+                groups[self._labels[row["record_id"]][name]].append(row)
             return {value: self._figures(own) for value, own in sorted(groups.items())}
 
         total, breakdowns = self._figures(rows), {name: by(name) for name in self._group_by}
@@ -144,7 +144,7 @@ class VqaBenchmark:
         """A record's samples are averaged first, since they are not independent."""
         by_record = collections.defaultdict(list)
         for row in rows:
-            by_record[row["record"]].append(row)
+            by_record[row["record_id"]].append(row)
         score, *interval = mean([statistics.fmean(row["score"] for row in own) for own in by_record.values()])
         right = [sum(row["accuracy_score"] >= 0.5 for row in own) for own in by_record.values()]
         n, ks = self._samples, sorted({*(2**power for power in range(self._samples.bit_length())), self._samples})
@@ -193,7 +193,7 @@ class VqaBenchmark:
         cards = [
             Card(
                 row["id"],
-                {**self._labels[row["record"]], "outcome": "right" if row["accuracy_score"] >= 0.5 else "wrong"},
+                {**self._labels[row["record_id"]], "outcome": "right" if row["accuracy_score"] >= 0.5 else "wrong"},
                 {key: row.get(key) for key in ("question", "answer", "response", "error")}
                 | {"score": f"{row['score']:.2f}"},
                 figures.get(row["id"], ()),

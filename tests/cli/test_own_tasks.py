@@ -48,7 +48,7 @@ def test_published_rows_stand_beside_ours_on_the_hubs_data_alone(tmp_path, monke
     transfer_set(tmp_path / "iol_test_data", 1400, odd_type=["color"])
     own = {"count": 1, "score": 1, "interval": [0, 1]}
     results = own | {"overall": 1, "unparsed": 0, "groups": {"color": own}}
-    assert "published" not in str(OddGridBenchmark(Released(str(tmp_path))).tables(results))
+    assert "(published)" not in str(OddGridBenchmark(Released(str(tmp_path))).tables(results))
     monkeypatch.setattr("oddgrid.io.hub.download_dataset", lambda *_: tmp_path)
     (table,) = OddGridBenchmark(Released("hub")).tables(results)
     assert ["humans (published)", "91.33", "87.47"] in table.rows and "not measured here" in table.notes[-1]

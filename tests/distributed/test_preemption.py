@@ -14,7 +14,9 @@ from etils import epath
 from oddgrid import UserError
 from oddgrid.distributed.checkpoints import Checkpoints
 from oddgrid.distributed.placement import FullySharded
+from oddgrid.train import Settings
 from oddgrid.train.metrics import Metrics
+from oddgrid.train.workdir import Workdir
 from tests.distributed.commands import (
     TRAIN,
     assert_close,
@@ -124,7 +126,7 @@ def test_a_full_disk_under_tensorboard_is_an_error_and_not_a_hang(tmp_path, monk
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    metrics = Metrics(epath.Path(tmp_path))
+    metrics = Metrics(Workdir.at(tmp_path), Settings(), [], None)
     monkeypatch.setattr("tensorboardX.record_writer.RecordWriter.write", full)
     with pytest.raises(UserError, match=r"tensorboard: cannot be written \(No space left"):
         metrics.write({"step": 0, "stage": 1, "reward": 0.5})

@@ -47,7 +47,8 @@ def test_every_config_key_is_there_and_each_presets_old_definition_is_known(pres
     for name in surface.CONFIGS:
         assert released.keys() <= flatten(config_file.load(*config_file.locate(f"{name}:{preset}"))).keys()
     today = config_file.load(*config_file.locate(f"grpo_curriculum:{preset}"))
-    expected = Settings().to_config() | {"task": {"ranges": {}}}
+    built_in = {"sigma": 0.25, "beta": 0.3, "format_weight": 0.2}  # The release had these, but not as keys.
+    expected = Settings().to_config() | {"task": {"ranges": {}, **built_in}}
     for key, value in released.items():
         config_file.put(expected, key, value)
     known = [json.loads(json.dumps(config)) for config in [today, *presets.earlier_configs(today, ())]]

@@ -76,7 +76,7 @@ def test_pass_at_k(followed):
         ["--bench=vqa", "--data=photos:test", "--model=runs/photos", "--samples=4", "--reward=exact", "--out=k"]
     )
     results, rows = json.loads((followed / "k/results.json").read_text()), read_rows("k/samples.jsonl")
-    solved = {row["record"] for row in rows if row["score"]}
+    solved = {row["record_id"] for row in rows if row["score"]}
     assert (len(rows), results["pass_at"]["4"]) == (16, len(solved) / 4)
     assert results["pass_at"]["1"] == results["overall"] < results["pass_at"]["4"]
 
