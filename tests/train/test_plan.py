@@ -52,7 +52,7 @@ def test_a_plan_says_what_fits(warm, monkeypatch):
     assert made.fits and made.micro_batch == 2 and made.flops[0] < made.flops[1]
     assert [row[0] for row in made.table().rows] == ["zeros", "gradient", "update"]
     held = estimate(settings, Machine("four", 4, 10**9)).phases["gradient"].held
-    assert held == pytest.approx(made.needs["update"].held, rel=0.02)
+    assert 0.95 < held / made.needs["update"].held <= 1  # The plan also counts the batch, which is not small here.
     assert "does not fit" in " ".join(dataclasses.replace(made, limit=made.needs["gradient"].held).table().notes)
 
 

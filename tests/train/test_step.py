@@ -120,11 +120,11 @@ def test_a_chat_of_two_turns_is_trained_on_the_tokens_that_it_sampled(warm):
     trainer = Trainer(warm, Chat(), grpo={"replies": 4, "max_reply_tokens": 4, "learning_rate": 3e-3})
     rollouts = trainer.collect(0)
     for rollout in rollouts.updates[0]:
-        first, *later = rollout.groups
-        assert len(first.branches) == sum(len(group.branches) for group in later) == 4
-        sampled = [(*first.prompt.tokens, *branch.tokens) for branch in first.branches]
-        assert all(any(tuple(group.prompt.tokens[: len(own)]) == own for own in sampled) for group in later)
-    assert len(groups(rollouts)) > 16
+        (tree,) = rollout.groups
+        first = [branch.tokens for branch in tree.branches if not branch.history.tokens]
+        later = [branch.history.tokens for branch in tree.branches if branch.history.tokens]
+        assert len(first) == len(later) == 4
+        assert all(history[: len(own)] == own for own, history in zip(first, later, strict=True))
     rows = [trainer.learn(rollouts), *map(trainer.step, range(1, 24))]
     assert all(row["sampler_gap"] < 1e-4 for row in rows)
     assert rows[0]["reward"] == pytest.approx(rows[0]["reward_first"] + rows[0]["reward_second"])

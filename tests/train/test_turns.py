@@ -17,7 +17,8 @@ def test_a_tree_of_turns_scores_what_was_sampled_and_learns_as_each_turn_alone(t
     shared, alone = (Trainer(tiny_folder, Glances(), task={"name": Glances.NAME}, **options) for _ in range(2))
     rollouts = shared.collect(0)
     trees = groups(rollouts)
-    assert len(trees) == 8 and len({len(tree.branches) for tree in trees}) > 1
+    skipped = sum(bool(rollout.skipped) for rollout in rollouts.updates[0])  # Ties, as there is no KL term.
+    assert skipped and len(trees) + skipped == 8 and len({len(tree.branches) for tree in trees}) > 1
     # Equal crops are one copy, and a group's episodes are not copies of one another.
     assert {len(tree.shown.tiles) for tree in trees} <= {2, 3}
     assert all(len({branch.tokens for branch in tree.branches}) > 3 for tree in trees)

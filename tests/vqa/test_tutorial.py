@@ -73,7 +73,15 @@ def test_the_test_split_is_scored_by_the_runs_own_reward(followed):
 
 def test_pass_at_k(followed):
     evaluate.main(
-        ["--bench=vqa", "--data=photos:test", "--model=runs/photos", "--samples=4", "--reward=exact", "--out=k"]
+        [
+            "--bench=vqa",
+            "--data=photos:test",
+            "--model=runs/photos",
+            "--samples=4",
+            "--reward=exact",
+            "--out=k",
+            "--temperature=2",
+        ]
     )
     results, rows = json.loads((followed / "k/results.json").read_text()), read_rows("k/samples.jsonl")
     solved = {row["record_id"] for row in rows if row["score"]}
