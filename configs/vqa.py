@@ -52,8 +52,9 @@ def _smolvlm(config: ConfigDict) -> None:
     config.model.connector.update(train="whole", lr_scale=0.5)
     config.optimizer.update(name="muon", beta2=0.98)
     config.warmup.update(prompts=8, learning_rate=5e-4, validate_every=50)
-    config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=100, prompts=8, learning_rate=5e-4, max_reply_tokens=64, validate_every=50)
+    # With no KL term, the replies all become the same word before the model has learned to look.
+    config.objective.update(kl_weight=0.25)
+    config.grpo.update(steps=70, prompts=8, replies=16, learning_rate=4e-4, max_reply_tokens=64, validate_every=50)
     config.parallel.update(micro_batch=8, validation_batch=32, buckets=2)
     config.checkpoint.update(every=25)
 

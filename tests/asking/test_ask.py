@@ -210,7 +210,8 @@ def test_a_phone_photo_is_shown_upright(server, run, tmp_path):
 @pytest.mark.slow
 def test_ctrl_c_ends_a_call_that_hangs(scene, server):
     server.usual = 600.0
-    code = "from map_agent.cli.main import main; main()"
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "  # A background job has none.
+    code += "from map_agent.cli.main import main; main()"
     with subprocess.Popen([sys.executable, "-c", code, "ask", scene, "What is it?", *server.flags]) as child:
         while not server.bodies and child.poll() is None:
             time.sleep(0.05)
