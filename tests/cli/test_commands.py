@@ -31,7 +31,7 @@ def refusal(capsys, main, *arguments):
 
 
 def test_generate_train_and_evaluate(tmp_path, capsys):
-    keys = {"task.icons": "icons", "task.train_images": 700, "task.validation_images": 112}
+    keys = {"task.icons": "icons", "task.train_images": 700}
     keys |= {"grpo.steps": 100, "grpo.prompts": 16, "grpo.curriculum": False, "task.ranges.grid": "3,3"}
     command = [CONFIG, *(f"--config.{key}={value}" for key, value in keys.items())]
     train.main(command)
