@@ -26,8 +26,8 @@ def _ask(folder: Path, side: int, flags: list[str]) -> dict[str, float]:
     command = [sys.executable, "-c", "from map_agent.cli.main import main; main()", "ask", str(path), _QUESTION]
     began = time.perf_counter()
     child = subprocess.Popen([*command, f"--out={folder / str(side)}", *flags], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    usage = os.wait4(child.pid, 0)[2]
+    if not (folder / str(side) / "trace.json").exists():  # Not by its status, which is 1 too if it finds no plane.
         sys.exit(f"map-agent ask failed on the image of {side} pixels a side.")
     return {"peak_gb": usage.ru_maxrss * 1024 / 1e9, "seconds": time.perf_counter() - began}
 
