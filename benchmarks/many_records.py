@@ -42,7 +42,7 @@ def _write(path: Path, records: int) -> None:
 
 def _start(folder: Path, records: int) -> dict[str, float]:
     _write(data := folder / f"{records}.parquet", records)
-    command = [sys.executable, _ROOT / "train.py", f"--config={_ROOT}/configs/vqa.py:smolvlm"]
+    command = [sys.executable, f"{_ROOT}/train.py", f"--config={_ROOT}/configs/vqa.py:smolvlm"]
     command += [f"--config.task.train={data}", f"--workdir={folder / str(records)}"]
     environment, began = os.environ | {"ODDGRID_CACHE": str(folder), "PYTHONUNBUFFERED": "1"}, time.perf_counter()
     child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
