@@ -52,7 +52,7 @@ def test_whole_groups_are_kept_and_shown(followed):
     )
     for group in groups:
         replies = group["replies"]
-        assert len(replies) == 8 and QUESTION in group["prompt"]
+        assert len(replies) == 16 and QUESTION in group["prompt"]
         assert all(
             one["reward"] == pytest.approx(sum(one["parts"].values())) and one["finish_reason"] for one in replies
         )
@@ -62,7 +62,8 @@ def test_whole_groups_are_kept_and_shown(followed):
 
 
 def test_the_comparison_lists_what_differs(followed):
-    assert (followed / "runs/curves/settings.csv").read_text() == "key,photos,photos-sft\nobjective.name,grpo,sft\n"
+    rows = (followed / "runs/curves/settings.csv").read_text().splitlines()
+    assert rows == ["key,photos,photos-sft", "objective.name,grpo,sft", "objective.kl_weight,0.25,0.0"]
 
 
 def test_the_test_split_is_scored_by_the_runs_own_reward(followed):
