@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before JAX starts: four virtual devices, and no search for a TPU, which would ask a metadata server.
@@ -5,7 +6,8 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("ODDGRID_TEST_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-# The tests' models are tiny, so their time goes to compiling.
+# The tests' models are tiny, so their time goes to tracing and compiling.
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 from pathlib import Path
@@ -14,6 +16,7 @@ import hypothesis
 import jax
 import pytest
 
+gc.set_threshold(100_000, 50, 100)  # Tracing makes many objects, and a full collection walks over all that is imported.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 

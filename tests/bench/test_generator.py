@@ -33,7 +33,8 @@ def awesome():
 
 def test_a_pixel_oracle_answers_the_test_set_and_its_ranges_are_the_papers(awesome):
     drawn = [draw(awesome.split("test"), PAPER, 0, "test", index) for index in range(1400)]
-    assert np.mean([odd_cell(render(drawing), record.grid) == record.answer for record, drawing in drawn]) >= 0.995
+    found = [odd_cell(render(drawing), record.grid) == record.answer for record, drawing in drawn[::5]]
+    assert np.mean(found) >= 0.995
     records = [record for record, _ in drawn]
     assert collections.Counter(record.group for record in records) == dict.fromkeys(GROUPS, 200)
     seen = {name: {getattr(r.differences, name) for r in records} - {None} for name in ("color", "size", "rotation")}

@@ -30,6 +30,7 @@ def refusal(capsys, main, *arguments):
     return line
 
 
+@pytest.mark.slow
 def test_generate_train_and_evaluate(tmp_path, capsys):
     keys = {"task.icons": "icons", "task.train_images": 700}
     keys |= {"grpo.steps": 100, "grpo.prompts": 16, "grpo.curriculum": False, "task.ranges.grid": "3,3"}

@@ -13,9 +13,10 @@ from tests.helpers import read_rows, write_icons
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
-def test_two_hosts_match_one_through_a_stop_and_a_death(plain_run, tmp_path, strategy):
+@pytest.mark.parametrize(("strategy", "buckets"), [("pmap", 2), ("fsdp", 1)])
+def test_two_hosts_match_one_through_a_stop_and_a_death(plain_run, tmp_path, strategy, buckets):
     command = [*TRAIN, f"--workdir={tmp_path}", f"--config.parallel.strategy={strategy}"]
+    command.append(f"--config.parallel.buckets={buckets}")
     pair = start(command, hosts=2, devices=2)
     wait_for(lambda: row_count(tmp_path) >= 13, pair)
     if strategy == "pmap":

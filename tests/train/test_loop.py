@@ -100,13 +100,15 @@ def test_an_epsilon_for_a_bound_is_refused_but_a_run_that_has_one_still_opens(fi
 
 
 def test_warm_up_never_passes_its_ceiling_and_flat_groups_are_reported(tmp_path, capsys):
-    warmup = {"steps": 200, "validate_every": 100, "learning_rate": 1e-2, "stop_accuracy": 0.3, "max_accuracy": 0.6}
+    warmup = {"steps": 200, "validate_every": 24, "learning_rate": 1e-2, "stop_accuracy": 0.3, "max_accuracy": 0.6}
     task = {"name": "tests.train.tasks:Lengths", "flat": True}
     rows = train(config(task=task, warmup=warmup, grpo={"steps": loop._FLAT_STEPS}, checkpoint={"every": 99}), tmp_path)
     warm = [row for row in rows if row["stage"] == "warmup"]
-    assert 1 < len(warm) < 100 and [row["step"] for row in warm] == [*range(len(warm))]
+    assert 1 < len(warm) < 24 and [row["step"] for row in warm] == [*range(len(warm))]
     assert max(row.get("val_accuracy", 0) for row in warm) <= 0.6
-    assert rows[-1]["flat_groups"] == 1 and "replies have tied" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "the warm-up goes back" in printed.out
+    assert rows[-1]["flat_groups"] == 1 and "replies have tied" in printed.err
 
 
 def test_a_long_prompt_is_refused_by_name_and_the_workdir_stays_usable(tmp_path):

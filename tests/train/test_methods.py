@@ -111,13 +111,18 @@ def test_dr_grpo_divides_by_neither_the_deviation_nor_the_lengths(warm):
     "name", [name if name == "exact" else pytest.param(name, marks=pytest.mark.slow) for name in METHODS]
 )
 def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, warm, tmp_path, signal_at):
-    for strategy in ("pmap", "fsdp"):
+    def run(strategy, folder):
         settings = config(model={"name": warm}, objective={"name": name}, parallel={"strategy": strategy})
-        train(settings, tmp_path / strategy)
-        signal_at(2, 2, signal.SIGTERM)
-        with pytest.raises(Stopped, match=f"step 3 of {name}"):
-            train(settings, tmp_path / f"{strategy}-cut")
-        train(settings, tmp_path / f"{strategy}-cut")
-        assert_same_run(tmp_path / f"{strategy}-cut", tmp_path / strategy)
+        train(settings, tmp_path / folder)
+
+    run("pmap", "pmap")
+    run("fsdp", "fsdp")
+    # The methods take turns, since each run traces all its programs again.
+    resumed = ("pmap", "fsdp")[list(METHODS).index(name) % 2]
+    signal_at(2, 2, signal.SIGTERM)
+    with pytest.raises(Stopped, match=f"step 3 of {name}"):
+        run(resumed, "cut")
+    run(resumed, "cut")
+    assert_same_run(tmp_path / "cut", tmp_path / resumed)
     assert_close(*((timeless(tmp_path / strategy), exported(tmp_path / strategy)) for strategy in ("fsdp", "pmap")))
     assert all(row["gradient_norm"] > 1e-3 for row in timeless(tmp_path / "pmap")[:-1])

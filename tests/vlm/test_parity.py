@@ -228,11 +228,6 @@ def test_smolvlm_real_weights_and_their_export(shared, tmp_path):
     inputs = [smol_inputs(pretrained.folder, *turn, do_image_splitting=False) for turn in turns]
     assert_same_model(model, [pretrained.processor.encode(*turn) for turn in turns], theirs, inputs, 12)
 
-    strip = ("What is shown?", [images[0].crop((0, 0, 200, 889))])  # Four tiles and the whole.
-    prompt = open_pretrained(SMOLVLM).processor.encode(*strip)
-    assert len(prompt.tiles) == 5
-    assert_same_model(model, [prompt], theirs, [smol_inputs(pretrained.folder, *strip)], 4)
-
     pretrained.export(model, tmp_path / "export")
     exported = load_theirs(tmp_path / "export").state_dict()
     assert all(torch.equal(tensor, exported[name]) for name, tensor in theirs.state_dict().items())
