@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -28,7 +29,7 @@ _PICTURES, _SIDE = 1000, 96  # Noise of this size takes 28 kB as a PNG.
 
 def _write(path: Path, records: int) -> None:
     noise = np.random.default_rng(0).integers(0, 256, (_PICTURES, _SIDE, _SIDE, 3), np.uint8)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"problem": "<image>How many?", "answer": str(n % 7), "images": [encode_png(Image.fromarray(pixels))]}
         for n, pixels in enumerate(noise)
     ]
