@@ -15,7 +15,7 @@ def get_config():
             "stop_accuracy": 2,
             "max_accuracy": 2,
         },
-        "grpo": {"steps": 10, "prompts": 8, "updates": 1, "max_reply_tokens": 24, "learning_rate": 1e-3},
+        "grpo": {"steps": 10, "prompts": 8, "updates": 1, "max_reply_tokens": 8, "learning_rate": 1e-3},
         "parallel": {"buckets": 2, "validation_batch": 2},
         "checkpoint": {"every": 2},
     }

@@ -1,6 +1,7 @@
 """gs:// paths, through the real clients and a stand-in for the service."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -20,15 +21,17 @@ def bucket():
         server.shutdown()
 
 
-def test_two_hosts_train_and_resume_in_a_bucket(bucket, plain_run, tmp_path):
-    command = [*TRAIN, "--workdir=gs://bucket/run", "--config.parallel.buckets=1"]
+def test_two_hosts_under_fsdp_resume_in_a_bucket_after_one_dies(bucket, plain_run, tmp_path):
+    command = [*TRAIN, "--workdir=gs://bucket/run", "--config.parallel.buckets=1", "--config.parallel.strategy=fsdp"]
     options = {"hosts": 2, "devices": 2, "ODDGRID_CACHE": f"{tmp_path}/{{host}}", **bucket.environment}
     pair = start(command, **options)
     wait_for(lambda: "run/checkpoints/13/commit_success.txt" in bucket.objects, pair)
-    for process in pair:
-        process.kill()
+    pair[1].kill()
+    began = time.monotonic()
     finish(pair, None)
-    assert "Resuming at step" in run(command, **options)
+    assert time.monotonic() - began < 90
+    printed = run(command, **options)
+    assert "Resuming at step" in printed and "by fsdp over 4 x cpu on 2 hosts" in printed
     assert_close(outcome(lambda name: bucket.read(f"run/{name}")), outcome_in(plain_run))
     assert {name.split("/")[2] for name in bucket.objects if name.startswith("run/checkpoints/")} - {""} == {"21", "22"}
     assert "run/report.html" in bucket.objects and any("tfevents" in name for name in bucket.objects)

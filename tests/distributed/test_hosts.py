@@ -2,7 +2,6 @@
 
 import json
 import signal
-import time
 
 import pytest
 
@@ -13,22 +12,15 @@ from tests.helpers import read_rows, write_icons
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "buckets"), [("pmap", 2), ("fsdp", 1)])
-def test_two_hosts_match_one_through_a_stop_and_a_death(plain_run, tmp_path, strategy, buckets):
-    command = [*TRAIN, f"--workdir={tmp_path}", f"--config.parallel.strategy={strategy}"]
-    command.append(f"--config.parallel.buckets={buckets}")
+def test_two_hosts_match_one_through_a_stop(plain_run, tmp_path):
+    """test_bucket.py has FSDP, and a host that dies."""
+    command = [*TRAIN, f"--workdir={tmp_path}", "--config.parallel.strategy=pmap"]
     pair = start(command, hosts=2, devices=2)
     wait_for(lambda: row_count(tmp_path) >= 13, pair)
-    if strategy == "pmap":
-        pair[1].send_signal(signal.SIGTERM)  # One host's signal stops both, at one step.
-        printed = finish(pair, 143)
-        assert "Stopped by SIGTERM" in printed and (tmp_path / "checkpoints" / str(row_count(tmp_path))).is_dir()
-    else:
-        pair[1].kill()
-        began = time.monotonic()
-        finish(pair, None)
-        assert time.monotonic() - began < 90
-    assert f"by {strategy} over 4 x cpu on 2 hosts" in run(command, hosts=2, devices=2)
+    pair[1].send_signal(signal.SIGTERM)  # One host's signal stops both, at one step.
+    printed = finish(pair, 143)
+    assert "Stopped by SIGTERM" in printed and (tmp_path / "checkpoints" / str(row_count(tmp_path))).is_dir()
+    assert "by pmap over 4 x cpu on 2 hosts" in run(command, hosts=2, devices=2)
     assert_close(outcome_in(tmp_path), outcome_in(plain_run))
     assert len({row["reply_tokens"] for row in outcome_in(tmp_path)[0][11:]}) > 3
 
