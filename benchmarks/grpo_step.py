@@ -4,8 +4,9 @@
     python benchmarks/grpo_step.py --alone --prompts=8 --replies=3 --out=step.json    # Qwen3-VL-2B's size
 
 Both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit images and
-prompts, with every reply exactly `--tokens` long. Each runs in a process of its own. A side's figure is its fastest
-step. TRL gets the fastest settings that fit in memory: no recomputation, and as many replies at a time as fit.
+prompts, with every reply exactly `--tokens` long. Each runs in a process of its own, with the same allocator. A side's
+figure is its fastest step. TRL gets the fastest settings that fit in memory: no recomputation, and as many replies at a
+time as fit.
 """
 
 import argparse
@@ -56,8 +57,7 @@ def _ours(flags: argparse.Namespace) -> Json:
 
 
 def _trl(flags: argparse.Namespace) -> Json:
-    if flags.same_allocator:
-        process.configure()
+    process.configure()  # For the allocator.
 
     import datasets
     import torch
@@ -155,13 +155,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--replies", type=int, default=8, help="to each prompt")
-    add("--prompts", type=int, default=1, help="in a step")
+    add("--prompts", type=int, default=2, help="in a step")
     add("--tokens", type=int, default=16, help="in every reply")
     add("--steps", type=int, default=2, help="timed on each side, after one of ours that compiles")
     add("--micro_batch", type=int, default=1, help="our prompts on a device at a time")
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")
     add("--layers", type=int, help="with --alone, fewer layers in the tower and the decoder")
-    add("--same_allocator", action="store_true", help="give TRL's process the glibc settings that ours has")
+    add("--same_allocator", action="store_true", help="has no effect: both sides always have the same glibc settings")
     add("--profile", metavar="DIR", help="record one more step of ours")
     add("--out", type=Path, metavar="FILE")
     add("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
