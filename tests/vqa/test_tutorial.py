@@ -62,8 +62,8 @@ def test_whole_groups_are_kept_and_shown(followed):
 
 
 def test_the_comparison_lists_what_differs(followed):
-    rows = (followed / "runs/curves/settings.csv").read_text().splitlines()
-    assert rows == ["key,photos,photos-sft", "objective.name,grpo,sft", "objective.kl_weight,0.25,0.0"]
+    expected = "key,photos,photos-sft\nobjective.name,grpo,sft\nobjective.kl_weight,0.25,0.0\n"
+    assert (followed / "runs/curves/settings.csv").read_text() == expected
 
 
 def test_the_test_split_is_scored_by_the_runs_own_reward(followed):
