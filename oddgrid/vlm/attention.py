@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from oddgrid.vlm.flash import flash_attention
-from oddgrid.vlm.layers import float32_product
+from oddgrid.vlm.products import float32_product, matmul, transposed
 from oddgrid.vlm.trees import sees
 
 # Finite, so that a row of padding, which may see nothing, gives no NaN.
@@ -57,12 +57,12 @@ def _one_head(
     causal: bool,
 ) -> Float[Array, "queries width"]:
     def attend(queries: Array, places: Array) -> Array:
-        scores = float32_product("qd,kd->qk", queries, k)
+        scores = matmul(queries, transposed(k)) if k.dtype == jnp.float32 else float32_product("qd,kd->qk", queries, k)
         if causal:
             scores = jnp.where(places[:, None] >= jnp.arange(len(k)), scores, _HIDDEN)
         if segments is not None:
             scores = jnp.where(segments[places, None] == segments, scores, _HIDDEN)
-        return jax.nn.softmax(scores).astype(v.dtype) @ v
+        return matmul(jax.nn.softmax(scores).astype(v.dtype), v)
 
     if len(q) <= _QUERY_BLOCK:
         return attend(q, jnp.arange(len(q)) % len(k))

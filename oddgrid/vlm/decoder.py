@@ -15,13 +15,13 @@ from oddgrid.vlm.layers import (
     RMSNorm,
     Rotation,
     cast,
-    float32_product,
     kept,
     rotate,
     rotation,
     scan_layers,
     weight,
 )
+from oddgrid.vlm.products import float32_product
 
 # (q, k, v, cache, layer index) -> (attended values, cache). Prefill, decoding and scoring differ only in this.
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]

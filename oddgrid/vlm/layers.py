@@ -6,7 +6,6 @@ Weights are cast to their input's dtype where they are used, which is what keeps
 bfloat16 compute.
 """
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from oddgrid.vlm.config import Lora
+from oddgrid.vlm.products import matmul
 
 Stack = tuple[int, ...]
 Carry = TypeVar("Carry")
@@ -36,17 +36,6 @@ def kept(x: Array) -> Array:
     return checkpoint_name(x, "kept")
 
 
-def float32_product(subscripts: str, a: Array, b: Array) -> Array:
-    """`einsum` with a float32 result, whatever the operands' dtype."""
-    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
-    if a.dtype == jnp.float32:
-        return product(a, b)
-    # On a CPU, XLA lacks a mixed product for some shapes and instruction sets. Widening first gives the same values.
-    return jax.lax.platform_dependent(
-        a, b, cpu=lambda a, b: product(a.astype(jnp.float32), b.astype(jnp.float32)), default=product
-    )
-
-
 class Linear(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, stack: Stack = (), *, bias: bool = False, lora: Lora | None = None
@@ -58,9 +47,9 @@ class Linear(nnx.Module):
         self.lora_scale = lora.alpha / lora.rank if lora else 0.0
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = x @ cast(self.kernel, x)
+        y = matmul(x, cast(self.kernel, x))
         if self.lora_a is not None and self.lora_b is not None:
-            y += (x @ cast(self.lora_a, x) * self.lora_scale) @ cast(self.lora_b, x)
+            y += matmul(matmul(x, cast(self.lora_a, x)) * self.lora_scale, cast(self.lora_b, x))
         return kept(y if self.bias is None else y + cast(self.bias, x))
 
 
