@@ -32,6 +32,8 @@ from oddgrid.io.paths import PathLike, digest
 from oddgrid.rollout import Episode, Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
+# These agents make few calls at a time and end at different turns, so it takes more questions to keep a batch full.
+_FEW_CALLS, _BATCHES_AT_ONCE = ("map", "zoom"), 4
 _OPEN_PIXELS = 170_000_000  # Of the scenes that are decoded at one time, which is 510 MB. A larger one is alone.
 
 
@@ -95,7 +97,11 @@ class UhrMicroBenchmark:
         }
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
-        for questions in (part for batch in batches for part in _within_memory([self._questions[id] for id in batch])):
+        asked = [[self._questions[id] for id in batch] for batch in batches]
+        most = _BATCHES_AT_ONCE * max(map(len, asked), default=0)
+        if asked and self._agent.name in _FEW_CALLS:
+            asked = [[question for batch in asked for question in batch]]
+        for questions in (part for batch in asked for part in _within_memory(batch, most)):
             self._rasters.keep(self._root / question.image for question in questions)
             yield [
                 Episode(
@@ -214,12 +220,12 @@ class UhrMicroBenchmark:
         return {name: files.json_lines(row | stamp for row in own) for name, own in exports.items()}
 
 
-def _within_memory(questions: Sequence[Question]) -> Iterator[list[Question]]:
-    """Consecutive questions whose scenes fit in memory, or in the temporary folder, together."""
+def _within_memory(questions: Sequence[Question], most: int) -> Iterator[list[Question]]:
+    """Up to `most` consecutive questions whose scenes fit in memory, or in the temporary folder, together."""
     part: list[Question] = []
     for question in questions:
         scenes = {one.image: math.prod(one.size or _UNKNOWN_SIZE) for one in [*part, question]}
-        if part and question.image != part[-1].image and sum(scenes.values()) > _OPEN_PIXELS:
+        if len(part) == most or (part and question.image != part[-1].image and sum(scenes.values()) > _OPEN_PIXELS):
             yield part
             part = []
         part.append(question)

@@ -123,6 +123,24 @@ class Placement(abc.ABC):
 
         return jax.tree.map(own_rows, batch)
 
+    def parts(self, batch: PyTree) -> list[PyTree]:
+        """Each of this host's devices' rows of a `BATCH` value. They stay on that device."""
+
+        def on(device: jax.Device, x: jax.Array) -> jax.Array:
+            return next(shard.data for shard in x.addressable_shards if shard.device == device)
+
+        return [jax.tree.map(functools.partial(on, device), batch) for device in self.own_devices]
+
+    def from_parts(self, parts: Sequence[PyTree]) -> PyTree:
+        """The inverse of `parts`. Only a part that lies on another device is copied."""
+        where = NamedSharding(self._mesh, PartitionSpec(AXIS))
+
+        def whole(*own: jax.Array) -> jax.Array:
+            placed = jax.device_put(list(own), self.own_devices)
+            return jax.make_array_from_single_device_arrays((len(self.devices), *own[0].shape[1:]), where, placed)
+
+        return jax.tree.map(whole, *parts)
+
     def wait(self, tree: PyTree) -> None:
         jax.block_until_ready(tree)
 

@@ -198,13 +198,16 @@ def _make(jobs: Sequence[_Job], model: Model) -> list[Turn]:
     for index, job in enumerate(jobs):
         sharing[(id(job.episode.draw), job.call, job.prompt) if job.sampling else index].append(index)
     turns: dict[int, Turn] = {}
-    for batch in in_groups(list(sharing.values()), model.batch_size):
+    # Only calls with one limit on tokens are decoded together.
+    ordered = sorted(sharing.values(), key=lambda own: (bool(jobs[own[0]].call.choices), jobs[own[0]].call.max_tokens))
+    for batch in in_groups(ordered, model.batch_size):
         began, requests, replies = time.perf_counter(), dict[int, Request](), dict[int, Reply]()
         for indices in batch:
             episode, call, prompt, _ = jobs[indices[0]]
             try:
                 shown = prompt, tuple(map(episode.draw, call.views)), call.max_tokens, bool(call.choices)
-                requests |= {index: Request(*shown, jobs[index].sampling, call.choices) for index in indices}
+                hints = call.choices, bool(episode.scene)
+                requests |= {index: Request(*shown, jobs[index].sampling, *hints) for index in indices}
             except UserError as error:
                 replies |= dict.fromkeys(indices, Reply("", error=str(error)))
         replies |= zip(requests, model.answer(list(requests.values())), strict=True)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,11 @@ from oddgrid.distributed import chips
 from oddgrid.distributed.placement import Placement, Program, Spread, choose_placement
 from oddgrid.io.files import Json
 from oddgrid.io.threads import cores, map_ahead
+from oddgrid.rollout.batches import Batch, Batcher, Row
 from oddgrid.rollout.choices import LEAST_MASS, choice_weights
 from oddgrid.rollout.features import FeatureStore
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
+from oddgrid.rollout.prefixes import Collate, Prefixes
 from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, Replies, generation
 from oddgrid.vlm.messages import as_messages
 from oddgrid.vlm.model import Weights
@@ -24,15 +26,11 @@ from oddgrid.vlm.prompts import bucket_for
 from oddgrid.vlm.scoring import likeliest_first_tokens, score_tree
 from oddgrid.vlm.trees import Tokens, TokenTree, count_nodes
 
-# A batch holds `batch_size` prompts with this many patches (a megapixel), and fewer of larger ones.
-_USUAL_PATCHES = 4096
-# A CPU gains nothing from a batch of more tokens than this, and pays in full for the padding of a larger one.
-_CPU_TOKENS = 5120
 # The host keeps this share of a device's memory in image features: on 24 GB, five of Qwen3-VL-8B's largest overviews.
 _FEATURE_SHARE, _LEAST_FEATURE_BYTES = 1 / 8, 256 * 2**20
+# Keys and values may take this share of what the weights leave of a device's memory. A CPU's is not known.
+_PREFIX_SHARE, _CPU_PREFIX_BYTES = 1 / 4, 2**30
 _FIRST_TOKEN = 0  # In place of a limit on tokens: nothing is decoded.
-
-Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
 
 
 class _Decoding(NamedTuple):
@@ -41,24 +39,27 @@ class _Decoding(NamedTuple):
     top_p: float = 1.0
 
 
-class _Row(NamedTuple):
-    """One prompt of a batch, and the requests that it answers: several, if they sample."""
-
-    prompt: Prompt
-    bucket: Bucket
-    requests: Sequence[int]
-
-
 def placement_for(config: ModelConfig, dtype: str) -> Placement:
     """This host's devices, over which the model is sharded if it is too large for one."""
-    count = sum(weight.size for weight in VLM(config).weights().values())
-    return choose_placement("auto", count * np.dtype(dtype).itemsize)
+    return choose_placement("auto", _weight_bytes(config, dtype))
+
+
+def _weight_bytes(config: ModelConfig, dtype: str) -> int:
+    return sum(weight.size for weight in VLM(config).weights().values()) * np.dtype(dtype).itemsize
+
+
+def _room_for_prefixes(config: ModelConfig, placement: Placement) -> int:
+    if not (memory := placement.memory_limit()):
+        return _CPU_PREFIX_BYTES
+    shards = len(placement.devices) if placement.strategy == "fsdp" else 1
+    return max(int(_PREFIX_SHARE * (memory - _weight_bytes(config, config.compute.dtype) / shards)), 0)
 
 
 class JaxModel:
     """Groups requests by size, so that a few compiled programs serve them all.
 
-    Requests that sample from one prompt and the same image objects share that prompt's pass and its cache.
+    Requests that sample from one prompt and the same image objects share that prompt's pass and its cache. Of a
+    request that `recurs`, the keys and values up to each large image's end are kept for later ones.
     """
 
     def __init__(
@@ -96,7 +97,9 @@ class JaxModel:
         self._config, self.processor, self.placement = config, processor, placement
         self._max_tokens, self._raise_limits, self._buckets = max_tokens, raise_limits, buckets
         self._padded_group = padded_group
-        self._prefill = _prefill_program(config, placement, max((bucket.tokens - 1 for bucket in buckets), default=0))
+        self._batcher = Batcher(placement, batch_size, config.vision.merge, buckets, is_padded=bool(padded_group))
+        room, length = _room_for_prefixes(config, placement), max((one.tokens - 1 for one in buckets), default=0)
+        self._prefixes = Prefixes(config, processor.image_rules, placement, self._collate, room, length)
         self._first_tokens = _first_tokens_program(config, placement)
         self._score = _score_program(config, placement)
         self._decode = functools.cache(functools.partial(_decode_program, config, placement))
@@ -113,6 +116,7 @@ class JaxModel:
     def replace_weights(self, weights: Mapping[str, Any], *, same_tower: bool = False) -> None:
         """For a model that is being trained. The compiled programs stay, and with `same_tower` the features."""
         self._weights = self._features.weights = weights
+        self._prefixes.clear()
         if not same_tower:
             self._features.clear()
 
@@ -143,12 +147,12 @@ class JaxModel:
         """The log-probability that each request's reply opens with each of its candidates. A prompt is read once."""
         scores = {}
         unsampled = [dataclasses.replace(request, first_token=True) for request in requests]
-        for _, rows, padded, batch in self._batches(unsampled):
-            groups = [candidates[row.requests[0]] for row in padded]
+        for batch in self._batcher.batches(self._rows(unsampled).get(_Decoding(_FIRST_TOKEN, None), [])):
+            groups = [candidates[row.requests[0]] for row in batch.padded]
             sizes = max(map(count_nodes, groups)), max(map(len, groups)), max(len(c) for own in groups for c in own)
             tree = TokenTree.of(groups, *(1 << (size - 1).bit_length() for size in sizes))
-            logp = self.placement.join(self._score(self._weights, batch, self.placement.split(tree)))
-            for row, group, own in zip(rows, groups, logp, strict=False):
+            logp = self.placement.join(self._score(self._weights, self._on_devices(batch), self.placement.split(tree)))
+            for row, group, own in zip(batch.rows, groups, logp, strict=False):
                 scores[row.requests[0]] = [float(own[n, : len(tokens)].sum()) for n, tokens in enumerate(group)]
         return [scores[index] for index in range(len(requests))]
 
@@ -159,21 +163,17 @@ class JaxModel:
         return words if any(len(tokens) > 1 for tokens in words.values()) and all(words.values()) else {}
 
     def _decoded(self, wanted: Mapping[int, Request]) -> dict[int, Reply]:
-        indices, requests = list(wanted), list(wanted.values())
-        answers = (answer for batch in self._batches(requests) for answer in self._answer_batch(requests, *batch))
-        return {indices[place]: reply for place, reply in answers}
+        indices, requests, answers = list(wanted), list(wanted.values()), dict[int, Reply]()
+        for how, rows in self._rows(requests).items():
+            batches = self._batcher.batches(rows)
+            if how.max_tokens == _FIRST_TOKEN:
+                answers.update(answer for batch in batches for answer in self._answer_first_tokens(batch))
+                continue
+            for together in self._batcher.decoded_together(batches):
+                answers.update(self._answer_together(requests, how, together))
+        return {indices[place]: reply for place, reply in answers.items()}
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[_Decoding, list[_Row], list[_Row], PromptBatch]]:
-        """How to decode a batch, its rows without and with padding, and its prompts on the devices."""
-        for how, waiting in self._rows(requests):
-            while waiting:
-                count = self._batch_rows([row.bucket for row in waiting])
-                rows, waiting = waiting[:count], waiting[count:]
-                padded, bucket = [*rows, *[rows[-1]] * (count - len(rows))], Bucket.around(row.bucket for row in rows)
-                yield how, rows, padded, self.placement.split(self._collate([row.prompt for row in padded], bucket))
-
-    def _rows(self, requests: Sequence[Request]) -> list[tuple[_Decoding, list[_Row]]]:
-        """Each set of rows that may share a batch, smallest first."""
+    def _rows(self, requests: Sequence[Request]) -> dict[_Decoding, list[Row]]:
         sharing: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
         for index, request in enumerate(requests):
             limit = self._max_tokens or request.max_tokens
@@ -184,44 +184,38 @@ class JaxModel:
             else:
                 sharing[_Decoding(_FIRST_TOKEN if request.first_token else limit, None), index].append(index)
 
-        def encode(indices: Sequence[int]) -> _Row:
-            prompt = self.processor.encode(requests[indices[0]].prompt, requests[indices[0]].images)
-            return _Row(prompt, bucket_for(prompt.size, self._buckets, self.processor.image_rules.padded), indices)
+        def encode(indices: Sequence[int]) -> Row:
+            request = requests[indices[0]]
+            prompt = self.processor.encode(request.prompt, request.images)
+            # Given buckets are a promise that no other sizes are compiled.
+            is_cut = request.recurs and not request.first_token and not self._buckets
+            bucket = bucket_for(prompt.size, self._buckets, self.processor.image_rules.padded)
+            return Row(prompt, bucket, indices, self._prefixes.pieces(prompt) if is_cut else [])
 
         rows = map_ahead(encode, sharing.values(), workers=cores(), ahead=len(sharing))
         alike = collections.defaultdict(list)
-        for (how, *_), row in sorted(zip(sharing, rows, strict=True), key=lambda pair: pair[1].prompt.size):
-            # The given buckets are nested, so the largest in a batch holds all. Others would make new sizes.
-            alike[how, None if row.bucket in self._buckets else row.bucket.image_tokens].append(row)
-        return [(how, own) for (how, _), own in alike.items()]
+        for (how, *_), row in zip(sharing, rows, strict=True):
+            alike[how].append(row)
+        return alike
 
-    def _batch_rows(self, waiting: Sequence[Bucket]) -> int:
-        """The next batch's size, given the sizes in rising order. Powers of two keep the compiled shapes few."""
-        devices = len(self.placement.devices)
-        patches = max(waiting[: self.batch_size][-1].image_tokens * self._config.vision.merge**2, _USUAL_PATCHES)
-        most = max(self.batch_size // devices * _USUAL_PATCHES // patches, 1)
-        if self._padded_group:
-            return devices * most
-        each = min(most, 1 << (-(-len(waiting) // devices) - 1).bit_length())
-        while self.placement.devices[0].platform == "cpu" and each > 1:
-            taken = waiting[: each * devices]
-            padded, real = each * taken[-1].tokens, sum(size.tokens for size in taken) / devices
-            if padded <= _CPU_TOKENS and padded - real <= _CPU_TOKENS / 8:
-                break
-            each //= 2
-        return devices * each
+    def _on_devices(self, batch: Batch) -> PromptBatch:
+        return self.placement.split(self._collate([row.prompt for row in batch.padded], batch.bucket))
 
-    def _answer_batch(
-        self, requests: Sequence[Request], how: _Decoding, rows: list[_Row], padded: list[_Row], batch: PromptBatch
+    def _answer_first_tokens(self, batch: Batch) -> Iterator[tuple[int, Reply]]:
+        results = self.placement.join(self._first_tokens(self._weights, self._on_devices(batch)))
+        for row, *likeliest in zip(batch.rows, *results, strict=False):
+            yield row.requests[0], self._first_token(row.prompt, *likeliest)
+
+    def _answer_together(
+        self, requests: Sequence[Request], how: _Decoding, batches: Sequence[Batch]
     ) -> Iterator[tuple[int, Reply]]:
-        placement = self.placement
-        if how.max_tokens == _FIRST_TOKEN:
-            for row, *likeliest in zip(rows, *placement.join(self._first_tokens(self._weights, batch)), strict=False):
-                yield row.requests[0], self._first_token(row.prompt, *likeliest)
-            return
-        keys = placement.split(_keys(requests, padded, self._padded_group)) if how.temperature else None
-        out = placement.join(self._decode(how)(self._weights, self._prefill(self._weights, batch), keys))
-        for row, *own in zip(rows, out.tokens, out.lengths, out.logp, strict=False):
+        """Each batch is read at its own size, and then all are decoded as one."""
+        placement, rows = self.placement, self._batcher.joined_rows(batches)
+        prefix = self._prefixes.join(list(map(self._read, batches)), len(rows) // len(placement.devices))
+        keys = placement.split(_keys(requests, rows, self._padded_group)) if how.temperature else None
+        out = placement.join(self._decode(how)(self._weights, prefix, keys))
+        for place in {id(row): place for place, row in enumerate(rows)}.values():  # Padding repeats a row.
+            row, own = rows[place], (out.tokens[place], out.lengths[place], out.logp[place])
             for index, tokens, length, logp in zip(row.requests, *own, strict=False):
                 cut_off = length == how.max_tokens and tokens[-1] not in self._config.stop_tokens
                 yield (
@@ -237,19 +231,15 @@ class JaxModel:
                     ),
                 )
 
+    def _read(self, batch: Batch) -> generation.Prefix:
+        if batch.rows[0].pieces:
+            return self._prefixes.read_in_pieces(self._weights, [row.pieces for row in batch.padded])
+        return self._prefixes.read(self._weights, [row.prompt for row in batch.padded], batch.bucket)
+
     def _first_token(self, prompt: Prompt, logp: np.ndarray, tokens: np.ndarray) -> Reply:
         texts = [self.processor.decode(token) for token in tokens[:, None]]
         likeliest = dict(zip(texts[::-1], logp[::-1].tolist(), strict=True))  # Of tokens that read alike, the best.
         return Reply(texts[0], prompt.size.tokens, 1, first_token=likeliest)
-
-
-def _prefill_program(config: ModelConfig, placement: Placement, length: int) -> Program:
-    """Its caches have at least `length`, so that one decoding program serves several buckets."""
-
-    def prefill(weights: Weights, prompts: PromptBatch) -> generation.Prefix:
-        return generation.prefill(VLM.with_weights(config, weights), prompts, length)
-
-    return placement.program(prefill, (Spread.SHARED, Spread.BATCH), Spread.BATCH)
 
 
 def _decode_program(config: ModelConfig, placement: Placement, how: _Decoding) -> Program:
@@ -277,7 +267,7 @@ def _score_program(config: ModelConfig, placement: Placement) -> Program:
     return placement.program(score, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
 
 
-def _keys(requests: Sequence[Request], rows: Sequence[_Row], least: int) -> UInt32[np.ndarray, "prompts replies 2"]:
+def _keys(requests: Sequence[Request], rows: Sequence[Row], least: int) -> UInt32[np.ndarray, "prompts replies 2"]:
     """Each request's seed as a key's two words. A row with fewer requests than others repeats its own."""
     seeds = [sampling.seed % 2**64 if (sampling := request.sampling) else 0 for request in requests]
     words = np.array([divmod(seed, 2**32) for seed in seeds], np.uint32)

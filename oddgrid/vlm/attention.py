@@ -118,18 +118,31 @@ def tree_attention(
 
     The prompt is plainly causal, so it takes the flash kernel and no mask grows with its square.
     """
-    length, nodes = prompt_visible.shape[1], ends.shape[1]
+    length = prompt_visible.shape[1]
     within = self_attention(q[:, :length], k[:, :length], v[:, :length], causal=True, kernel=kernel)
-    prompt_kv, tree_kv = as_prompt_kv(k[:, :length], v[:, :length]), (k[:, None, length:], v[:, None, length:])
+    prompt_kv = as_prompt_kv(k[:, :length], v[:, :length])
+    nodes = node_attention(q[:, length:], k[:, length:], v[:, length:], prompt_kv, prompt_visible, ends)
+    return jnp.concatenate([within, nodes], axis=1)
+
+
+def node_attention(
+    q: Float[Array, "prompts nodes heads width"],
+    k: Float[Array, "prompts nodes key_heads width"],
+    v: Float[Array, "prompts nodes key_heads width"],
+    prompt_kv: PromptKV,
+    prompt_visible: Bool[Array, "prompts length"],
+    ends: Int[Array, "prompts nodes"],
+) -> Float[Array, "prompts nodes heads width"]:
+    """Each node of a tree sees the prompt, its ancestors and itself."""
 
     def attend(queries: Float[Array, "prompts some heads width"], own: Int[Array, " some"]) -> Array:
         visible = jax.vmap(sees, (0, None), 1)(own, ends)
-        return reply_attention(queries[:, None], prompt_kv, prompt_visible, tree_kv, visible)[:, 0]
+        return reply_attention(queries[:, None], prompt_kv, prompt_visible, (k[:, None], v[:, None]), visible)[:, 0]
 
-    if nodes <= _NODE_BLOCK:
-        return jnp.concatenate([within, attend(q[:, length:], jnp.arange(nodes))], axis=1)
-    blocks = jax.lax.map(jax.checkpoint(lambda own: attend(q[:, length + own], own)), _blocks(nodes, _NODE_BLOCK))
-    return jnp.concatenate([within, blocks.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, :nodes]], axis=1)
+    if (nodes := ends.shape[1]) <= _NODE_BLOCK:
+        return attend(q, jnp.arange(nodes))
+    blocks = jax.lax.map(jax.checkpoint(lambda own: attend(q[:, own], own)), _blocks(nodes, _NODE_BLOCK))
+    return blocks.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, :nodes]
 
 
 def _blocks(count: int, most: int) -> Int[Array, "blocks size"]:

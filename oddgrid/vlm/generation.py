@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from oddgrid.distributed.sharding import any_in_lockstep
-from oddgrid.vlm.attention import as_prompt_kv, reply_attention, self_attention
+from oddgrid.vlm.attention import as_prompt_kv, node_attention, reply_attention, self_attention
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
 
@@ -18,6 +18,7 @@ from oddgrid.vlm.prompts import PromptBatch
 _CACHE_SIZES = (32, 256)
 
 Cache = tuple[Array, ...]  # Keys and values, with the layer first.
+_LENGTH_AXES = -1, -2  # Of a prefix's keys and values.
 
 
 @struct.dataclass
@@ -35,6 +36,33 @@ class Prefix:
     lengths: Int[Array, " prompts"]
     last_token: Int[Array, " prompts"]
     last_position: Int[Array, " prompts"]
+
+    @property
+    def rows(self) -> int:
+        return self.lengths.shape[-1]
+
+    @property
+    def length(self) -> int:
+        """Of the cache, padding included."""
+        return self.cache[0].shape[-1]
+
+    @property
+    def visible(self) -> Bool[Array, "prompts length"]:
+        return jnp.arange(self.length) < self.lengths[:, None]
+
+    def widened(self, rows: int, length: int) -> "Prefix":
+        """With a longer cache, and with its last row repeated."""
+        taken, more = jnp.minimum(jnp.arange(rows), self.rows - 1), length - self.length
+        cache = tuple(_longer(x[:, taken], more, axis) for x, axis in zip(self.cache, _LENGTH_AXES, strict=True))
+        return Prefix(cache, self.lengths[taken], self.last_token[taken], self.last_position[taken])
+
+    def with_rows(self, part: "Prefix", start: int) -> "Prefix":
+        """The rows from `start` on are those of `part`, whose cache may be shorter."""
+
+        def put(old: Array, new: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=int(old.ndim > 1))
+
+        return jax.tree.map(put, self, part)
 
 
 class _Loop(NamedTuple):
@@ -65,21 +93,44 @@ def generate(
 
 
 @jax.named_scope("prefill")
-def prefill(model: VLM, prompts: PromptBatch, length: int = 0) -> Prefix:
-    """Reads the prompts. Prefixes of one `length` share one decoding program, whatever their prompts' buckets."""
+def prefill(model: VLM, prompts: PromptBatch, length: int = 0, past: Prefix | None = None) -> Prefix:
+    """Reads the prompts. Prefixes of one `length` share one decoding program, whatever their prompts' buckets.
+
+    With `past`, each prompt goes on from that one's row, and opens with its last token.
+    """
 
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
         cache = tuple(
             jax.lax.dynamic_update_slice(old, new[None], (layer, 0, 0, 0, 0))
             for old, new in zip(cache, as_prompt_kv(k, v), strict=True)
         )
-        return self_attention(q, k, v, causal=True, kernel=model.config.compute.attention), cache
+        if past is None:
+            return self_attention(q, k, v, causal=True, kernel=model.config.compute.attention), cache
+        chain = jnp.full(q.shape[:2], own_length)  # A tree without branches.
+        return node_attention(q, k, v, (past.cache[0][layer], past.cache[1][layer]), past.visible, chain), cache
 
     embedded, deepstack = model.embed(prompts)
     count, own_length = prompts.tokens.shape
+    start = jnp.zeros(count, jnp.int32) if past is None else past.last_position
     empty = jax.vmap(as_prompt_kv)(*_empty_cache(model, count, max(length, own_length)))
-    cache = model.decoder(embedded, prompts.positions, attend, empty, deepstack)[1]
-    return Prefix(cache, prompts.lengths, prompts.last_token, prompts.last_position)
+    cache = model.decoder(embedded, prompts.positions + start[:, None, None], attend, empty, deepstack)[1]
+    own = Prefix(cache, prompts.lengths, prompts.last_token, prompts.last_position + start)
+    return own if past is None else _after(past, own)
+
+
+def _after(past: Prefix, own: Prefix) -> Prefix:
+    """Each row's new keys and values go where its old ones end."""
+
+    def append(old: Array, new: Array, axis: int) -> Array:
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis)
+        return jax.vmap(put, (1, 1, 0), 1)(_longer(old, own.length, axis), new, past.lengths)
+
+    cache = tuple(map(append, past.cache, own.cache, _LENGTH_AXES))
+    return Prefix(cache, past.lengths + own.lengths, own.last_token, own.last_position)
+
+
+def _longer(x: Array, more: int, axis: int) -> Array:
+    return jnp.pad(x, [(0, more * (own == axis)) for own in range(-x.ndim, 0)])
 
 
 @jax.named_scope("decode")
@@ -134,7 +185,7 @@ def _empty_cache(model: VLM, *shape: int) -> Cache:
 
 def _next_state(model: VLM, prefix: Prefix, loop: _Loop) -> tuple[Array, Cache]:
     """One token of every reply. A prompt's replies lie along the decoder's sequence axis."""
-    prompt_visible = jnp.arange(prefix.cache[0].shape[-1]) < prefix.lengths[:, None]
+    prompt_visible = prefix.visible
     reply_visible = jnp.arange(loop.cache[0].shape[3])[None, None] <= loop.step
 
     def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:

@@ -1,0 +1,118 @@
+"""Reads prompts into the keys and values that decoding starts from, and keeps those of openings that come again."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cachetools
+import jax
+import numpy as np
+
+from oddgrid.distributed.placement import Placement, Program, Spread
+from oddgrid.vlm import VLM, Bucket, ModelConfig, Prompt, PromptBatch, generation
+from oddgrid.vlm.family import ImageRules
+from oddgrid.vlm.generation import Prefix
+from oddgrid.vlm.model import Weights
+from oddgrid.vlm.prompts import bucket_for
+
+Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
+
+# A shorter piece would not keep a device busy, so a pass of its own would cost more than its reuse saves.
+_LEAST_PIECE = 512
+
+
+class Piece(NamedTuple):
+    """A stretch of a prompt. Its last token is also the next piece's first, and is read only there."""
+
+    prompt: Prompt
+    bucket: Bucket
+    key: bytes  # Of all the tokens and pixels up to its end.
+
+
+class Prefixes:
+    """It keeps what it can in the devices' memory. When that is full, the least recently used go."""
+
+    def __init__(
+        self, config: ModelConfig, rules: ImageRules, placement: Placement, collate: Collate, limit: int, length: int
+    ) -> None:
+        """`limit` is in bytes. Whole prompts' caches have at least `length`, so one decoding program serves many."""
+
+        def prefill(weights: Weights, prompts: PromptBatch, past: Prefix | None) -> Prefix:
+            return generation.prefill(VLM.with_weights(config, weights), prompts, length, past)
+
+        self._config, self._rules, self._placement, self._collate = config, rules, placement, collate
+        self._prefill = placement.program(prefill, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
+        self._widen = functools.cache(functools.partial(_widening_program, placement))
+        self._insert = functools.cache(functools.partial(_inserting_program, placement))
+        self._known = cachetools.LRUCache[bytes, Prefix](limit, lambda one: sum(x.nbytes for x in jax.tree.leaves(one)))
+
+    def clear(self) -> None:
+        self._known.clear()
+
+    def read(self, weights: Mapping[str, Any], prompts: Sequence[Prompt], bucket: Bucket) -> Prefix:
+        return self._prefill(weights, self._placement.split(self._collate(prompts, bucket)), None)
+
+    def pieces(self, prompt: Prompt) -> list[Piece]:
+        """The prompt, cut after each large image. There are none if it has no such image, or is too long to keep.
+
+        The cuts depend on the prompt alone, so that a reply does not depend on what was kept, even in its rounding.
+        """
+        config, decoder = self._config, self._config.decoder
+        per_token = (
+            2 * decoder.layers * decoder.key_heads * decoder.head_width * np.dtype(config.compute.dtype).itemsize
+        )
+        area = (config.vision.patch * config.vision.merge) ** 2
+        shown = np.cumsum([0, *(tile[..., 0].size // area for tile in prompt.tiles)]).tolist()
+        image_ends = np.flatnonzero(prompt.tokens == config.placeholders[0]) + 1
+        cuts, last = [(0, 0)], len(prompt.tokens) - 1  # The tokens and the tiles before each.
+        for tiles, count in enumerate(shown[1:], 1):
+            if count - shown[cuts[-1][1]] >= _LEAST_PIECE and (end := int(image_ends[count - 1])) < last:
+                cuts.append((end, tiles))
+        pieces = []
+        for (start, first), (end, tiles) in itertools.pairwise([*cuts, (last, len(prompt.tiles))]):
+            size = Bucket(shown[tiles] - shown[first], end + 1 - start)
+            key = hashlib.sha256(b"".join([prompt.tokens[:end].tobytes(), *prompt.tile_keys[:tiles]])).digest()
+            own = Prompt(prompt.tokens[start : end + 1], prompt.tiles[first:tiles], size)
+            pieces.append(Piece(own, bucket_for(size, (), self._rules.padded), key))
+        fits = per_token * sum(piece.bucket.tokens for piece in pieces) <= self._known.maxsize
+        return pieces if fits and len(pieces) > 1 else []
+
+    def read_in_pieces(self, weights: Mapping[str, Any], rows: Sequence[Sequence[Piece]]) -> Prefix:
+        """One prompt for each device. All but their last pieces must have the same buckets."""
+        placement, levels = self._placement, list(zip(*rows, strict=True))
+        known = [n for n, level in enumerate(levels[:-1], 1) if all(piece.key in self._known for piece in level)]
+        done = max(known, default=0)
+        past = placement.from_parts([self._known[piece.key] for piece in levels[done - 1]]) if done else None
+        for level in levels[done:]:
+            batch = self._collate([piece.prompt for piece in level], Bucket.around(piece.bucket for piece in level))
+            past = self._prefill(weights, placement.split(batch), past)
+            if level is not levels[-1]:
+                self._known.update(zip((piece.key for piece in level), placement.parts(past), strict=True))
+        assert past is not None
+        return past
+
+    def join(self, prefixes: Sequence[Prefix], rows: int) -> Prefix:
+        """On each device, the rows of each prefix in turn, and then copies of the first one's last row."""
+        first, *others = prefixes
+        if not others:
+            return first
+        whole = self._widen(rows, max(prefix.length for prefix in prefixes))(first)
+        for start, prefix in zip(itertools.accumulate(one.rows for one in prefixes), others, strict=False):
+            whole = self._insert(start)(whole, prefix)
+        return whole
+
+
+def _widening_program(placement: Placement, rows: int, length: int) -> Program:
+    def widen(prefix: Prefix) -> Prefix:
+        return prefix.widened(rows, length)
+
+    return placement.program(widen, [Spread.BATCH], Spread.BATCH)
+
+
+def _inserting_program(placement: Placement, start: int) -> Program:
+    def insert(whole: Prefix, part: Prefix) -> Prefix:
+        return whole.with_rows(part, start)
+
+    return placement.program(insert, [Spread.BATCH, Spread.BATCH], Spread.BATCH, donate=[0])
