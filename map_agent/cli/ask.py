@@ -1,6 +1,7 @@
 """`map-agent ask`."""
 
 import argparse
+import collections
 import json
 import os
 import re
@@ -65,7 +66,9 @@ def run(flags: argparse.Namespace) -> None:
                 files.write_json(target, feature_collection(features))
     terminal.say(f"The pictures and traces are in {out}.", stderr=True)
     if target:
-        terminal.say(f"{len(features)} feature(s) are in {flags.geojson}.", stderr=True)
+        kinds = collections.Counter(feature["properties"]["kind"] for feature in features)
+        counts = f"{kinds['finding']} finding(s), {kinds['answer']} other answer(s) and {kinds['unanswered']}"
+        terminal.say(f"{flags.geojson} has {counts} unanswered question(s).", stderr=True)
     missing = sum(line["answer"] is None for line in lines)
     require(not missing, answer.text if total == 1 else f"{missing} of the {total} questions have no answer.")
 

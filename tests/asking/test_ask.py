@@ -138,6 +138,7 @@ def test_many_images_and_questions_share_one_model(scene, sighted, run, capsys):
     assert (status, len(sighted)) == (1, 1) and "1 of the 4 questions have no answer" in said
     assert [row["answer"] for row in read_rows("all/answers.jsonl")][:3] == [0, None, 2]
     assert [own["kind"] for _, own in read_features()] == ["answer", "unanswered", "answer", "finding"]
+    assert "found.geojson has 1 finding(s), 2 other answer(s) and 1 unanswered question(s)" in said
     main.main(["replay", "all"])
     assert "4 trace(s) replayed" in capsys.readouterr().out
 
