@@ -4,9 +4,9 @@
     python benchmarks/grpo_step.py --alone --prompts=8 --replies=3 --out=step.json    # Qwen3-VL-2B's size
 
 Both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit images and
-prompts, with every reply exactly `--tokens` long. Each runs in a process of its own, with the same allocator. A side's
-figure is its fastest step. TRL gets the fastest settings that fit in memory: no recomputation, and as many replies at a
-time as fit.
+prompts, with every reply exactly `--tokens` long. Every step has new images. Each side runs in a process of its own,
+with the same allocator. A side's figure is its fastest step. TRL gets the fastest settings that fit in memory: no
+recomputation, and as many replies at a time as fit.
 """
 
 import argparse
@@ -27,88 +27,85 @@ from oddgrid.distributed import process
 
 Json = dict[str, Any]
 
-_KL_WEIGHT, _LEARNING_RATE = 0.01, 1e-6
+_KL_WEIGHT, _LEARNING_RATE, _LORA_RANK = 0.01, 1e-6, 16
 _OUT_OF_MEMORY = 12  # An exit status.
+
+
+def _settings(flags: argparse.Namespace) -> Any:
+    from our_step import LARGE_SETTINGS
+
+    from oddgrid.train import Settings
+
+    grpo = {"prompts": flags.prompts, "replies": flags.replies, "updates": 1, "max_reply_tokens": flags.tokens}
+    lora = {"lora_rank": _LORA_RANK, "train_vision": False} if flags.lora else {}
+    return Settings.from_config(
+        {
+            "model": (LARGE_SETTINGS if flags.alone else {}) | lora,
+            "grpo": grpo | {"steps": flags.steps, "learning_rate": _LEARNING_RATE},
+            "objective": {"kl_weight": _KL_WEIGHT},
+            "parallel": {"micro_batch": flags.micro_batch},
+        }
+    )
 
 
 def _ours(flags: argparse.Namespace) -> Json:
     process.configure()  # As train.py does.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
-    from our_step import LARGE_SETTINGS, random_large, time_step
+    from our_step import random_large, time_step
 
-    from oddgrid.train import Settings
     from oddgrid.vlm import open_pretrained
 
-    grpo = {"prompts": flags.prompts, "replies": flags.replies, "updates": 1, "max_reply_tokens": flags.tokens}
-    settings = Settings.from_config(
-        {
-            "model": LARGE_SETTINGS if flags.alone else {},
-            "grpo": grpo | {"learning_rate": _LEARNING_RATE},
-            "objective": {"kl_weight": _KL_WEIGHT},
-            "parallel": {"micro_batch": flags.micro_batch},
-        }
-    )
-    if flags.alone:
-        base = random_large(settings, [text for text, _ in grids(8)], flags.layers)
+    settings = _settings(flags)
+    if flags.alone:  # Its grids differ in size, so new ones at each step would be compiled for.
+        base, asked = random_large(settings, [text for text, _ in grids(8)], flags.layers), grids(flags.prompts)
     else:
-        base = open_pretrained(SMOLVLM, settings.model.images)
-    return time_step(base, settings, grids(flags.prompts), flags.steps, flags.profile)
+        base = open_pretrained(flags.policy or SMOLVLM, settings.model.images)
+        asked = grids(flags.prompts * (flags.steps + 2))
+    return time_step(base, settings, asked, flags.steps, flags.profile, may_stop=bool(flags.policy))
 
 
 def _trl(flags: argparse.Namespace) -> Json:
     process.configure()  # For the allocator.
 
-    import datasets
+    import peft
+    import their_step
     import torch
     import transformers
     import trl
 
-    times: list[float] = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            times.append(time.perf_counter() - self.began)
-
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False, padding_side="left")
-    rows = [{"prompt": [{"role": "user", "content": text}], "image": image} for text, image in grids(flags.prompts)]
+    name, settings, clock = flags.policy or SMOLVLM, _settings(flags), their_step.Clock()
+    asked = grids(flags.prompts * (flags.steps + 2))[flags.prompts :]  # Those of our timed steps.
+    rows = [{"prompt": [{"role": "user", "content": text}], "image": image} for text, image in asked]
+    adapters = peft.LoraConfig(
+        r=_LORA_RANK, lora_alpha=settings.model.lora_alpha, target_modules=r".*text_model.*_proj"
+    )
     with tempfile.TemporaryDirectory() as folder:
-        config = trl.GRPOConfig(
+        config = their_step.config_like(
+            settings,
             folder,
-            max_steps=flags.steps,
-            num_generations=flags.replies,
             per_device_train_batch_size=flags.at_a_time,
             gradient_accumulation_steps=flags.prompts * flags.replies // flags.at_a_time,
-            max_completion_length=flags.tokens,
-            generation_kwargs={"min_new_tokens": flags.tokens},
-            beta=_KL_WEIGHT,
-            learning_rate=_LEARNING_RATE,
-            optim="adamw_torch_fused",
-            gradient_checkpointing=False,
-            model_init_kwargs={"dtype": torch.float32, "attn_implementation": "sdpa"},
-            bf16=False,
-            use_cpu=not torch.cuda.is_available(),
-            save_strategy="no",
-            logging_steps=flags.steps,
-            report_to="none",
+            generation_kwargs={"min_new_tokens": 0 if flags.policy else flags.tokens},
+            shuffle_dataset=False,
         )
         trainer = trl.GRPOTrainer(
-            SMOLVLM,
+            name,
             lambda completions, **_: [float(len(reply[0]["content"])) for reply in completions],
             config,
-            datasets.Dataset.from_list(rows * flags.steps),
-            processing_class=processor,
-            callbacks=[Clock()],
+            their_step.rows_of(len(rows), rows.__getitem__),
+            processing_class=transformers.AutoProcessor.from_pretrained(
+                name, do_image_splitting=False, padding_side="left"
+            ),
+            callbacks=[clock],
+            peft_config=adapters if flags.lora else None,
         )
         try:
             trainer.train()
         except torch.OutOfMemoryError:
             sys.exit(_OUT_OF_MEMORY)
     return {
-        "seconds": min(times),
+        "seconds": min(clock.seconds),
         "reply_tokens": trainer.state.log_history[0]["completions/mean_length"],
         "at_a_time": flags.at_a_time,
         "device_peak_gb": torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else 0,
@@ -135,7 +132,7 @@ def _in_own_process(*arguments: str) -> Json | None:
 
 def _compare(flags: argparse.Namespace) -> Json:
     ours = _in_own_process("--side=ours") or sys.exit("Our side does not fit in memory.")
-    figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens")}
+    figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens", "lora", "policy")}
     figures |= {"model": "Qwen3-VL-2B's shapes, random weights" if flags.alone else SMOLVLM, "layers": flags.layers}
     figures |= {"share_of_peak_rate": ours["flops"] / ours["seconds"] / ours["peak_rate"], "oddgrid": ours}
     if flags.alone:
@@ -159,6 +156,8 @@ def main() -> None:
     add("--tokens", type=int, default=16, help="in every reply")
     add("--steps", type=int, default=2, help="timed on each side, after one of ours that compiles")
     add("--micro_batch", type=int, default=1, help="our prompts on a device at a time")
+    add("--lora", action="store_true", help="adapters on the decoder, and a frozen encoder and connector")
+    add("--policy", metavar="DIR", help="the export of a trained SmolVLM, whose replies end where it ends them")
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")
     add("--layers", type=int, help="with --alone, fewer layers in the tower and the decoder")
     add("--same_allocator", action="store_true", help="has no effect: both sides always have the same glibc settings")
@@ -169,6 +168,8 @@ def main() -> None:
     flags = parser.parse_args()
     if flags.replies < 2 or flags.steps < 1:
         parser.error("--replies must be at least 2, and --steps at least 1")
+    if flags.alone and flags.policy:
+        parser.error("--alone has random weights, so it takes no --policy")
     text = json.dumps({"ours": _ours, "trl": _trl, None: _compare}[flags.side](flags), indent=1)
     if flags.out:
         flags.out.write_text(text + "\n")

@@ -60,30 +60,40 @@ def random_large(settings: Settings, texts: Sequence[str], layers: int | None) -
 
 
 def time_step(
-    base: Pretrained, settings: Settings, prompts: Sequence[tuple[str, Image.Image]], steps: int, profile: str | None
+    base: Pretrained,
+    settings: Settings,
+    prompts: Sequence[tuple[str, Image.Image]],
+    steps: int,
+    profile: str | None,
+    *,
+    may_stop: bool = False,
 ) -> Json:
-    """The fastest of `steps`, after one that compiles. Every reply runs to the limit on tokens.
+    """The fastest of `steps`, after one that compiles. Unless it `may_stop`, every reply runs to the limit on tokens.
 
-    With `profile`, one more step is recorded in that folder, and is not timed.
+    The steps take the prompts in turn. With `profile`, one more step is recorded in that folder, and is not timed.
     """
     compute = settings.model.compute(jax.default_backend())
-    base = dataclasses.replace(base, config=dataclasses.replace(base.config, compute=compute, stop_tokens=()))
+    stop_tokens = base.config.stop_tokens if may_stop else ()
+    base = dataclasses.replace(base, config=dataclasses.replace(base.config, compute=compute, stop_tokens=stop_tokens))
     placement = choose_placement("auto", state_bytes(base.config, settings))
     config, frozen, trainable = load_weights(base, settings, placement)
     examples = [Example(str(n), text, (image.copy,), (image.size,), "") for n, (text, image) in enumerate(prompts)]
     sizes = measure(examples, base.processor, 4096)
     policy = Policy(config, base.processor, frozen, placement, settings, choose_buckets(sizes, 8))
     method = Grpo(settings, TaskEnv(_ByLength()), base.processor)  # type: ignore[arg-type]
-    split = BatchSplit.of("--prompts", len(prompts), 1, len(placement.devices), settings.parallel.micro_batch)
+    count = settings.grpo.prompts
+    split = BatchSplit.of("--prompts", count, 1, len(placement.devices), settings.parallel.micro_batch)
     step = Step(policy, method, main_optimizer(settings.grpo, settings.optimizer), split)
-    slots = [[Slot(place, examples[place]) for place in update] for update in split.deal(sizes, *placement.host)]
     state = step.programs.start(trainable)
     del trainable
 
     def take(number: int) -> Json:
         nonlocal state
+        first = number * count % len(examples)
+        updates = split.deal(sizes[first : first + count], *placement.host)
+        slots = [[Slot(place, examples[first + place]) for place in update] for update in updates]
         began = time.perf_counter()
-        rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[place])
+        rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[first + place])
         state, metrics = step.learn(state, rollouts)
         return metrics | rollouts.metrics | {"seconds": time.perf_counter() - began, "flops": rollouts.meter.flops}
 
