@@ -3,10 +3,11 @@
     python benchmarks/grpo_step.py --replies=8 --out=step.json
     python benchmarks/grpo_step.py --alone --prompts=8 --replies=3 --out=step.json    # Qwen3-VL-2B's size
 
-Both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit images and
-prompts, with every reply exactly `--tokens` long. Every step has new images. Each side runs in a process of its own,
-with the same allocator. A side's figure is its fastest step. TRL gets the fastest settings that fit in memory: no
-recomputation, and as many replies at a time as fit.
+By default both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit
+images and prompts, with every reply exactly `--tokens` long. Every step has new images. Each side runs in a process of
+its own, with the same allocator. A side's figure is its fastest step. TRL gets the fastest settings that fit in
+memory: no recomputation, and as many replies at a time as fit. With `--policy`, our trees differ in size from step to
+step, so give more `--steps` or each may include a compilation.
 """
 
 import argparse

@@ -5,6 +5,9 @@
 A tiny Qwen3-VL with the real chat template is warmed up on the drawn roofs until it calls the tool. Each side trains
 it on from there, with the same prompts, tool, crops and rewards. A side's figure is its median step, which leaves out
 our compilation. Run nothing else meanwhile.
+
+Two things differ. A call that cannot be parsed ends TRL's episode, where we send an error and take another turn. And
+there is no KL term, so we skip the passes of groups whose rewards tie. `flat_groups` is their share.
 """
 
 import argparse
@@ -63,7 +66,7 @@ def _ours(config: Any) -> Json:
     with tempfile.TemporaryDirectory() as folder:
         rows = [row for row in train(config, folder) if "seconds" in row]
     medians = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "sample_seconds")}
-    return medians | {key: statistics.fmean(row[key] for row in rows) for key in ("zooms", "reward")}
+    return medians | {key: statistics.fmean(row[key] for row in rows) for key in ("zooms", "reward", "flat_groups")}
 
 
 def _trl(config: Any) -> Json:
@@ -102,7 +105,8 @@ def _trl(config: Any) -> Json:
             self.state = zoom_step(before, (tool_call("image_zoom_in_tool", arguments),))[0]
             if len(self.state.views) == len(before.views):
                 return self.state.messages[-1].text
-            return [{"type": "image", "image": self.episode.draw(self.state.views[-1])}]
+            words = [{"type": "text", "text": text} for text in [self.state.messages[-1].text] if text]
+            return [{"type": "image", "image": self.episode.draw(self.state.views[-1])}, *words]
 
     def reward(completions: Sequence[Any], environments: Sequence[Scene], index: Sequence[int], **_: Any) -> Any:
         for completion, scene, own in zip(completions, environments, index, strict=True):

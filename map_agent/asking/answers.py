@@ -97,9 +97,8 @@ def _quoted(reply: str) -> str:
 def episode_for(query: Query, agent: Agent) -> Episode:
     contract, path = query.contract, str(query.raster.path)
     start = agent.start(contract.question, kind_of(contract.answer), Frame(query.shown.size), contract)
-    return Episode(
-        path, *start, query.shown.draw, scene=path if query.shown is query.raster else f"{path} {query.area}"
-    )
+    scene = path if query.shown is query.raster else f"{path} {query.area}"
+    return Episode(path, *start, query.shown.draw, scene=scene, recurs=views.is_overview)
 
 
 def answer_all(queries: Sequence[Query], model: Model, agent: Agent) -> list[Answer]:

@@ -56,6 +56,10 @@ def exact(region: Rect, kind: str = "exact") -> View:
     return View(kind, frame, _scaled(frame, math.sqrt(MAX_CANVAS_PIXELS / frame.area)))
 
 
+def is_overview(view: View) -> bool:
+    return view.kind == "overview"
+
+
 def overview(size: Size) -> View:
     return exact(Rect.of(size), "overview")
 

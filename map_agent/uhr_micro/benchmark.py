@@ -109,6 +109,7 @@ class UhrMicroBenchmark:
                     *self._agent.start(question.text, TASKS[question.task], self._frame(question)),
                     draw=functools.partial(self._draw, question.id),
                     scene=question.image,
+                    recurs=views.is_overview,
                 )
                 for question in questions
             ]

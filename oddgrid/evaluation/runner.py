@@ -33,12 +33,12 @@ def evaluate(benchmark: Benchmark | SimpleBenchmark, model: Model, out: PathLike
 
     def ask(done: set[str], failed: set[str]) -> Iterator[list[Outcome]]:
         # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
-        batches = [
-            [id for id in batch if id not in done] for batch in hosts.share(in_groups(benchmark.ids, model.batch_size))
-        ]
-        batches.sort(key=failed.issuperset)  # Retries come last, since a batch that is refused again stops the run.
-        for episodes in benchmark.episodes(filter(None, batches)):
-            yield run_episodes(episodes, model)
+        batches = hosts.share(in_groups(benchmark.ids, model.batch_size))
+        # Retries come last and apart, since a batch that is refused again stops the run.
+        for wanted in (set(benchmark.ids) - done - failed, failed):
+            if own := list(filter(None, ([id for id in batch if id in wanted] for batch in batches))):
+                for episodes in benchmark.episodes(own):
+                    yield run_episodes(episodes, model)
 
     return _run(benchmark, {"model": model.settings}, ask, out, model)
 

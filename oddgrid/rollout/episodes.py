@@ -46,6 +46,7 @@ class Episode:
     draw: Callable[[Any], Image.Image]  # A view's pixels. `UserError` fails this episode alone.
     scene: str = ""  # Episodes that name the same scene draw a view alike, so a call that they share is made once.
     sampling: Sampling | None = None  # None is greedy. Its n-th call, from 0, draws with this seed plus n.
+    recurs: Callable[[Any], bool] | None = None  # Whether many calls are likely to open with a view, as an overview.
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,7 @@ def _make(jobs: Sequence[_Job], model: Model) -> list[Turn]:
             episode, call, prompt, _ = jobs[indices[0]]
             try:
                 shown = prompt, tuple(map(episode.draw, call.views)), call.max_tokens, bool(call.choices)
-                hints = call.choices, bool(episode.scene)
+                hints = call.choices, bool(episode.recurs and call.views and episode.recurs(call.views[0]))
                 requests |= {index: Request(*shown, jobs[index].sampling, *hints) for index in indices}
             except UserError as error:
                 replies |= dict.fromkeys(indices, Reply("", error=str(error)))

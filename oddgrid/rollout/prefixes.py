@@ -37,7 +37,7 @@ class Prefixes:
     def __init__(
         self, config: ModelConfig, rules: ImageRules, placement: Placement, collate: Collate, limit: int, length: int
     ) -> None:
-        """`limit` is in bytes. Whole prompts' caches have at least `length`, so one decoding program serves many."""
+        """`limit` is in bytes on a device. Caches have at least `length`, so one decoding program serves many."""
 
         def prefill(weights: Weights, prompts: PromptBatch, past: Prefix | None) -> Prefix:
             return generation.prefill(VLM.with_weights(config, weights), prompts, length, past)
@@ -46,23 +46,22 @@ class Prefixes:
         self._prefill = placement.program(prefill, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
         self._widen = functools.cache(functools.partial(_widening_program, placement))
         self._insert = functools.cache(functools.partial(_inserting_program, placement))
-        self._known = cachetools.LRUCache[bytes, Prefix](limit, lambda one: sum(x.nbytes for x in jax.tree.leaves(one)))
+        self._limit = limit
+        self._stores = [cachetools.LRUCache[bytes, Prefix](limit, _bytes) for _ in placement.own_devices]
 
     def clear(self) -> None:
-        self._known.clear()
+        for store in self._stores:
+            store.clear()
 
     def read(self, weights: Mapping[str, Any], prompts: Sequence[Prompt], bucket: Bucket) -> Prefix:
         return self._prefill(weights, self._placement.split(self._collate(prompts, bucket)), None)
 
     def pieces(self, prompt: Prompt) -> list[Piece]:
-        """The prompt, cut after each large image. There are none if it has no such image, or is too long to keep.
+        """The prompt, cut after each long enough run of tiles. There are none if it has none, or is too long to keep.
 
         The cuts depend on the prompt alone, so that a reply does not depend on what was kept, even in its rounding.
         """
-        config, decoder = self._config, self._config.decoder
-        per_token = (
-            2 * decoder.layers * decoder.key_heads * decoder.head_width * np.dtype(config.compute.dtype).itemsize
-        )
+        config = self._config
         area = (config.vision.patch * config.vision.merge) ** 2
         shown = np.cumsum([0, *(tile[..., 0].size // area for tile in prompt.tiles)]).tolist()
         image_ends = np.flatnonzero(prompt.tokens == config.placeholders[0]) + 1
@@ -76,20 +75,23 @@ class Prefixes:
             key = hashlib.sha256(b"".join([prompt.tokens[:end].tobytes(), *prompt.tile_keys[:tiles]])).digest()
             own = Prompt(prompt.tokens[start : end + 1], prompt.tiles[first:tiles], size)
             pieces.append(Piece(own, bucket_for(size, (), self._rules.padded), key))
-        fits = per_token * sum(piece.bucket.tokens for piece in pieces) <= self._known.maxsize
-        return pieces if fits and len(pieces) > 1 else []
+        return pieces if len(pieces) > 1 and self._fits(sum(piece.bucket.tokens for piece in pieces)) else []
 
     def read_in_pieces(self, weights: Mapping[str, Any], rows: Sequence[Sequence[Piece]]) -> Prefix:
         """One prompt for each device. All but their last pieces must have the same buckets."""
         placement, levels = self._placement, list(zip(*rows, strict=True))
-        known = [n for n, level in enumerate(levels[:-1], 1) if all(piece.key in self._known for piece in level)]
-        done = max(known, default=0)
-        past = placement.from_parts([self._known[piece.key] for piece in levels[done - 1]]) if done else None
+        found = [[part for piece in level if (part := self._find(piece.key))] for level in levels[:-1]]
+        done = max((n for n, parts in enumerate(found, 1) if len(parts) == len(rows)), default=0)
+        past = placement.from_parts(found[done - 1]) if done else None
+        room = self._limit - sum(_bytes(parts[0]) for parts in found[:done] if parts)
         for level in levels[done:]:
             batch = self._collate([piece.prompt for piece in level], Bucket.around(piece.bucket for piece in level))
             past = self._prefill(weights, placement.split(batch), past)
-            if level is not levels[-1]:
-                self._known.update(zip((piece.key for piece in level), placement.parts(past), strict=True))
+            # A prompt's later pieces never push out its earlier ones, which more prompts share.
+            if level is not levels[-1] and (room := room - _bytes(past) // len(rows)) >= 0:
+                for store, piece, part in zip(self._stores, level, placement.parts(past), strict=True):
+                    if not self._find(piece.key):
+                        store[piece.key] = part
         assert past is not None
         return past
 
@@ -102,6 +104,17 @@ class Prefixes:
         for start, prefix in zip(itertools.accumulate(one.rows for one in prefixes), others, strict=False):
             whole = self._insert(start)(whole, prefix)
         return whole
+
+    def _fits(self, tokens: int) -> bool:
+        decoder, dtype = self._config.decoder, np.dtype(self._config.compute.dtype)
+        return 2 * tokens * decoder.layers * decoder.key_heads * decoder.head_width * dtype.itemsize <= self._limit
+
+    def _find(self, key: bytes) -> Prefix | None:
+        return next((store[key] for store in self._stores if key in store), None)
+
+
+def _bytes(prefix: Prefix) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(prefix))
 
 
 def _widening_program(placement: Placement, rows: int, length: int) -> Program:

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 
+import cachetools
 import jax
 import numpy as np
 import pytest
@@ -57,9 +58,9 @@ def _nothing_kept(model):
 def assert_as_when_read_whole(tiny, requests, replies):
     prompts = [tiny.processor.encode(request.prompt, request.images) for request in requests]
     wanted = generate(tiny.model(), collate(prompts, tiny.config), max_tokens=4)
-    for reply, tokens, logp in zip(replies, wanted.tokens[:, 0], wanted.logp[:, 0], strict=True):
-        assert list(reply.tokens) == tokens[: len(reply.tokens)].tolist()
-        np.testing.assert_allclose(reply.logp, logp[: len(reply.logp)], atol=1e-4)
+    for reply, (tokens,), (length,), (logp,) in zip(replies, wanted.tokens, wanted.lengths, wanted.logp, strict=True):
+        assert list(reply.tokens) == tokens[:length].tolist()
+        np.testing.assert_allclose(reply.logp, logp[:length], atol=1e-4)
 
 
 def test_prompts_read_in_pieces_or_apart_are_decoded_together_and_answered_as_when_read_whole(tiny, model, launches):
@@ -94,6 +95,20 @@ def test_only_what_is_new_is_read_and_a_kept_opening_changes_no_digit(model, lau
         assert [reply.logp for reply in model.answer(later)] == [reply.logp for reply in cold]
         assert launches.pop("Prefix") == passes
     assert cold[0].logp != cold[1].logp
+
+
+def test_a_crop_does_not_push_out_the_overview_before_it(model, launches, monkeypatch):
+    model.answer([asked(LATER, OVERVIEW, CROP)])
+    monkeypatch.setattr(
+        model._prefixes, "_limit", limit := sum(store.currsize for store in model._prefixes._stores) - 1
+    )
+    stores = [cachetools.LRUCache(limit, store.getsizeof) for store in model._prefixes._stores]
+    monkeypatch.setattr(model._prefixes, "_stores", stores)
+    monkeypatch.setattr("oddgrid.rollout.prefixes.Prefixes._fits", lambda *_: True)
+    model.answer([asked(LATER, OVERVIEW, CROP)])
+    launches.clear()
+    model.answer([asked("Which?", OVERVIEW)])
+    assert launches["Prefix"] == 1
 
 
 def test_other_pixels_or_words_before_them_are_read_anew(model, launches):

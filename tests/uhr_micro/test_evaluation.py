@@ -14,6 +14,7 @@ from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, bui
 from oddgrid import UserError
 from oddgrid.cli import evaluate as eval_command
 from oddgrid.evaluation import evaluate, score_predictions
+from oddgrid.io import files
 from tests.helpers import ROOT, read_rows
 from tests.uhr_micro.sighted import COLORS, Sighted, paint
 
@@ -82,10 +83,32 @@ def test_boxes_from_every_kind_of_view_register_within_a_pixel(tmp_path, size, c
 
 def test_a_killed_run_resumes_to_the_same_results(data, mapped, tmp_path):
     for calls in (3, 25):
+        model = Sighted(dies_after=calls)
+        model.batch_size = 1
         with pytest.raises(KeyboardInterrupt):
-            evaluate(benchmark(data), Sighted(dies_after=calls), tmp_path)
+            evaluate(benchmark(data), model, tmp_path)
+    assert 0 < len(read_rows(tmp_path / "samples.jsonl")) < 12
     evaluate(benchmark(data), Sighted(), tmp_path)
     assert timeless(tmp_path) == timeless(mapped)
+
+
+def test_new_answers_are_kept_before_failed_questions_are_asked_again(data, mapped, tmp_path):
+    out = shutil.copytree(mapped, tmp_path / "out")
+    failed, *done, unasked = read_rows(out / "samples.jsonl")
+    files.write_atomically(out / "samples.jsonl", files.json_lines([failed | {"error": "refused"}, *done]))
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(benchmark(data), Sighted(dies_after=len(unasked["trace"])), out)
+    assert read_rows(out / "samples.jsonl")[-1]["id"] == unasked["id"]
+
+
+def test_only_calls_that_open_with_the_overview_are_said_to_recur(data, tmp_path):
+    model, seen = Sighted(), set()
+    answer = model.answer
+    model.answer = lambda asked: seen.update((one.images[0].size, one.recurs) for one in asked) or answer(asked)
+    evaluate(benchmark(data, tasks=["BasicGrounding"]), model, tmp_path)
+    opening = [turn["views"][0] for row in read_rows(tmp_path / "samples.jsonl") for turn in row["trace"]]
+    assert seen == {(tuple(view["canvas"]), view["kind"] == "overview") for view in opening}
+    assert {recurs for _, recurs in seen} == {True, False}
 
 
 def test_traces_replay_without_a_model_and_a_changed_one_does_not(mapped, tmp_path, capsys):
