@@ -37,7 +37,7 @@ def _config(model: Path, warmup_steps: int, steps: int) -> Any:
     config.warmup.update(stop_accuracy=1.0, max_accuracy=1.0)
     config.optimizer.update(name="muon" if warmup_steps else "adamw")
     config.grpo.update(steps=steps, prompts=8, learning_rate=1e-5, schedule="constant", max_reply_tokens=40)
-    config.grpo.update(curriculum=False, temperature=0.6)  # At 1, half of its boxes are illegal.
+    config.grpo.update(curriculum=False)
     config.parallel.update(micro_batch=8, sample_batch=8, validation_batch=8)
     return config
 
@@ -159,6 +159,7 @@ def main() -> None:
         _create(warmup)
     train(warmup, out / "warmup")
     config = _config(out / "warmup" / "export", 0, flags.steps)
+    config.grpo.temperature = 0.6  # At 1, half of its boxes are illegal.
     theirs, ours = _trl(config), _ours(config)
     print(json.dumps({"speedup": theirs["seconds"] / ours["seconds"], "oddgrid": ours, "trl": theirs}, indent=1))
 
