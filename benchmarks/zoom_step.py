@@ -43,9 +43,9 @@ def _config(model: Path, warmup_steps: int, steps: int) -> Any:
 
 
 def _task(config: Any) -> Any:
-    from map_agent.training import ZoomTask
+    from oddgrid.train.run import create_env
 
-    return ZoomTask(**{key: value for key, value in config.task.to_dict().items() if key != "name"})
+    return create_env(config.task.to_dict())
 
 
 def _create(config: Any) -> None:

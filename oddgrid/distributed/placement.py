@@ -118,18 +118,15 @@ class Placement(abc.ABC):
         """The inverse of `split`."""
 
         def own_rows(x: jax.Array) -> np.ndarray:
-            parts = {shard.device: shard.data for shard in x.addressable_shards}
-            return np.concatenate([part[0] for part in jax.device_get([parts[d] for d in self.own_devices])])
+            return np.concatenate([part[0] for part in jax.device_get(self.parts(x))])
 
         return jax.tree.map(own_rows, batch)
 
     def parts(self, batch: PyTree) -> list[PyTree]:
         """Each of this host's devices' rows of a `BATCH` value. They stay on that device."""
-
-        def on(device: jax.Device, x: jax.Array) -> jax.Array:
-            return next(shard.data for shard in x.addressable_shards if shard.device == device)
-
-        return [jax.tree.map(functools.partial(on, device), batch) for device in self.own_devices]
+        arrays, structure = jax.tree.flatten(batch)
+        shards = [{shard.device: shard.data for shard in x.addressable_shards} for x in arrays]
+        return [jax.tree.unflatten(structure, [own[device] for own in shards]) for device in self.own_devices]
 
     def from_parts(self, parts: Sequence[PyTree]) -> PyTree:
         """The inverse of `parts`. Only a part that lies on another device is copied."""
