@@ -106,7 +106,8 @@ class ZoomTask:
 
     def episode(self, example: Example) -> Episode:
         question = example.answer.question
-        return Episode(example.id, *self._start(question), functools.partial(self._pictures.draw, question))
+        draw, recurs = functools.partial(self._pictures.draw, question), views.is_overview if self.agent.zoom else None
+        return Episode(example.id, *self._start(question), draw, recurs=recurs)
 
     def demonstration(self, example: Example) -> Sequence[str]:
         return example.answer.replies

@@ -71,9 +71,9 @@ class Batcher:
         together: list[Batch] = []
         for batch in batches:
             rows = sum(one.size for one in [*together, batch]) // self._devices
-            tokens = max(bucket.tokens for bucket in [*self.buckets, *(one.bucket for one in [*together, batch])])
-            fits = rows <= self.size and self._rounded(rows) * tokens <= self.size * _USUAL_TOKENS
-            if together and (self.is_padded or not fits):
+            fits = rows <= self._most_decoded([*together, batch])
+            is_whole = any(self.is_padded and not one.rows[0].pieces for one in [*together, batch])
+            if together and (is_whole or not fits):
                 yield together
                 together = []
             together.append(batch)
@@ -82,9 +82,11 @@ class Batcher:
 
     def joined_rows(self, batches: Sequence[Batch]) -> list[Row]:
         """In the order of `Prefixes.join`, one device after another."""
-        if len(batches) == 1:
-            return batches[0].padded
         count, rows = self._rounded(sum(batch.size for batch in batches) // self._devices), []
+        if self.is_padded and batches[0].rows[0].pieces:
+            count = max(count, self._most_decoded(batches))
+        elif len(batches) == 1:
+            return batches[0].padded
         for parts in zip(*(in_groups(batch.padded, batch.size // self._devices) for batch in batches), strict=True):
             own = [row for part in parts for row in part]
             rows += [*own, *[parts[0][-1]] * (count - len(own))]
@@ -96,6 +98,12 @@ class Batcher:
 
     def _rounded(self, rows: int) -> int:
         return min(1 << (rows - 1).bit_length(), self.size)
+
+    def _most_decoded(self, batches: Sequence[Batch]) -> int:
+        """The rows that a device may decode at once, if each is as long as the longest of these."""
+        tokens = max(bucket.tokens for bucket in [*self.buckets, *(batch.bucket for batch in batches)])
+        room = max(self.size * _USUAL_TOKENS // tokens, 1)
+        return self.size if room >= self.size else 1 << room.bit_length() - 1
 
     def _rows_on_a_device(self, waiting: Sequence[Bucket]) -> int:
         """In the next batch, given the sizes in rising order."""

@@ -71,7 +71,7 @@ class FeatureStore:
     def _encode(self, tiles: Mapping[bytes, np.ndarray]) -> dict[bytes, np.ndarray]:
         """A tile's call has one shape whatever else is new, so its features do not depend on what was stored."""
         vision, placement = self._config.vision, self._placement
-        tokens = {key: tile[..., 0].size // (vision.patch * vision.merge) ** 2 for key, tile in tiles.items()}
+        tokens = {key: vision.tokens(tile.shape) for key, tile in tiles.items()}
         by_size, encoded = collections.defaultdict(list), {}
         for key, count in tokens.items():
             fitting = (bucket.image_tokens for bucket in self._buckets if bucket.image_tokens >= count)

@@ -48,18 +48,19 @@ def _weight_bytes(config: ModelConfig, dtype: str) -> int:
     return sum(weight.size for weight in VLM(config).weights().values()) * np.dtype(dtype).itemsize
 
 
-def _room_for_prefixes(config: ModelConfig, placement: Placement) -> int:
+def room_for_prefixes(config: ModelConfig, placement: Placement, held: int = 0) -> int:
+    """In bytes on a device, which holds `held` besides the weights."""
     if not (memory := placement.memory_limit()):
         return _CPU_PREFIX_BYTES
     shards = len(placement.devices) if placement.strategy == "fsdp" else 1
-    return max(int(_PREFIX_SHARE * (memory - _weight_bytes(config, config.compute.dtype) / shards)), 0)
+    return max(int(_PREFIX_SHARE * (memory - held - _weight_bytes(config, config.compute.dtype) / shards)), 0)
 
 
 class JaxModel:
     """Groups requests by size, so that a few compiled programs serve them all.
 
     Requests that sample from one prompt and the same image objects share that prompt's pass and its cache. Of a
-    request that `recurs`, the keys and values up to each large image's end are kept for later ones.
+    request that `recurs`, the keys and values up to an image's end are kept for later ones.
     """
 
     def __init__(
@@ -76,12 +77,14 @@ class JaxModel:
         collate: Collate | None = None,
         raise_limits: bool = False,
         padded_group: int = 0,
+        prefix_bytes: int | None = None,
     ) -> None:
         """`batch_size` is per device. `max_tokens` caps every request's, and with `raise_limits` replaces it.
 
         `buckets` are tried before the usual. `collate` is for a trainer, which knows what part of the vision encoder
         is frozen. By default all of it is. With `padded_group`, every batch is padded to the most prompts, and each
-        sampled prompt to that many replies.
+        sampled prompt to that many replies. `prefix_bytes` limits the keys and values that a device keeps between
+        calls, and 0 keeps none.
         """
         limit = max(int(_FEATURE_SHARE * (chips.memory(placement.own_devices[0]) or 0)), _LEAST_FEATURE_BYTES)
         self._features = FeatureStore(config, processor.image_rules, placement, limit, buckets=buckets)
@@ -98,7 +101,8 @@ class JaxModel:
         self._max_tokens, self._raise_limits, self._buckets = max_tokens, raise_limits, buckets
         self._padded_group = padded_group
         self._batcher = Batcher(placement, batch_size, config.vision.merge, buckets, is_padded=bool(padded_group))
-        room, length = _room_for_prefixes(config, placement), max((one.tokens - 1 for one in buckets), default=0)
+        room = room_for_prefixes(config, placement) if prefix_bytes is None else prefix_bytes
+        length = max((one.tokens - 1 for one in buckets), default=0)
         self._prefixes = Prefixes(config, processor.image_rules, placement, self._collate, room, length)
         self._first_tokens = _first_tokens_program(config, placement)
         self._score = _score_program(config, placement)
@@ -187,8 +191,7 @@ class JaxModel:
         def encode(indices: Sequence[int]) -> Row:
             request = requests[indices[0]]
             prompt = self.processor.encode(request.prompt, request.images)
-            # Given buckets are a promise that no other sizes are compiled.
-            is_cut = request.recurs and not request.first_token and not self._buckets
+            is_cut = request.recurs and not request.first_token
             bucket = bucket_for(prompt.size, self._buckets, self.processor.image_rules.padded)
             return Row(prompt, bucket, indices, self._prefixes.pieces(prompt) if is_cut else [])
 

@@ -20,7 +20,7 @@ from oddgrid.vlm.prompts import bucket_for
 Collate = Callable[[Sequence[Prompt], Bucket], PromptBatch]
 
 # A shorter piece would not keep a device busy, so a pass of its own would cost more than its reuse saves.
-_LEAST_PIECE = 512
+_LEAST_PIECE = 256
 
 
 class Piece(NamedTuple):
@@ -40,12 +40,14 @@ class Prefixes:
         """`limit` is in bytes on a device. Caches have at least `length`, so one decoding program serves many."""
 
         def prefill(weights: Weights, prompts: PromptBatch, past: Prefix | None) -> Prefix:
-            return generation.prefill(VLM.with_weights(config, weights), prompts, length, past)
+            return generation.prefill(VLM.with_weights(config, weights), prompts, length * (past is None), past)
 
         self._config, self._rules, self._placement, self._collate = config, rules, placement, collate
         self._prefill = placement.program(prefill, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
         self._widen = functools.cache(functools.partial(_widening_program, placement))
-        self._insert = functools.cache(functools.partial(_inserting_program, placement))
+        self._insert = placement.program(
+            Prefix.with_rows, [Spread.BATCH, Spread.BATCH, Spread.WHOLE], Spread.BATCH, donate=[0]
+        )
         self._limit = limit
         self._stores = [cachetools.LRUCache[bytes, Prefix](limit, _bytes) for _ in placement.own_devices]
 
@@ -57,17 +59,16 @@ class Prefixes:
         return self._prefill(weights, self._placement.split(self._collate(prompts, bucket)), None)
 
     def pieces(self, prompt: Prompt) -> list[Piece]:
-        """The prompt, cut after each long enough run of tiles. There are none if it has none, or is too long to keep.
+        """The prompt, cut after each tile that ends a long enough piece. With no cut, or no room, there are none.
 
         The cuts depend on the prompt alone, so that a reply does not depend on what was kept, even in its rounding.
         """
         config = self._config
-        area = (config.vision.patch * config.vision.merge) ** 2
-        shown = np.cumsum([0, *(tile[..., 0].size // area for tile in prompt.tiles)]).tolist()
+        shown = np.cumsum([0, *(config.vision.tokens(tile.shape) for tile in prompt.tiles)]).tolist()
         image_ends = np.flatnonzero(prompt.tokens == config.placeholders[0]) + 1
         cuts, last = [(0, 0)], len(prompt.tokens) - 1  # The tokens and the tiles before each.
         for tiles, count in enumerate(shown[1:], 1):
-            if count - shown[cuts[-1][1]] >= _LEAST_PIECE and (end := int(image_ends[count - 1])) < last:
+            if cuts[-1][0] + _LEAST_PIECE <= (end := int(image_ends[count - 1])) < last:
                 cuts.append((end, tiles))
         pieces = []
         for (start, first), (end, tiles) in itertools.pairwise([*cuts, (last, len(prompt.tiles))]):
@@ -98,16 +99,16 @@ class Prefixes:
     def join(self, prefixes: Sequence[Prefix], rows: int) -> Prefix:
         """On each device, the rows of each prefix in turn, and then copies of the first one's last row."""
         first, *others = prefixes
-        if not others:
+        if not others and first.rows == rows:
             return first
         whole = self._widen(rows, max(prefix.length for prefix in prefixes))(first)
         for start, prefix in zip(itertools.accumulate(one.rows for one in prefixes), others, strict=False):
-            whole = self._insert(start)(whole, prefix)
+            whole = self._insert(whole, prefix, np.int32(start))
         return whole
 
     def _fits(self, tokens: int) -> bool:
-        decoder, dtype = self._config.decoder, np.dtype(self._config.compute.dtype)
-        return 2 * tokens * decoder.layers * decoder.key_heads * decoder.head_width * dtype.itemsize <= self._limit
+        config = self._config
+        return tokens * config.decoder.cached_values * np.dtype(config.compute.dtype).itemsize <= self._limit
 
     def _find(self, key: bytes) -> Prefix | None:
         return next((store[key] for store in self._stores if key in store), None)
@@ -122,10 +123,3 @@ def _widening_program(placement: Placement, rows: int, length: int) -> Program:
         return prefix.widened(rows, length)
 
     return placement.program(widen, [Spread.BATCH], Spread.BATCH)
-
-
-def _inserting_program(placement: Placement, start: int) -> Program:
-    def insert(whole: Prefix, part: Prefix) -> Prefix:
-        return whole.with_rows(part, start)
-
-    return placement.program(insert, [Spread.BATCH, Spread.BATCH], Spread.BATCH, donate=[0])

@@ -75,9 +75,14 @@ class Group:
     def shown(self) -> Prompt:
         return self.joined or self.prompt
 
+    @property
+    def sequences(self) -> list[Tokens]:
+        """What follows the prompt in each branch."""
+        return [(one.history.tokens if one.history else ()) + one.tokens for one in self.branches]
+
     @functools.cached_property
     def nodes(self) -> int:
-        return count_nodes([(one.history.tokens if one.history else ()) + one.tokens for one in self.branches])
+        return count_nodes(self.sequences)
 
     @functools.cached_property
     def scored(self) -> int:
@@ -124,6 +129,7 @@ class BatchShape(NamedTuple):
     replies: int
     tokens: int
     scored: int = 0  # Above 0 if the trees hold later turns. Every group must then have histories.
+    depth: int = 0  # In such trees, the most nodes in a branch.
 
 
 @struct.dataclass
@@ -172,40 +178,51 @@ def plan_micro_batches(
     rows = split.micro_batch * len(policy.placement.own_devices)
     ordered = sorted(groups, key=lambda group: (policy.bucket(group.prompt.size), group.nodes), reverse=True)
     batches = in_groups(ordered, rows)
-    needs = [np.max(list(map(_needs, own)), axis=0).tolist() for own in batches]
+    needs = [np.max(list(map(_Needs.of, own)), axis=0).tolist() for own in batches]
     planned = []
     for own, *everyones in itertools.zip_longest(batches, *hosts.gather(needs), fillvalue=[]):
-        image_tokens, tokens, nodes, replies, later, scored, has_turns = np.max(
-            list(filter(None, everyones)), axis=0
-        ).tolist()
-        replies = round_up(replies, settings.replies) if replies > 1 else 1
-        bucket, platform = policy.bucket(Bucket(image_tokens, tokens)), policy.placement.devices[0].platform
-        if has_turns:
-            # These trees are large on any device. Their other sizes follow from their nodes, to keep the shapes few.
-            nodes, replies = round_up(nodes, 64), 1 << (replies - 1).bit_length()
-            vision = policy.config.vision
-            tile = ((vision.tile or 0) // (vision.patch * vision.merge)) ** 2 or 1
-            shown = policy.processor.image_rules.padded(bucket.image_tokens + _halved(nodes, later)) // tile * tile
-            bucket, scored = Bucket(shown, bucket.tokens), _halved(nodes, scored)
+        shape = _shape(_Needs(*np.max(list(filter(None, everyones)), axis=0).tolist()), policy, settings)
+        if shape.scored:
             own = [g if g.joined else _with_histories(g, [g.prompt] * len(g.branches), policy.config) for g in own]
-        else:
-            nodes, scored = min(node_bucket(nodes, platform), replies * settings.max_reply_tokens), 0
-        shape = BatchShape(bucket, nodes, replies, settings.max_reply_tokens, scored)
         planned.append(([*own, *[_PADDING] * (rows - len(own))], shape))
     return planned
+
+
+class _Needs(NamedTuple):
+    """The sizes of a group, or the largest of several."""
+
+    image_tokens: int
+    tokens: int
+    nodes: int
+    replies: int
+    later_image_tokens: int
+    scored: int
+    depth: int
+    has_turns: bool
+
+    @classmethod
+    def of(cls, group: Group) -> "_Needs":
+        size, depth = group.prompt.size, max(map(len, group.sequences), default=0)
+        later = group.shown.size.image_tokens - size.image_tokens
+        return cls(
+            *size, group.nodes, len(group.branches), later, group.scored or group.nodes, depth, bool(group.joined)
+        )
+
+
+def _shape(needs: _Needs, policy: Policy, settings: GrpoSettings) -> BatchShape:
+    bucket, limit = policy.bucket(Bucket(needs.image_tokens, needs.tokens)), settings.max_reply_tokens
+    replies = round_up(needs.replies, settings.replies) if needs.replies > 1 else 1
+    if not needs.has_turns:
+        nodes = node_bucket(needs.nodes, policy.placement.devices[0].platform)
+        return BatchShape(bucket, min(nodes, replies * limit), replies, limit)
+    # These trees are large on any device. Their other sizes follow from their nodes, to keep the shapes few.
+    nodes, tile = round_up(needs.nodes, 64), policy.config.vision.tile_tokens or 1
+    shown = (bucket.image_tokens + _halved(nodes, needs.later_image_tokens)) // tile * tile
+    scored, depth = _halved(nodes, needs.scored), _halved(nodes, needs.depth)
+    replies = next(count for power in itertools.count() if (count := 2 * 4**power) >= replies)  # They cost no pass.
+    return BatchShape(Bucket(shown, bucket.tokens), nodes, replies, limit, scored, depth)
 
 
 def _halved(size: int, needed: int) -> int:
     """The size, halved for as long as it holds what is needed."""
     return size >> ((size // needed).bit_length() - 1) if needed else 0
-
-
-def _needs(group: Group) -> tuple[int, ...]:
-    return (
-        *group.prompt.size,
-        group.nodes,
-        len(group.branches),
-        group.shown.size.image_tokens - group.prompt.size.image_tokens,
-        group.scored or group.nodes,
-        bool(group.joined),
-    )

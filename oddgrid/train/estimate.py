@@ -111,9 +111,8 @@ class _Shapes:
         self._patches = self._prompt.image_tokens * config.vision.merge**2
 
     def decoding(self, replies: int) -> float:
-        decoder, longest = self._decoder, self._settings.grpo.max_reply_tokens
+        per_token, longest = self._decoder.cached_values, self._settings.grpo.max_reply_tokens
         prompt = self._turns * self._prompt.tokens + (self._turns - 1) * longest
-        per_token = 2 * decoder.layers * decoder.key_heads * decoder.head_width
         prefill = max(prompt * self._in_decoder_layer(), self._patches * self._in_vision_layer())
         # The replies' cache is copied when it grows.
         return self.itemsize * (prompt * per_token + max(prefill, 2 * replies * longest * per_token))

@@ -11,6 +11,7 @@ import numpy as np
 from oddgrid.distributed.placement import Placement, Program, Spread
 from oddgrid.rollout import JaxModel
 from oddgrid.rollout.features import FeatureStore
+from oddgrid.rollout.jax_model import room_for_prefixes
 from oddgrid.train.env import most_turns
 from oddgrid.train.settings import ModelSettings, Settings
 from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, collate
@@ -66,6 +67,8 @@ class Policy:
 
     def model(self, batch_size: int, buckets: Sequence[Bucket] = ()) -> JaxModel:
         """The policy as a `Model`, which has weights only while it is `serving`."""
+        shards = len(self.placement.devices) if self.placement.strategy == "fsdp" else 1
+        held = state_bytes(self.config, self._settings) // shards
         return JaxModel(
             self.config,
             {},
@@ -76,6 +79,7 @@ class Policy:
             buckets=buckets or self._buckets,
             collate=self.collate,
             padded_group=self._settings.grpo.replies if self._pads_batches else 0,
+            prefix_bytes=room_for_prefixes(self.config, self.on_host, held),
         )
 
     @contextlib.contextmanager
@@ -128,11 +132,11 @@ def state_bytes(config: ModelConfig, settings: Settings) -> int:
 
 def has_room_for_a_copy(config: ModelConfig, settings: Settings, devices: int, memory: int | None) -> bool:
     """Whether all the weights fit each device, beside its part of the state and the longest caches."""
-    decoder, grpo = config.decoder, settings.grpo
+    grpo = settings.grpo
     prompts = min(max(settings.parallel.sample_batch, settings.parallel.micro_batch), grpo.prompts // devices)
     cached = prompts * (grpo.max_prompt_tokens + grpo.replies * grpo.max_reply_tokens)
     values = sum(x.size for x in weight_shapes(config, settings.model).values())
-    values += cached * 2 * decoder.layers * decoder.key_heads * decoder.head_width
+    values += cached * config.decoder.cached_values
     needed = state_bytes(config, settings) / devices + values * np.dtype(settings.model.dtype).itemsize
     return needed <= _ROOM_FOR_SAMPLING * (memory or math.inf)
 

@@ -60,7 +60,7 @@ class StandInProcessor:
     """It also stands for its image rules."""
 
     def __init__(self, config: ModelConfig, size: Bucket, max_reply_tokens: int) -> None:
-        side = config.vision.patch * config.vision.merge
+        side = config.vision.token_side
         tile = np.zeros((config.vision.tile or side, config.vision.tile or side * size.image_tokens, 3), np.uint8)
         tokens = np.where(
             np.arange(size.tokens) < size.image_tokens, config.placeholders[0], config.placeholders[0] - 1

@@ -1,7 +1,6 @@
 """Attention within a sequence, and from replies, or a tree of them, to the one prompt that they share."""
 
-import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from oddgrid.vlm.flash import flash_attention
 from oddgrid.vlm.products import float32_product, matmul, transposed
-from oddgrid.vlm.trees import sees
+from oddgrid.vlm.trees import ancestors, sees
 
 # Finite, so that a row of padding, which may see nothing, gives no NaN.
 _HIDDEN = -1e30
@@ -33,41 +32,20 @@ def self_attention(
     if (out := flash_attention(q, k, v, causal, segments, kernel)) is not None:
         return out
     batch, length, key_heads, width = k.shape
-    # One row per key head of each sequence, with the queries of its group end to end.
-    queries, keys, values = (x.swapaxes(1, 2).reshape(batch * key_heads, -1, width) for x in (q * width**-0.5, k, v))
-    heads = queries, keys, values, None if segments is None else jnp.repeat(segments, key_heads, axis=0)
+    group = q.shape[2] // key_heads
 
-    def attend(head: tuple[Any, ...]) -> Array:
-        return _one_head(*head, causal=causal)
+    def attend(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+        def block(queries: Float[Array, "group some width"], own: Int[Array, " some"]) -> Array:
+            visible = own[:, None] >= jnp.arange(length) if causal else jnp.bool(True)
+            if segments is not None:
+                visible &= segments[own, None] == segments
+            return _attend(queries, transposed(k), v, visible)
 
-    if queries.shape[1] * length <= _CACHED_SCORES:
-        out = jax.vmap(attend)(heads)
-    else:
-        in_turn = functools.partial(jax.lax.map, jax.checkpoint(attend))
-        out = jax.lax.platform_dependent(heads, cpu=in_turn, default=jax.vmap(attend))
-    return out.reshape(batch, -1, length, width).swapaxes(1, 2)
+        return _in_blocks(block, q, _blocks(length, max(_QUERY_BLOCK // group, 1)))
 
-
-def _one_head(
-    q: Float[Array, "queries width"],
-    k: Float[Array, "length width"],
-    v: Float[Array, "length width"],
-    segments: Int[Array, " length"] | None,
-    *,
-    causal: bool,
-) -> Float[Array, "queries width"]:
-    def attend(queries: Array, places: Array) -> Array:
-        scores = matmul(queries, transposed(k)) if k.dtype == jnp.float32 else float32_product("qd,kd->qk", queries, k)
-        if causal:
-            scores = jnp.where(places[:, None] >= jnp.arange(len(k)), scores, _HIDDEN)
-        if segments is not None:
-            scores = jnp.where(segments[places, None] == segments, scores, _HIDDEN)
-        return matmul(jax.nn.softmax(scores).astype(v.dtype), v)
-
-    if len(q) <= _QUERY_BLOCK:
-        return attend(q, jnp.arange(len(q)) % len(k))
-    out = jax.lax.map(jax.checkpoint(lambda rows: attend(q[rows], rows % len(k))), _blocks(len(q), _QUERY_BLOCK))
-    return out.reshape(-1, v.shape[1])[: len(q)]
+    heads = _by_key_head(q * width**-0.5, key_heads), *(_by_key_head(x, key_heads)[:, 0] for x in (k, v))
+    repeated = None if segments is None else jnp.repeat(segments, key_heads, axis=0)
+    return _each_head(attend, (*heads, repeated), group * length**2).reshape(batch, -1, length, width).swapaxes(1, 2)
 
 
 PromptKV = tuple[Float[Array, "prompts key_heads width length"], Float[Array, "prompts key_heads length width"]]
@@ -113,6 +91,7 @@ def tree_attention(
     prompt_visible: Bool[Array, "prompts length"],
     ends: Int[Array, "prompts nodes"],
     kernel: str = "plain",
+    depth: int | None = None,
 ) -> Float[Array, "prompts row heads width"]:
     """Over rows that each hold a padded prompt and then its `TokenTree`. This is how a branch sees its ancestors.
 
@@ -121,7 +100,7 @@ def tree_attention(
     length = prompt_visible.shape[1]
     within = self_attention(q[:, :length], k[:, :length], v[:, :length], causal=True, kernel=kernel)
     prompt_kv = as_prompt_kv(k[:, :length], v[:, :length])
-    nodes = node_attention(q[:, length:], k[:, length:], v[:, length:], prompt_kv, prompt_visible, ends)
+    nodes = node_attention(q[:, length:], k[:, length:], v[:, length:], prompt_kv, prompt_visible, ends, depth)
     return jnp.concatenate([within, nodes], axis=1)
 
 
@@ -132,20 +111,79 @@ def node_attention(
     prompt_kv: PromptKV,
     prompt_visible: Bool[Array, "prompts length"],
     ends: Int[Array, "prompts nodes"],
+    depth: int | None = None,
 ) -> Float[Array, "prompts nodes heads width"]:
-    """Each node of a tree sees the prompt, its ancestors and itself."""
+    """Each node of a tree sees the prompt, its ancestors and itself. No node may have more than `depth` ancestors.
 
-    def attend(queries: Float[Array, "prompts some heads width"], own: Int[Array, " some"]) -> Array:
-        visible = jax.vmap(sees, (0, None), 1)(own, ends)
-        return reply_attention(queries[:, None], prompt_kv, prompt_visible, (k[:, None], v[:, None]), visible)[:, 0]
+    In depth-first order, whatever a run of nodes sees before itself is an ancestor of its first node. So the work
+    grows with the nodes times the depth, and not with the square of the nodes.
+    """
+    prompts, nodes, key_heads, width = k.shape
+    blocks = _blocks(nodes, _NODE_BLOCK)
+    most = min(depth or nodes, nodes - blocks.shape[1])
 
-    if (nodes := ends.shape[1]) <= _NODE_BLOCK:
-        return attend(q, jnp.arange(nodes))
-    blocks = jax.lax.map(jax.checkpoint(lambda own: attend(q[:, own], own)), _blocks(nodes, _NODE_BLOCK))
-    return blocks.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, :nodes]
+    def attend(q: Array, k: Array, v: Array, prompt_k: Array, prompt_v: Array, shown: Array, ends: Array) -> Array:
+        def block(queries: Float[Array, "group some width"], own: Int[Array, " some"]) -> Array:
+            near = jnp.concatenate([ancestors(own[0], ends, most), own])
+            visible = jnp.concatenate([jnp.tile(shown, (len(own), 1)), sees(own[:, None], near, ends)], axis=1)
+            keys, values = jnp.concatenate([prompt_k, k[near].T], axis=1), jnp.concatenate([prompt_v, v[near]])
+            return _attend(queries, keys, values, visible)
+
+        return _in_blocks(block, q, blocks)
+
+    heads = _by_key_head(q * width**-0.5, key_heads), *(_by_key_head(x, key_heads)[:, 0] for x in (k, v))
+    shared = *map(_merge_heads, prompt_kv), *(jnp.repeat(x, key_heads, axis=0) for x in (prompt_visible, ends))
+    scores = q.shape[2] // key_heads * nodes * (prompt_visible.shape[1] + most + blocks.shape[1])
+    return _each_head(attend, (*heads, *shared), scores).reshape(prompts, -1, nodes, width).swapaxes(1, 2)
+
+
+def _by_key_head(
+    x: Float[Array, "batch length heads width"], key_heads: int
+) -> Float[Array, "rows group length width"]:
+    """One row for each key head of each sequence."""
+    return x.swapaxes(1, 2).reshape(len(x) * key_heads, -1, x.shape[1], x.shape[3])
+
+
+def _merge_heads(x: Float[Array, "batch key_heads *rest"]) -> Float[Array, "rows *rest"]:
+    return jax.lax.collapse(x, 0, 2)
+
+
+def _each_head(attend: Callable[..., Array], rows: tuple[Array | None, ...], scores: int) -> Array:
+    """Calls `attend` with each row of the arrays. `scores` is how many one call makes."""
+    if scores <= _CACHED_SCORES:
+        return jax.vmap(attend)(*rows)
+
+    def in_turn(*rows: Array | None) -> Array:
+        return jax.lax.map(jax.checkpoint(lambda row: attend(*row)), rows)
+
+    return jax.lax.platform_dependent(*rows, cpu=in_turn, default=jax.vmap(attend))
 
 
 def _blocks(count: int, most: int) -> Int[Array, "blocks size"]:
-    """The numbers below `count` in equal rows of at most `most`. The last number fills the last row."""
+    """The numbers from 0 in equal rows of at most `most`. The last row may run past `count`."""
     blocks = -(-count // most)
-    return jnp.minimum(jnp.arange(blocks * -(-count // blocks)), count - 1).reshape(blocks, -1)
+    return jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1)
+
+
+def _in_blocks(
+    attend: Callable[[Array, Array], Array], q: Float[Array, "group length width"], blocks: Int[Array, "blocks size"]
+) -> Float[Array, "group length width"]:
+    """Calls `attend` with each block's queries and their places. The backward pass makes its scores again."""
+    if len(blocks) == 1:
+        return attend(q, blocks[0])
+    group, length, width = q.shape
+    padded = jnp.pad(q, ((0, 0), (0, blocks.size - length), (0, 0))).reshape(group, *blocks.shape, width)
+    out = jax.lax.map(jax.checkpoint(lambda each: attend(*each)), (padded.swapaxes(0, 1), blocks))
+    return out.swapaxes(0, 1).reshape(group, -1, width)[:, :length]
+
+
+def _attend(
+    q: Float[Array, "group queries width"],
+    k: Float[Array, "width keys"],
+    v: Float[Array, "keys width"],
+    visible: Bool[Array, "#queries #keys"],
+) -> Float[Array, "group queries width"]:
+    rows = jax.lax.collapse(q, 0, 2)
+    scores = matmul(rows, k) if k.dtype == jnp.float32 else float32_product("qd,dk->qk", rows, k)
+    scores = jnp.where(jnp.tile(visible, (len(q), 1)) if visible.ndim else visible, scores, _HIDDEN)
+    return matmul(jax.nn.softmax(scores).astype(v.dtype), v).reshape(q.shape)

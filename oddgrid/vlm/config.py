@@ -1,5 +1,6 @@
 """The shape of a model, and how it is computed. Hashable, so that it can be static under `jit`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 PARTS = ("encoder", "connector", "decoder")  # The first two make the vision tower.
@@ -20,6 +21,11 @@ class DecoderConfig:
     qk_norm: bool = False
     mrope_sections: tuple[int, ...] = ()  # Frequencies for time, row and column; empty for 1-D RoPE.
 
+    @property
+    def cached_values(self) -> int:
+        """The numbers that one token adds to a KV cache."""
+        return 2 * self.layers * self.key_heads * self.head_width
+
 
 @dataclass(frozen=True)
 class VisionConfig:
@@ -36,6 +42,20 @@ class VisionConfig:
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     tile: int = 0  # Pixels per side of every tile, where the processor makes them all alike.
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.patch * self.merge
+
+    @property
+    def tile_tokens(self) -> int:
+        """0 if tiles differ in size."""
+        return self.tokens((self.tile, self.tile))
+
+    def tokens(self, shape: Sequence[int]) -> int:
+        """Of a tile whose two sides come first in `shape`."""
+        return shape[0] * shape[1] // self.token_side**2
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Batched decoding with a KV cache, in which the replies to one prompt share its keys and values."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -56,7 +57,7 @@ class Prefix:
         cache = tuple(_longer(x[:, taken], more, axis) for x, axis in zip(self.cache, _LENGTH_AXES, strict=True))
         return Prefix(cache, self.lengths[taken], self.last_token[taken], self.last_position[taken])
 
-    def with_rows(self, part: "Prefix", start: int) -> "Prefix":
+    def with_rows(self, part: "Prefix", start: Int[Array, ""]) -> "Prefix":
         """The rows from `start` on are those of `part`, whose cache may be shorter."""
 
         def put(old: Array, new: Array) -> Array:
@@ -212,4 +213,13 @@ def _nucleus(logp: Float[Array, "*batch vocabulary"], top_p: float) -> Float[Arr
 
 def _draw(keys: Key[Array, "prompts replies"], step: Array, logp: Array) -> Int[Array, "prompts replies"]:
     """Each reply draws from its own key, so it does not depend on its batch or its device."""
-    return jax.vmap(jax.vmap(lambda key, row: jax.random.categorical(jax.random.fold_in(key, step), row)))(keys, logp)
+    return jax.vmap(jax.vmap(lambda key, row: _categorical(jax.random.fold_in(key, step), row)))(keys, logp)
+
+
+def _categorical(key: Key[Array, ""], logp: Float[Array, " vocabulary"]) -> Int[Array, ""]:
+    """Draws a stretch of the vocabulary, and then a token in it, which takes far fewer random numbers than one draw."""
+    size = math.isqrt(len(logp))
+    stretches = jnp.pad(logp, (0, -len(logp) % size), constant_values=-jnp.inf).reshape(-1, size)
+    noise = jax.random.gumbel(key, (len(stretches) + size,))
+    stretch = jnp.argmax(jax.nn.logsumexp(stretches, axis=1) + noise[size:])
+    return stretch * size + jnp.argmax(stretches[stretch] + noise[:size])

@@ -57,8 +57,7 @@ class Processor:
     def _expand(self, conversation: Conversation, image_sizes: Sequence[Size]) -> tuple[np.ndarray, Bucket]:
         layouts = [self.image_rules.layout(size) for size in image_sizes]
         tokens = self._prompt_tokens(as_messages(conversation, len(layouts)), tuple(markup for markup, _ in layouts))
-        token_area = (self.config.vision.patch * self.config.vision.merge) ** 2
-        per_tile = [width * height // token_area for _, tiles in layouts for width, height in tiles]
+        per_tile = [self.config.vision.tokens(tile) for _, tiles in layouts for tile in tiles]
         repeats = np.ones(len(tokens), int)
         repeats[tokens == self.config.placeholders[0]] = per_tile
         return np.repeat(tokens, repeats), Bucket(sum(per_tile), int(repeats.sum()))

@@ -99,7 +99,7 @@ def token_positions(prompt: Prompt, config: ModelConfig) -> Int[np.ndarray, "tok
     positions = np.repeat(np.arange(len(prompt.tokens))[:, None], 3, axis=1)
     if not config.decoder.mrope_sections:
         return positions
-    side = config.vision.patch * config.vision.merge
+    side = config.vision.token_side
     image_tokens = np.flatnonzero(prompt.tokens == config.placeholders[0])
     for tile in prompt.tiles:
         if not image_tokens.size:  # The others are shown in the prompt's tree.

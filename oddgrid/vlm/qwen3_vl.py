@@ -125,7 +125,7 @@ def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> Qw
     # One limit that is given moves the other, stored one out of its way.
     least, most = (least, max(least, most)) if options.min_pixels else (min(least, most), most)
     resample = Image.Resampling(stored.get("resample", Image.Resampling.BICUBIC))
-    return QwenImageRules(config.vision.patch * config.vision.merge, least, most, resample)
+    return QwenImageRules(config.vision.token_side, least, most, resample)
 
 
 def _vision_work(config: ModelConfig, image_tokens: int) -> tuple[int, int]:
@@ -135,7 +135,7 @@ def _vision_work(config: ModelConfig, image_tokens: int) -> tuple[int, int]:
 
 
 def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tuple[int, int]:
-    area = (config.vision.patch * config.vision.merge) ** 2
+    area = config.vision.token_side**2
     return max((options.min_pixels or 0) // area, 1), min((options.max_pixels or 0) // area or room, room)
 
 

@@ -30,7 +30,7 @@ def node_states(model: VLM, prompts: PromptBatch, tree: TokenTree) -> Float[Arra
     prompt_visible = jnp.arange(length) < prompts.lengths[:, None]
 
     def attend(q: Array, k: Array, v: Array, cache: None, _: Array) -> tuple[Array, None]:
-        return tree_attention(q, k, v, prompt_visible, tree.ends, model.config.compute.attention), cache
+        return tree_attention(q, k, v, prompt_visible, tree.ends, model.config.compute.attention, tree.depth), cache
 
     if later:
         tokens, slots = jnp.concatenate([prompts.tokens, inputs], 1), jnp.concatenate([prompts.slots, later.slots], 1)

@@ -120,7 +120,7 @@ def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> Sm
     split = stored.get("do_image_splitting", True) if options.split_images is None else options.split_images
     if options.image_side and options.image_side != tile:  # A split image keeps its count of tiles.
         tile, longest = options.image_side, options.image_side * (max(longest // tile, 1) if split else 1)
-    unit, native = vision.patch * vision.merge, vision.patch * vision.position_side
+    unit, native = vision.token_side, vision.patch * vision.position_side
     require(
         0 < tile <= native and tile % unit == 0,
         f"an image's side must be a multiple of {unit} pixels up to {native}, not {tile}",
@@ -135,7 +135,7 @@ def _vision_work(config: ModelConfig, image_tokens: int) -> tuple[int, int]:
 
 
 def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tuple[int, int]:
-    each = (config.vision.tile // (config.vision.patch * config.vision.merge)) ** 2
+    each = config.vision.tile_tokens
     return each, max(room // each, 1) * each if options.split_images else each
 
 

@@ -18,6 +18,7 @@ class Interleaved:
     positions: Int[Array, "prompts nodes 3"]
     slots: Int[Array, "prompts nodes"]  # The image feature that is a node's input, or -1.
     scored: Int[Array, "prompts scored"]  # The nodes that predict a reply's token. `paths` then counts among these.
+    depth: int = struct.field(pytree_node=False)  # No branch has more nodes.
 
 
 @struct.dataclass
@@ -33,6 +34,11 @@ class TokenTree:
     replies: Int[Array, "prompts replies tokens"]  # Zeros after the end.
     paths: Int[Array, "prompts replies tokens"]  # The node that predicts each of those tokens.
     interleaved: Interleaved | None = None
+
+    @property
+    def depth(self) -> int:
+        """No branch has more nodes."""
+        return self.interleaved.depth if self.interleaved else self.replies.shape[-1]
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[Tokens]], nodes: int, replies: int, tokens: int) -> "TokenTree":
@@ -61,9 +67,17 @@ class TokenTree:
         return cls(inputs, nodes % tokens, (nodes // tokens + 1) * tokens, replies, nodes.reshape(replies.shape))
 
 
-def sees(node: Int[Array, ""], ends: Int[Array, "prompts nodes"]) -> Bool[Array, "prompts nodes"]:
-    """A node sees itself and its ancestors."""
-    return (jnp.arange(ends.shape[1]) <= node) & (node < ends)
+def sees(
+    node: Int[Array, "*#batch"], other: Int[Array, "*#batch"], ends: Int[Array, " nodes"]
+) -> Bool[Array, "*batch"]:
+    """A node sees itself and its ancestors. A number past the last node neither sees nor is seen."""
+    return (other <= node) & (node < ends[other])
+
+
+def ancestors(node: Int[Array, ""], ends: Int[Array, " nodes"], most: int) -> Int[Array, " most"]:
+    """Padded with a number past the last node."""
+    others = jnp.arange(len(ends))
+    return jnp.flatnonzero(sees(node, others, ends) & (others < node), size=most, fill_value=len(ends))
 
 
 def count_nodes(group: Sequence[Tokens]) -> int:

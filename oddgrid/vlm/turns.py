@@ -30,11 +30,11 @@ def extends(later: Prompt, opening: Prompt) -> bool:
 def join(opening: Prompt, prompts: Sequence[Prompt], config: ModelConfig) -> tuple[Prompt, list[History]]:
     """The opening prompt with one copy of every later image after its own, and each prompt's history."""
     tiles, count, features = list(opening.tiles), opening.size.image_tokens, dict[bytes, range]()
-    start, token_area, histories = len(opening.tokens), (config.vision.patch * config.vision.merge) ** 2, []
+    start, histories = len(opening.tokens), []
     for prompt in prompts:
         for key, tile in list(zip(prompt.tile_keys, prompt.tiles, strict=True))[len(opening.tiles) :]:
             if key not in features:
-                features[key] = range(count, count := count + tile[..., 0].size // token_area)
+                features[key] = range(count, count := count + config.vision.tokens(tile.shape))
                 tiles.append(tile)
         tokens = prompt.tokens[start:].copy()
         slots = [slot for key in prompt.tile_keys[len(opening.tiles) :] for slot in features[key]]
@@ -49,11 +49,11 @@ def count_scored(branches: Sequence[tuple[History, Tokens]]) -> int:
 
 
 def tree_of_turns(
-    groups: Sequence[Sequence[tuple[History, Tokens]]], nodes: int, replies: int, tokens: int, scored: int
+    groups: Sequence[Sequence[tuple[History, Tokens]]], nodes: int, replies: int, tokens: int, scored: int, depth: int
 ) -> TokenTree:
     """As `TokenTree.of`. Only the replies are scored, and not the histories that lead to them."""
     sequences = [[history.tokens + reply for history, reply in group] for group in groups]
-    whole = TokenTree.of(sequences, nodes, replies, max((len(one) for own in sequences for one in own), default=1))
+    whole = TokenTree.of(sequences, nodes, replies, depth)
     positions, predicting = np.zeros((len(groups), nodes, 3), np.int32), np.zeros((len(groups), scored), np.int32)
     padded, paths = np.zeros((2, len(groups), replies, tokens), np.int32)
     for row, group in enumerate(groups):
@@ -65,6 +65,6 @@ def tree_of_turns(
             padded[row, column, : len(reply)], paths[row, column, : len(reply)] = reply, path[-len(reply) :]
         own = np.unique([node for column, (_, reply) in enumerate(group) for node in paths[row, column, : len(reply)]])
         predicting[row, : len(own)], paths[row] = own, np.searchsorted(own, paths[row])
-    later: Any = positions, np.where(whole.inputs < 0, -1 - whole.inputs, -1), predicting
+    later: Any = positions, np.where(whole.inputs < 0, -1 - whole.inputs, -1), predicting, depth
     arrays: Any = {"inputs": np.maximum(whole.inputs, 0), "replies": padded, "paths": paths}
     return dataclasses.replace(whole, **arrays, interleaved=Interleaved(*later))

@@ -8,9 +8,10 @@ import pytest
 
 from oddgrid.distributed.placement import STRATEGIES, Program
 from oddgrid.rollout import IMAGE, JaxModel, Message, Request, Sampling
-from oddgrid.vlm import collate, generate
+from oddgrid.vlm import ImageOptions, collate, generate, open_pretrained
 from oddgrid.vlm.catalogue import known_config
-from tests.helpers import noise_image
+from oddgrid.vlm.tiny import random_weights
+from tests.helpers import SMOLVLM, noise_image
 
 OVERVIEW, OTHER, CROP = noise_image(48, 32), noise_image(48, 32, 1), noise_image(32, 40, 2)
 OPENING = Message("user", (IMAGE, "Which one is odd?"))
@@ -73,6 +74,32 @@ def test_prompts_read_in_pieces_or_apart_are_decoded_together_and_answered_as_wh
     replies = model.answer(requests)
     assert launches["Replies"] == 1
     assert_as_when_read_whole(tiny, requests, replies)
+
+
+def test_padded_batches_are_decoded_in_one_shape_however_many_prompts_were_read_in_pieces(tiny, model, monkeypatch):
+    monkeypatch.setattr(model, "_batcher", dataclasses.replace(model._batcher, is_padded=True))
+    join, rows = model._prefixes.join, []
+    monkeypatch.setattr(model._prefixes, "join", lambda parts, count: rows.append(count) or join(parts, count))
+    requests = [asked("Which?", image) for image in (OVERVIEW, OTHER, OVERVIEW)]
+    assert_as_when_read_whole(tiny, requests, model.answer(requests))
+    model.answer(requests[:1])
+    assert rows == [4, 4]
+
+
+def test_smolvlm_answers_alike_with_a_split_image_read_in_pieces_and_with_nothing_kept(launches):
+    smol = open_pretrained(SMOLVLM, ImageOptions(split_images=True, image_side=64))
+    decoder = dataclasses.replace(smol.config.decoder, layers=1, width=16, mlp_width=16)
+    vision = dataclasses.replace(smol.config.vision, layers=1, width=24, mlp_width=16)
+    config, placement = (
+        dataclasses.replace(smol.config, decoder=decoder, vision=vision),
+        STRATEGIES["pmap"](jax.devices()[:1]),
+    )
+    weights, requests = placement.put(random_weights(config, 0)), [asked("Which?", noise_image(64, 16))]
+    (whole,) = JaxModel(config, weights, smol.processor, placement, prefix_bytes=0).answer(requests)
+    assert launches.pop("Prefix") == 1
+    (in_pieces,) = JaxModel(config, weights, smol.processor, placement).answer(requests)
+    assert launches["Prefix"] > 1 and in_pieces.tokens == whole.tokens
+    np.testing.assert_allclose(in_pieces.logp, whole.logp, atol=1e-4)
 
 
 def test_a_sharded_model_reuses_openings_too(tiny, launches):

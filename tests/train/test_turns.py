@@ -12,9 +12,15 @@ from tests.train.tasks import Glances
 UNEVEN = range(20, 90)  # So many stop tokens that a random model's replies end at uneven lengths.
 
 
+class WithATie(Glances):
+    def rewards(self, example, outcomes):
+        rewards = super().rewards(example, outcomes)
+        return {"length": [0] * len(outcomes)} if example.id == self.load().train[3].id else rewards
+
+
 def test_a_tree_of_turns_scores_what_was_sampled_and_learns_as_each_turn_alone(tiny_folder, monkeypatch):
     options = {"stops": UNEVEN, "objective": {"kl_weight": 0}, "grpo": {"replies": 4, "max_reply_tokens": 4}}
-    shared, alone = (Trainer(tiny_folder, Glances(), task={"name": Glances.NAME}, **options) for _ in range(2))
+    shared, alone = (Trainer(tiny_folder, WithATie(), task={"name": Glances.NAME}, **options) for _ in range(2))
     rollouts = shared.collect(0)
     trees = groups(rollouts)
     skipped = sum(bool(rollout.skipped) for rollout in rollouts.updates[0])  # Ties, as there is no KL term.

@@ -10,6 +10,7 @@ import pytest
 
 from oddgrid.vlm import VLM, Bucket, Compute, collate, generate, open_pretrained, score
 from oddgrid.vlm.attention import reply_attention, self_attention
+from oddgrid.vlm.generation import _draw
 from tests.helpers import noise_image
 
 jit_score = jax.jit(score, static_argnames="temperature")
@@ -50,6 +51,14 @@ def test_sampler_and_scorer_agree_at_any_temperature_while_the_cache_grows(model
     assert len({tuple(reply) for reply in replies.tokens.reshape(8, -1).tolist()}) == 8
     for reply, length in zip(replies.tokens.reshape(8, -1), replies.lengths.ravel(), strict=True):
         assert length == 80 or (reply[length - 1] in model.config.stop_tokens and not reply[length:].any())
+
+
+def test_tokens_are_drawn_in_proportion_to_their_probabilities():
+    probabilities = np.array([0, 0, 0, 0.3, 0.01, 0.09, 0, 0.2, 0.15, 0.05, 0.2])  # The first stretch is ruled out.
+    drawn = _draw(keys(1, 20_000), 0, jnp.log(jnp.broadcast_to(probabilities, (1, 20_000, 11))))
+    shares = np.bincount(drawn[0], minlength=11) / 20_000
+    np.testing.assert_allclose(shares, probabilities, atol=0.01)
+    assert not shares[probabilities == 0].any()
 
 
 def test_placeholders_are_never_sampled_even_by_a_model_that_wants_them(model, prompts):

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oddgrid.vlm import VLM, Compute, TokenTree, collate, score, score_tree
+from oddgrid.vlm.attention import tree_attention
 from oddgrid.vlm.trees import count_nodes, sees
 from tests.helpers import noise_image
 
@@ -20,12 +22,39 @@ def test_a_tree_has_one_node_for_each_prefix_which_sees_only_its_ancestors(group
     prefixes = {reply[:depth] for reply in group for depth in range(len(reply))}
     assert count_nodes(group) == len(prefixes)
     tree = jax.tree.map(lambda x: x[0], TokenTree.of([group], nodes=40, replies=8, tokens=5))
-    visible = np.asarray(jax.vmap(sees, (0, None))(np.arange(40), tree.ends[None]))[:, 0]
+    visible = sees(np.arange(40)[:, None], np.arange(40), tree.ends)
     for reply, padded, path in zip(group, tree.replies, tree.paths, strict=False):
         assert tuple(padded[: len(reply)]) == reply
         for depth, node in enumerate(path[: len(reply)]):
             assert tree.depths[node] == depth and tuple(tree.inputs[visible[node]][1:]) == reply[:depth]
             assert np.flatnonzero(visible[node]).tolist() == path[: depth + 1].tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_blocks_of_nodes_attend_as_under_the_whole_trees_mask(seed, monkeypatch):
+    monkeypatch.setattr("oddgrid.vlm.attention._NODE_BLOCK", 7)
+    monkeypatch.setattr("oddgrid.vlm.attention._CACHED_SCORES", 0)
+    random = np.random.default_rng(seed)
+    groups = [[tuple(random.integers(3, size=random.integers(1, 7))) for _ in range(count)] for count in (10, 3)]
+    ends = TokenTree.of(groups, nodes=60, replies=10, tokens=6).ends
+    q, (k, v) = random.normal(size=(2, 65, 4, 8)), random.normal(size=(2, 2, 65, 2, 8))
+    prompt_visible, places = np.arange(5) < np.array([[5], [2]]), np.arange(60)
+    mask = [
+        np.hstack([np.tile(shown, (60, 1)), sees(places[:, None], places, own)])
+        for shown, own in zip(prompt_visible, ends, strict=True)
+    ]
+    expected = jax.nn.dot_product_attention(q[:, 5:], k, v, mask=np.stack(mask)[:, None])
+    found = jax.jit(tree_attention, static_argnames="depth")(q, k, v, prompt_visible, ends, depth=6)
+    np.testing.assert_allclose(found[:, 5:], expected, atol=1e-5)
+
+
+def test_the_work_of_a_tree_of_short_branches_grows_in_step_with_its_nodes():
+    def largest_product(replies):
+        q, ends = jnp.zeros((1, 8 + 16 * replies, 1, 8)), jnp.zeros((1, 16 * replies), int)
+        program = jax.jit(functools.partial(tree_attention, depth=16)).lower(q, q, q, np.ones((1, 8), bool), ends)
+        return max(map(int, re.findall(r"dot_general.*-> tensor<[\dx]*?(\d+)xf32>", program.as_text())))
+
+    assert largest_product(64) == largest_product(512) == 8 + 16 + 256
 
 
 def alone(model, batch, row, reply):
