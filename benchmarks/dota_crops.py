@@ -2,7 +2,7 @@
 
     python benchmarks/dota_crops.py DOTA_FOLDER OUT
 
-The folder has images/ and labelTxt/. docs/your-data.md has the runs that were made on these files.
+The folder has images/ and labelTxt/. docs/results.md has the runs that were made on these files.
 """
 
 import argparse
@@ -13,16 +13,22 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+from PIL import Image
 
 from map_agent.building.labels import read_scenes
 from map_agent.imagery import Raster, Rect, View
 from oddgrid.io.images import encode_png
 
-_WORDS = {"small vehicle": "car", "large vehicle": "truck", "ship": "boat", "harbor": "pier"}
+WORDS = {"small vehicle": "car", "large vehicle": "truck", "ship": "boat", "harbor": "pier"}
 _TEST_SCENES = ("P0002", "P0010", "P0020", "P0021", "P1888")
 _EACH_CLASS = {"train": 48, "test": 40}  # At most.
 _SIDE, _CONTEXT = 128, 1.6
 _PROMPT = [{"role": "user", "content": "Seen from above, is this a car, a truck, a boat or a pier? One word."}]
+
+
+def crop(raster: Raster, box: Rect) -> Image.Image:
+    side = _CONTEXT * max(box.width, box.height)
+    return raster.draw(View("crop", Rect.centred(box.centre, side, side).outward(), (_SIDE, _SIDE)))
 
 
 def main() -> None:
@@ -33,17 +39,15 @@ def main() -> None:
     for scene in read_scenes(flags.dota / "images", flags.dota / "labelTxt"):
         raster, split = Raster(scene.image), "test" if scene.image.stem in _TEST_SCENES else "train"
         for one in scene.annotations:
-            if one.name in _WORDS and not one.doubtful:
-                pools[split, _WORDS[one.name]].append((raster, one.box))
+            if one.name in WORDS and not one.doubtful:
+                pools[split, WORDS[one.name]].append((raster, one.box))
     flags.out.mkdir(parents=True)
     for split, most in _EACH_CLASS.items():
         rows = []
-        for word in _WORDS.values():
+        for word in WORDS.values():
             for index in random.permutation(len(pools[split, word]))[:most]:
                 raster, box = pools[split, word][index]
-                side = _CONTEXT * max(box.width, box.height)
-                crop = raster.draw(View("crop", Rect.centred(box.centre, side, side).outward(), (_SIDE, _SIDE)))
-                image = {"bytes": encode_png(crop), "path": ""}
+                image = {"bytes": encode_png(crop(raster, box)), "path": ""}
                 rows.append({"prompt": _PROMPT, "image": image, "answer": word, "scene": raster.path.stem})
         features = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})}
         table = pyarrow.Table.from_pylist([rows[index] for index in random.permutation(len(rows))], metadata=features)

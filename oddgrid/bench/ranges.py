@@ -50,7 +50,7 @@ class Ranges:
         require(isinstance(self.centred, bool), "The range setting centred must be true or false.")
         require(
             isinstance(self.cell, int) and (not self.cell or self.side[1] <= self.cell <= 512),
-            "The range setting cell must be 0, or from the largest side to 512.",
+            f"The range setting cell must be 0, or from the largest side ({self.side[1]}) to 512, not {self.cell}.",
         )
         least = 2 * self.margin[1] + 16 * self.grid[1]
         require(
