@@ -41,6 +41,14 @@ def _private_caches(tmp_path_factory, shared_temp):
         os.environ[key.upper()] = str(value)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """Compiled programs use up the 65,530 memory mappings that Linux allows, if one process runs all the tests."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("ODDGRID_SHARED", Path(__file__).parents[2] / "shared")) / "data"

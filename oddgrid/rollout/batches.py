@@ -103,7 +103,7 @@ class Batcher:
         """The rows that a device may decode at once, if each is as long as the longest of these."""
         tokens = max(bucket.tokens for bucket in [*self.buckets, *(batch.bucket for batch in batches)])
         room = max(self.size * _USUAL_TOKENS // tokens, 1)
-        return self.size if room >= self.size else 1 << room.bit_length() - 1
+        return self.size if room >= self.size else 1 << (room.bit_length() - 1)
 
     def _rows_on_a_device(self, waiting: Sequence[Bucket]) -> int:
         """In the next batch, given the sizes in rising order."""

@@ -48,12 +48,11 @@ def _weight_bytes(config: ModelConfig, dtype: str) -> int:
     return sum(weight.size for weight in VLM(config).weights().values()) * np.dtype(dtype).itemsize
 
 
-def room_for_prefixes(config: ModelConfig, placement: Placement, held: int = 0) -> int:
-    """In bytes on a device, which holds `held` besides the weights."""
+def _room_for_prefixes(config: ModelConfig, placement: Placement) -> int:
     if not (memory := placement.memory_limit()):
         return _CPU_PREFIX_BYTES
     shards = len(placement.devices) if placement.strategy == "fsdp" else 1
-    return max(int(_PREFIX_SHARE * (memory - held - _weight_bytes(config, config.compute.dtype) / shards)), 0)
+    return max(int(_PREFIX_SHARE * (memory - _weight_bytes(config, config.compute.dtype) / shards)), 0)
 
 
 class JaxModel:
@@ -101,7 +100,7 @@ class JaxModel:
         self._max_tokens, self._raise_limits, self._buckets = max_tokens, raise_limits, buckets
         self._padded_group = padded_group
         self._batcher = Batcher(placement, batch_size, config.vision.merge, buckets, is_padded=bool(padded_group))
-        room = room_for_prefixes(config, placement) if prefix_bytes is None else prefix_bytes
+        room = _room_for_prefixes(config, placement) if prefix_bytes is None else prefix_bytes
         length = max((one.tokens - 1 for one in buckets), default=0)
         self._prefixes = Prefixes(config, processor.image_rules, placement, self._collate, room, length)
         self._first_tokens = _first_tokens_program(config, placement)

@@ -37,13 +37,17 @@ class Prefixes:
     def __init__(
         self, config: ModelConfig, rules: ImageRules, placement: Placement, collate: Collate, limit: int, length: int
     ) -> None:
-        """`limit` is in bytes on a device. Caches have at least `length`, so one decoding program serves many."""
+        """`limit` is in bytes on a device. Whole prompts are padded to `length`, to share a decoding program."""
 
-        def prefill(weights: Weights, prompts: PromptBatch, past: Prefix | None) -> Prefix:
-            return generation.prefill(VLM.with_weights(config, weights), prompts, length * (past is None), past)
+        def prefill(weights: Weights, prompts: PromptBatch) -> Prefix:
+            return generation.prefill(VLM.with_weights(config, weights), prompts, length)
+
+        def read_piece(weights: Weights, prompts: PromptBatch, past: Prefix | None) -> Prefix:
+            return generation.prefill(VLM.with_weights(config, weights), prompts, past=past)
 
         self._config, self._rules, self._placement, self._collate = config, rules, placement, collate
-        self._prefill = placement.program(prefill, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
+        self._prefill = placement.program(prefill, (Spread.SHARED, Spread.BATCH), Spread.BATCH)
+        self._read_piece = placement.program(read_piece, (Spread.SHARED, Spread.BATCH, Spread.BATCH), Spread.BATCH)
         self._widen = functools.cache(functools.partial(_widening_program, placement))
         self._insert = placement.program(
             Prefix.with_rows, [Spread.BATCH, Spread.BATCH, Spread.WHOLE], Spread.BATCH, donate=[0]
@@ -56,7 +60,7 @@ class Prefixes:
             store.clear()
 
     def read(self, weights: Mapping[str, Any], prompts: Sequence[Prompt], bucket: Bucket) -> Prefix:
-        return self._prefill(weights, self._placement.split(self._collate(prompts, bucket)), None)
+        return self._prefill(weights, self._placement.split(self._collate(prompts, bucket)))
 
     def pieces(self, prompt: Prompt) -> list[Piece]:
         """The prompt, cut after each tile that ends a long enough piece. With no cut, or no room, there are none.
@@ -87,7 +91,7 @@ class Prefixes:
         room = self._limit - sum(_bytes(parts[0]) for parts in found[:done] if parts)
         for level in levels[done:]:
             batch = self._collate([piece.prompt for piece in level], Bucket.around(piece.bucket for piece in level))
-            past = self._prefill(weights, placement.split(batch), past)
+            past = self._read_piece(weights, placement.split(batch), past)
             # A prompt's later pieces never push out its earlier ones, which more prompts share.
             if level is not levels[-1] and (room := room - _bytes(past) // len(rows)) >= 0:
                 for store, piece, part in zip(self._stores, level, placement.parts(past), strict=True):

@@ -219,7 +219,7 @@ def _shape(needs: _Needs, policy: Policy, settings: GrpoSettings) -> BatchShape:
     nodes, tile = round_up(needs.nodes, 64), policy.config.vision.tile_tokens or 1
     shown = (bucket.image_tokens + _halved(nodes, needs.later_image_tokens)) // tile * tile
     scored, depth = _halved(nodes, needs.scored), _halved(nodes, needs.depth)
-    replies = next(count for power in itertools.count() if (count := 2 * 4**power) >= replies)  # They cost no pass.
+    replies = 2 * 4 ** ((replies - 1).bit_length() // 2)  # 2, 8, 32 and so on: a padded reply adds no node.
     return BatchShape(Bucket(shown, bucket.tokens), nodes, replies, limit, scored, depth)
 
 

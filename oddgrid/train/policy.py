@@ -11,7 +11,6 @@ import numpy as np
 from oddgrid.distributed.placement import Placement, Program, Spread
 from oddgrid.rollout import JaxModel
 from oddgrid.rollout.features import FeatureStore
-from oddgrid.rollout.jax_model import room_for_prefixes
 from oddgrid.train.env import most_turns
 from oddgrid.train.settings import ModelSettings, Settings
 from oddgrid.vlm import VLM, Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, collate
@@ -67,8 +66,6 @@ class Policy:
 
     def model(self, batch_size: int, buckets: Sequence[Bucket] = ()) -> JaxModel:
         """The policy as a `Model`, which has weights only while it is `serving`."""
-        shards = len(self.placement.devices) if self.placement.strategy == "fsdp" else 1
-        held = state_bytes(self.config, self._settings) // shards
         return JaxModel(
             self.config,
             {},
@@ -79,7 +76,7 @@ class Policy:
             buckets=buckets or self._buckets,
             collate=self.collate,
             padded_group=self._settings.grpo.replies if self._pads_batches else 0,
-            prefix_bytes=room_for_prefixes(self.config, self.on_host, held),
+            prefix_bytes=self._room_for_prefixes(),
         )
 
     @contextlib.contextmanager
@@ -93,6 +90,15 @@ class Policy:
             yield
         finally:
             model.replace_weights({})
+
+    def _room_for_prefixes(self) -> int | None:
+        """Half of what sampling leaves. None stands for the usual limit, on a device whose memory is not known."""
+        if self.on_host.strategy == "fsdp":
+            return 0  # Every piece of a prompt would gather all the weights.
+        if not (memory := self.placement.memory_limit()):
+            return None
+        needed = _sampling_bytes(self.config, self._settings, len(self.placement.devices), self.placement.strategy)
+        return max(int(_ROOM_FOR_SAMPLING * memory - needed) // 2, 0)
 
     def _on_host(self, weights: Weights) -> Weights:
         """In the compute dtype. Only those that must change are copied."""
@@ -132,13 +138,19 @@ def state_bytes(config: ModelConfig, settings: Settings) -> int:
 
 def has_room_for_a_copy(config: ModelConfig, settings: Settings, devices: int, memory: int | None) -> bool:
     """Whether all the weights fit each device, beside its part of the state and the longest caches."""
-    grpo = settings.grpo
+    return _sampling_bytes(config, settings, devices, "fsdp") <= _ROOM_FOR_SAMPLING * (memory or math.inf)
+
+
+def _sampling_bytes(config: ModelConfig, settings: Settings, devices: int, strategy: str) -> float:
+    """On a device that samples from whole weights. Under pmap only those that are trained need a copy."""
+    grpo, is_sharded = settings.grpo, strategy == "fsdp"
     prompts = min(max(settings.parallel.sample_batch, settings.parallel.micro_batch), grpo.prompts // devices)
     cached = prompts * (grpo.max_prompt_tokens + grpo.replies * grpo.max_reply_tokens)
-    values = sum(x.size for x in weight_shapes(config, settings.model).values())
+    weights = weight_shapes(config, settings.model)
+    values = sum(x.size for name, x in weights.items() if is_sharded or is_trainable(name, config, settings.model))
     values += cached * config.decoder.cached_values
-    needed = state_bytes(config, settings) / devices + values * np.dtype(settings.model.dtype).itemsize
-    return needed <= _ROOM_FOR_SAMPLING * (memory or math.inf)
+    held = state_bytes(config, settings) / (devices if is_sharded else 1)
+    return held + values * np.dtype(settings.model.dtype).itemsize
 
 
 def load_weights(base: Pretrained, settings: Settings, placement: Placement) -> tuple[ModelConfig, Weights, Weights]:

@@ -120,11 +120,14 @@ def node_attention(
     """
     prompts, nodes, key_heads, width = k.shape
     blocks = _blocks(nodes, _NODE_BLOCK)
-    most = min(depth or nodes, nodes - blocks.shape[1])
+    most = min(depth or nodes, blocks.size - blocks.shape[1])  # The second is where the last block starts.
+    above = jax.vmap(lambda ends: jax.vmap(lambda first: ancestors(first, ends, most))(blocks[:, 0]))(ends)
 
-    def attend(q: Array, k: Array, v: Array, prompt_k: Array, prompt_v: Array, shown: Array, ends: Array) -> Array:
+    def attend(q: Array, k: Array, v: Array, prompt_k: Array, prompt_v: Array, *of_tree: Array) -> Array:
+        shown, ends, above = of_tree
+
         def block(queries: Float[Array, "group some width"], own: Int[Array, " some"]) -> Array:
-            near = jnp.concatenate([ancestors(own[0], ends, most), own])
+            near = jnp.concatenate([above[own[0] // len(own)], own])  # Numbers past the end read the last node.
             visible = jnp.concatenate([jnp.tile(shown, (len(own), 1)), sees(own[:, None], near, ends)], axis=1)
             keys, values = jnp.concatenate([prompt_k, k[near].T], axis=1), jnp.concatenate([prompt_v, v[near]])
             return _attend(queries, keys, values, visible)
@@ -132,7 +135,7 @@ def node_attention(
         return _in_blocks(block, q, blocks)
 
     heads = _by_key_head(q * width**-0.5, key_heads), *(_by_key_head(x, key_heads)[:, 0] for x in (k, v))
-    shared = *map(_merge_heads, prompt_kv), *(jnp.repeat(x, key_heads, axis=0) for x in (prompt_visible, ends))
+    shared = *map(_merge_heads, prompt_kv), *(jnp.repeat(x, key_heads, axis=0) for x in (prompt_visible, ends, above))
     scores = q.shape[2] // key_heads * nodes * (prompt_visible.shape[1] + most + blocks.shape[1])
     return _each_head(attend, (*heads, *shared), scores).reshape(prompts, -1, nodes, width).swapaxes(1, 2)
 

@@ -1,7 +1,6 @@
 """Batched decoding with a KV cache, in which the replies to one prompt share its keys and values."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -150,7 +149,7 @@ def decode(
     def advance(loop: _Loop) -> _Loop:
         hidden, cache = _next_state(model, prefix, loop)
         logp = model.log_probabilities(hidden, temperature)
-        token = logp.argmax(axis=-1) if keys is None else _draw(keys, loop.step, _nucleus(logp, top_p))
+        token = _argmax(logp) if keys is None else _draw(keys, loop.step, _nucleus(logp, top_p))
         chosen = jnp.take_along_axis(logp, token[..., None], axis=-1)[..., 0]
         replies = Replies(
             loop.replies.tokens.at[..., loop.step].set(jnp.where(loop.running, token, 0)),
@@ -213,13 +212,18 @@ def _nucleus(logp: Float[Array, "*batch vocabulary"], top_p: float) -> Float[Arr
 
 def _draw(keys: Key[Array, "prompts replies"], step: Array, logp: Array) -> Int[Array, "prompts replies"]:
     """Each reply draws from its own key, so it does not depend on its batch or its device."""
-    return jax.vmap(jax.vmap(lambda key, row: _categorical(jax.random.fold_in(key, step), row)))(keys, logp)
+
+    def noise(key: Key[Array, ""]) -> Array:
+        return jax.random.gumbel(jax.random.fold_in(key, step), logp.shape[-1:], logp.dtype)
+
+    return _argmax(jax.vmap(jax.vmap(noise))(keys) + logp)
 
 
-def _categorical(key: Key[Array, ""], logp: Float[Array, " vocabulary"]) -> Int[Array, ""]:
-    """Draws a stretch of the vocabulary, and then a token in it, which takes far fewer random numbers than one draw."""
-    size = math.isqrt(len(logp))
-    stretches = jnp.pad(logp, (0, -len(logp) % size), constant_values=-jnp.inf).reshape(-1, size)
-    noise = jax.random.gumbel(key, (len(stretches) + size,))
-    stretch = jnp.argmax(jax.nn.logsumexp(stretches, axis=1) + noise[size:])
-    return stretch * size + jnp.argmax(stretches[stretch] + noise[:size])
+def _argmax(x: Float[Array, "*batch vocabulary"]) -> Int[Array, "*batch"]:
+    """On a CPU, XLA vectorises two plain reductions, but not `argmax` nor anything that it fuses into one."""
+
+    def by_reductions(x: Array) -> Array:
+        x, size = jax.lax.optimization_barrier(x), x.shape[-1]
+        return jnp.where(x < x.max(axis=-1, keepdims=True), size, jnp.arange(size)).min(axis=-1)
+
+    return jax.lax.platform_dependent(x, cpu=by_reductions, default=functools.partial(jnp.argmax, axis=-1))

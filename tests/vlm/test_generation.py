@@ -53,12 +53,10 @@ def test_sampler_and_scorer_agree_at_any_temperature_while_the_cache_grows(model
         assert length == 80 or (reply[length - 1] in model.config.stop_tokens and not reply[length:].any())
 
 
-def test_tokens_are_drawn_in_proportion_to_their_probabilities():
-    probabilities = np.array([0, 0, 0, 0.3, 0.01, 0.09, 0, 0.2, 0.15, 0.05, 0.2])  # The first stretch is ruled out.
-    drawn = _draw(keys(1, 20_000), 0, jnp.log(jnp.broadcast_to(probabilities, (1, 20_000, 11))))
-    shares = np.bincount(drawn[0], minlength=11) / 20_000
-    np.testing.assert_allclose(shares, probabilities, atol=0.01)
-    assert not shares[probabilities == 0].any()
+def test_tokens_are_those_that_jax_would_draw():
+    logp = jnp.log(jnp.array([0, 0.3, 0.01, 0.09, 0, 0.2, 0.15, 0.05, 0.2]))
+    expected = jax.vmap(lambda key: jax.random.categorical(jax.random.fold_in(key, 5), logp))(keys(500))
+    np.testing.assert_array_equal(jax.jit(_draw)(keys(500)[None], 5, jnp.tile(logp, (1, 500, 1)))[0], expected)
 
 
 def test_placeholders_are_never_sampled_even_by_a_model_that_wants_them(model, prompts):

@@ -30,13 +30,14 @@ def test_a_tree_has_one_node_for_each_prefix_which_sees_only_its_ancestors(group
             assert np.flatnonzero(visible[node]).tolist() == path[: depth + 1].tolist()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_blocks_of_nodes_attend_as_under_the_whole_trees_mask(seed, monkeypatch):
+@pytest.mark.parametrize(("seed", "depth"), [(0, 6), (1, 6), (2, None)])
+def test_blocks_of_nodes_attend_as_under_the_whole_trees_mask(seed, depth, monkeypatch):
     monkeypatch.setattr("oddgrid.vlm.attention._NODE_BLOCK", 7)
     monkeypatch.setattr("oddgrid.vlm.attention._CACHED_SCORES", 0)
     random = np.random.default_rng(seed)
     groups = [[tuple(random.integers(3, size=random.integers(1, 7))) for _ in range(count)] for count in (10, 3)]
     ends = TokenTree.of(groups, nodes=60, replies=10, tokens=6).ends
+    ends[0] = ends[0] if depth else 60  # With no limit on depth, a single branch.
     q, (k, v) = random.normal(size=(2, 65, 4, 8)), random.normal(size=(2, 2, 65, 2, 8))
     prompt_visible, places = np.arange(5) < np.array([[5], [2]]), np.arange(60)
     mask = [
@@ -44,7 +45,7 @@ def test_blocks_of_nodes_attend_as_under_the_whole_trees_mask(seed, monkeypatch)
         for shown, own in zip(prompt_visible, ends, strict=True)
     ]
     expected = jax.nn.dot_product_attention(q[:, 5:], k, v, mask=np.stack(mask)[:, None])
-    found = jax.jit(tree_attention, static_argnames="depth")(q, k, v, prompt_visible, ends, depth=6)
+    found = jax.jit(tree_attention, static_argnames="depth")(q, k, v, prompt_visible, ends, depth=depth)
     np.testing.assert_allclose(found[:, 5:], expected, atol=1e-5)
 
 
