@@ -60,7 +60,10 @@ _EVERY = words("all|every|each")
 
 
 def answer_type(question: str, stem: str) -> AnswerType:
-    """For a question without options. `stem` is the question less the sentences about the form of its answer."""
+    """The answer type of a question that has no options.
+
+    `stem` is the question without the sentences that only say how to write the answer.
+    """
     number_of = _NUMBER_OF.search(stem)
     counts = _COUNTING.search(stem) or (
         number_of and _is_plural(number_of[1]) and not number_of[1].lower().startswith("the ")

@@ -25,7 +25,7 @@ def final(value: Value, contract: Contract) -> str:
 
 
 def closed(state: State) -> Value | None:
-    """The answer, if the views provably cover what was asked."""
+    """Returns the answer if the views provably cover what was asked, and None if more calls are needed."""
     contract, values = state.contract, [observation.value for observation in state.observations]
     if not state.coverage or min(state.coverage) < 1:
         return None
@@ -44,7 +44,7 @@ def _shapes(observations: list[Observation | None]) -> list[Shape]:
 
 
 def union(state: State) -> tuple[Shape, ...]:
-    """Every candidate once, the tiles' version preferred, from top to bottom."""
+    """Merges the boxes from all views, from top to bottom. Where two mark one object, a tile's box is kept."""
 
     def reading_order(shape: Shape) -> tuple[float, float]:
         return Rect.around(shape).top, Rect.around(shape).left
@@ -64,7 +64,10 @@ def distinct(shapes: list[Shape]) -> list[Shape]:
 
 
 def composed(reply: str, state: State) -> str:
-    """The composer's reply as it is, unless its one box has the right length and an impossible shape."""
+    """Returns the composer's reply unchanged, unless it gives one box that is out of range or malformed.
+
+    Such a box is replaced by the views' box if they found exactly one, or else by its envelope if it is in range.
+    """
     contract, members = state.contract, read_members(reply) or []
     shape = members[0] if contract.answer is AnswerType.BOX and len(members) == 1 else None
     if not shape or len(shape) != (8 if contract.oriented else 4) or not any(shape):

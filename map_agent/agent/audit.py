@@ -1,4 +1,4 @@
-"""Decides whether to grant the model's request to look again. Anything doubtful is a stop."""
+"""Decides whether to grant the model's request to look again. A doubtful request is refused."""
 
 from map_agent.agent import placement
 from map_agent.agent.replies import in_range, numbers, read_json

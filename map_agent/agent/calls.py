@@ -16,7 +16,7 @@ from oddgrid.rollout import Call
 _WHOLE_FRAME = "Coordinates run from 0 to 1000 across and down the whole image."
 _VIEW_FRAME = "Coordinates run from 0 to 1000 across and down this view."
 _AUDIT_EXCERPT = 500
-_COMPOSE_EXCERPT = 2000  # Of a reply that could not be read. Eight runaway replies would fill any context.
+_COMPOSE_EXCERPT = 2000  # Characters kept of an unreadable reply. Eight runaway replies would fill any context.
 
 _ADVICE = {
     AnswerType.BOX: "Pick the candidate that fits the question best.",

@@ -29,7 +29,10 @@ class Situation(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Contract:
-    """`read_contract` makes one from the wording. A caller who knows better can make its own."""
+    """What a question asks for: the type of its answer, and the place that it is about.
+
+    `read_contract` makes one from the question's wording. A caller who knows better can make its own.
+    """
 
     question: str  # Its coordinates are source pixels.
     size: Size
@@ -37,19 +40,19 @@ class Contract:
     situation: Situation = Situation.OTHER
     given: tuple[Rect, ...] = ()  # The regions or targets that the question locates, within the image.
     oriented: bool = False  # Boxes are wanted as four corners.
-    fine: bool = False  # It turns on an object's subtype or part.
+    fine: bool = False  # The answer depends on an object's subtype or on one of its parts.
     names_part: bool = False
     letters: str = "ABCD"
 
     def __post_init__(self) -> None:
         if self.situation in (Situation.REGION, Situation.TARGET) and len(self.given) != 1:
-            raise ValueError(f"A {self.situation} needs exactly one rectangle, not {len(self.given)}.")
+            raise ValueError(f"A question about a {self.situation} needs exactly one rectangle, not {len(self.given)}.")
         if not all(rect.area and Rect.of(self.size).covers(rect) for rect in self.given):
             raise ValueError("Given rectangles must have an area and lie within the image.")
 
     @property
     def stored(self) -> dict[str, Any]:
-        """As JSON. A trace keeps it, so that it replays whatever becomes of the wording rules."""
+        """The contract as JSON. A trace stores it, so that it still replays after the wording rules change."""
         return asdict(self)
 
     @classmethod

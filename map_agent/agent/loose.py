@@ -1,4 +1,4 @@
-"""The forgiving reading of boxes on a picture's 0 to 1000."""
+"""Reads boxes leniently from a reply whose coordinates run from 0 to 1000 across the picture."""
 
 from map_agent.imagery.geometry import Rect, Shape, is_proper
 from oddgrid.reading import read_shapes
@@ -7,7 +7,10 @@ _OVERSHOOT = 50  # Of 1000. A box that reaches farther past the picture is in so
 
 
 def read_units(reply: str) -> tuple[Shape, ...] | None:
-    """`read_shapes` on a picture's 0 to 1000. Fractions are shares of it, and corners may come in any order."""
+    """Returns the reply's boxes on a scale of 0 to 1000, or None if they cannot be read.
+
+    If no value is above 1, the values are taken as fractions of the picture. Corners may come in any order.
+    """
     if not (shapes := read_shapes(reply)):
         return shapes
     scale = 1000 if max(map(max, shapes)) <= 1 else 1

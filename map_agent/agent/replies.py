@@ -75,7 +75,7 @@ def _from_corners(value: Any) -> Shape | None:
 
 
 def read_value(reply: str, view: View, contract: Contract) -> Value:
-    """The reply's value, registered to the source image."""
+    """Reads the reply's value, and maps any boxes from the view's coordinates to source pixels."""
     text = payload(reply)
     bare = text.removesuffix(".")
     if contract.answer is AnswerType.COUNT:

@@ -1,4 +1,4 @@
-"""Restates a question for the frame of the view that goes with it."""
+"""Rewrites a question's coordinates for the view that the model is shown with it."""
 
 import re
 from typing import NamedTuple
@@ -69,7 +69,7 @@ def replace_locator(question: str, phrase: str) -> str:
 
 
 def _pictured(view: View, target: Rect) -> str:
-    """A window that was slid or padded no longer has the target in its middle, so it is then located."""
+    """Says where the target is in the view. After a window is slid or padded, that may not be the centre."""
     if all(abs(value - 500) < 20 for value in view.to_units(target.centre)):
         return "pictured at the centre of this view"
     return f"pictured at {bracketed(target.centre)}"

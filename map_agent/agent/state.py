@@ -1,4 +1,4 @@
-"""What the agent knows. Evidence is only ever appended."""
+"""The state of MAP-Agent during one question. Observations are only ever appended."""
 
 from dataclasses import dataclass
 
@@ -24,8 +24,8 @@ class Observation:
 @dataclass(frozen=True)
 class State:
     contract: Contract
-    awaiting: str = "start"  # The purpose of the calls that are out.
-    pending: tuple[View, ...] = ()  # Their views, if they observe.
+    awaiting: str = "start"  # The purpose of the calls whose replies are awaited.
+    pending: tuple[View, ...] = ()  # The views of those calls, if each asks about one view.
     observations: tuple[Observation, ...] = ()
     glance: Observation | None = None
 

@@ -102,11 +102,11 @@ def episode_for(query: Query, agent: Agent) -> Episode:
 
 
 def answer_all(queries: Sequence[Query], model: Model, agent: Agent) -> list[Answer]:
-    """The queries share the model's batches, and a call that several make about one picture is made once."""
+    """Answers the queries in shared batches. A call that several of them make about one picture is made once."""
     outcomes = run_episodes([episode_for(query, agent) for query in queries], model)
     return [Answer(query, agent, model.settings, outcome) for query, outcome in zip(queries, outcomes, strict=True)]
 
 
 def ask(raster: Raster, question: str, model: Model, agent: str = "map", budget: int | None = None) -> Answer:
-    """One question. For its answer's type or an area of interest, use `pose` and `answer_all`."""
+    """Answers one question. To set the answer's type or an area of interest, use `pose` and `answer_all`."""
     return answer_all([pose(raster, question)], model, Agent(agent, budget))[0]

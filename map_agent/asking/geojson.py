@@ -12,7 +12,7 @@ from oddgrid.io.files import Json
 
 
 def features(answer: Answer) -> list[Json]:
-    """One for each box that was found. Any other answer, or the lack of one, is laid on the area asked about."""
+    """Returns a feature for each box found. Any other answer, or the lack of one, gets the area asked about."""
     query, frame = answer.query, places.map_frame(answer.query.raster, "GeoJSON")
     facts = {
         "image": str(query.raster.path),

@@ -17,8 +17,8 @@ from oddgrid.io.errors import UserError, require
 
 PIXELS, OWN = "pixels", "image"  # What `--crs` takes besides a code.
 
-_LEAST_INSIDE = 0.5  # Of a box. With less than this in the image, it was not meant in pixels.
-_LEAST_FRACTIONAL_SIDE = 8  # Pixels. A smaller box with decimals, near the origin, is degrees from somewhere else.
+_LEAST_INSIDE = 0.5  # A box with less than this fraction inside the image was not meant in pixels.
+_LEAST_FRACTIONAL_SIDE = 8  # In pixels. A smaller box with decimals near the origin is taken to be in degrees.
 _VALUE = rf"{NUMBER}°?"
 # Lists as people also write them: in parentheses, without commas, or as four numbers with no brackets.
 _ANY_LIST = re.compile(
@@ -60,8 +60,8 @@ def in_pixels(question: str, raster: Raster, crs: str | None) -> tuple[str, list
     for limit in filter(None, map(rewriting.read_limit, rewriting.THRESHOLD.finditer(question))):
         require(
             crs in (None, PIXELS) and limit.value <= raster.size[limit.axis],
-            f"The line {'xy'[limit.axis]} = {limit.value:g} must be in pixels, within {_extent(raster)}. For a place "
-            "on the map, use --area.",
+            f"The line {'xy'[limit.axis]} = {limit.value:g} must be in pixels and lie within the image, which is "
+            f"{_extent(raster)}. To give a place in map coordinates, use --area.",
         )
     return COORDINATES.sub(convert, _ANY_LIST.sub(_bracketed, question)), notes
 
@@ -117,13 +117,13 @@ def _locate(
                 return pixels, system
     if could_be_pixels:
         return values, None
-    place = "has no place on a map"
+    place = "is not georeferenced"
     if raster.map_frame:
         bounds = raster.map_frame.to_map(shapely.box(0, 0, *raster.size)).bounds
         place = f"spans {bracketed(bounds, 6)} in {raster.map_frame.crs}"
     raise UserError(
-        f"{said} lies outside {raster.path}, mostly or wholly, or is too small to be in pixels. That image is "
-        f"{_extent(raster)}, and {place}. Give x or longitude first, and name any other system with --crs."
+        f"{said} lies outside {raster.path}, mostly or wholly, or is too small to be a box in pixels. That image is "
+        f"{_extent(raster)}, and {place}. Give x or longitude first. For another coordinate system, use --crs."
     )
 
 

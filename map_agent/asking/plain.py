@@ -1,4 +1,4 @@
-"""An agent as one question in and one bare answer out, for harnesses that score a reply as it is."""
+"""Wraps an agent so that it returns a bare answer, for evaluation harnesses that score a reply as it is."""
 
 import dataclasses
 from typing import Any

@@ -19,7 +19,7 @@ class Query:
     raster: Raster  # The whole image.
     shown: Raster  # What the agent sees: the same, or the area of interest.
     question: str  # As the user put it.
-    contract: Contract  # Its question has the pixels of `shown`.
+    contract: Contract  # The coordinates in its question are pixels of `shown`.
     notes: tuple[str, ...] = ()
 
     @property
@@ -50,7 +50,10 @@ class Query:
 def pose(
     raster: Raster, question: str, answer: AnswerType | None = None, *, area: str | None = None, crs: str | None = None
 ) -> Query:
-    """`answer` overrides what the wording suggests. `area` and `crs` are as on the command line."""
+    """Reads a question and checks it against its image, without calling a model.
+
+    `answer` overrides the answer type that the wording suggests. `area` and `crs` are as `--area` and `--crs`.
+    """
     require(question.strip(), "The question is empty.")
     for match in COORDINATES.finditer(question):
         require(len(coordinates(match[0])) % 2 == 0, f"In the question, the coordinates {match[0]} are odd in number.")

@@ -20,11 +20,14 @@ from oddgrid.rollout import replay
 
 class Replayed(NamedTuple):
     repeated: int
-    outdated: dict[str, int]  # The traces that this version of the agent does not repeat, with theirs, by id.
+    outdated: dict[str, int]  # By id, the agent version of each older trace that no longer replays.
 
 
 def replay_folder(folder: PathLike) -> Replayed:
-    """Needs neither the model nor the images. Refuses a trace that diverges, if today's version made it."""
+    """Replays every trace, without the model or the images.
+
+    Raises `UserError` if a trace from the current version of the agent gives other calls or another answer.
+    """
     count, outdated = 0, {}
     for settings, row in _traces(Path(folder).expanduser()):
         if not row.get("trace") or row.get("error"):

@@ -72,7 +72,10 @@ class QuestionGenerator:
         return set(self.families.values())
 
     def fully_labelled(self, name: str, region: Rect | None = None) -> bool:
-        """False where one of that class could hide: in an ignored region, or under its family's own name."""
+        """Whether every object of the class is labelled as such, in the region or else in the whole scene.
+
+        One could be hidden in an ignored region, or be labelled only with the name of its family.
+        """
         unknown = (
             {one.name for one in self.scene.near(region) if one.box.clip(region).area} if region else self.scene.classes
         )
@@ -82,13 +85,13 @@ class QuestionGenerator:
         )
 
     def classes(self) -> list[tuple[str, list[Annotation]]]:
-        """Those about which something can be said for the whole scene, in a random order."""
+        """The classes that are fully labelled in this scene, with their objects, in a random order."""
         return self.shuffled(
             (name, annotations) for name, annotations in self.scene.classes.items() if self.fully_labelled(name)
         )
 
     def regions(self) -> Iterator[tuple[Rect, list[Annotation]]]:
-        """Regions around targets, with all of the target's class that is inside. None of it lies on the border."""
+        """Yields regions around targets, each with its objects of the target's class. No border cuts one of those."""
         for target in self.shuffled(self.targets)[:200]:
             sides = np.maximum(self.random.uniform(*_REGION_SIDES, 2), 3 * max(target.box.width, target.box.height))
             x, y = target.box.centre + sides * self.random.uniform(-0.3, 0.3, 2)

@@ -44,10 +44,13 @@ def build_benchmark(
     class_name: str | None = None,
     window: int | None = None,
 ) -> Json:
-    """Writes at most `per_scene` questions of each task for each scene. Returns what `benchmark.json` holds.
+    """Builds a benchmark from detection labels, and returns the content of its `benchmark.json`.
 
-    With `window`, each window of that side is a scene, and those of one image stay in one split. `max_share` is
-    then of a window, so raise it: the command takes 0.01.
+    Each scene gets at most `per_scene` questions of each task. `max_share` is the largest fraction of the image that
+    a target may cover.
+
+    With `window`, images are cut into windows of that side. Each is a scene, and those of one image stay in one
+    split. `max_share` is then a fraction of the window, so raise it: `map-agent build` uses 0.01.
     """
     out, selected = local_path(out).resolve(), task_table.select(tasks)
     shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}

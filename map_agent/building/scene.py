@@ -70,5 +70,5 @@ class Scene:
         return shapely.STRtree(shapely.box(*np.reshape([annotation.box for annotation in self.annotations], (-1, 4)).T))
 
     def share(self, annotation: Annotation) -> float:
-        """Of the image's area, that its upright box covers."""
+        """The fraction of the image's area that the annotation's axis-aligned box covers."""
         return annotation.box.area / (self.size[0] * self.size[1])

@@ -119,7 +119,7 @@ def _show(answer: "Answer", *, is_alone: bool) -> None:
     query, calls = answer.query, f"{len(answer.outcome.turns)} call(s) to {answer.model.get('name', 'the model')}"
     if not is_alone:
         terminal.say(f"\n{query.raster.path}: {json.dumps(query.question, ensure_ascii=False)}")
-    terminal.say(f"{query.reading} If that is wrong, use --answer. {calls}.", stderr=True)
+    terminal.say(f"{query.reading} If that is wrong, use --answer. It took {calls}.", stderr=True)
     for caveat in answer.caveats:
         terminal.warn(caveat)
     if answer.value is not None or not is_alone:

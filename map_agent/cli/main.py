@@ -97,4 +97,7 @@ def _replay(flags: argparse.Namespace) -> None:
     count, outdated = replay_folder(flags.folder)
     terminal.say(f"{count} trace(s) replayed to the same calls and answers.")
     for id, version in outdated.items():
-        terminal.say(f"{id} was made by version {version} of the agent. Version {VERSION} asks or answers otherwise.")
+        terminal.say(
+            f"{id} was made by version {version} of the agent. Version {VERSION} makes other calls or gives "
+            "another answer."
+        )

@@ -27,7 +27,7 @@ def run(flags: argparse.Namespace) -> None:
     from map_agent.serving.server import check_address
 
     agent, key = choose_agent(flags), os.environ.get(flags.key_env or "", "").strip()
-    require(key or not flags.key_env, f"The variable {flags.key_env} holds no key.")
+    require(key or not flags.key_env, f"The environment variable {flags.key_env} holds no key.")
     check_address(flags.host, key)
     limits = Limits(flags.max_request_mb * 2**20, tokens=flags.max_tokens or Limits.tokens, queue=flags.queue)
     if agent.name != "direct":

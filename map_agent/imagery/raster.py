@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Raster:
-    """Opening one reads its header. Its pixels are decoded at most once, however many views are drawn."""
+    """A large image. Opening it reads the header, and its pixels are decoded at most once for all its views."""
 
     def __init__(self, path: PathLike | bytes, bands: Sequence[int] = (), *, upright: bool = True) -> None:
         """Without `upright`, EXIF rotation is ignored, and coordinates refer to the pixels as they are stored."""

@@ -1,4 +1,7 @@
-"""What a model is shown, as data. A model speaks 0 to 1000 on each axis of the whole canvas."""
+"""Views: the crops and overviews that a model is shown, described without their pixels.
+
+A model's coordinates run from 0 to 1000 on each axis of a view's canvas, which is the picture that it receives.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -36,7 +39,7 @@ class View:
 
     @property
     def decimals(self) -> int:
-        """How many a coordinate on its 0 to 1000 needs, to name one source pixel."""
+        """How many decimal places a coordinate from 0 to 1000 needs to name one source pixel."""
         return max(math.ceil(math.log10(max(self.frame.width, self.frame.height, 1))) - 3, 0)
 
     def footprint(self, size: Size) -> Rect:

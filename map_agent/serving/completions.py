@@ -1,4 +1,4 @@
-"""A chat completion's request as episodes, and their outcomes as its response."""
+"""Turns a chat completion request into episodes, and their outcomes into the response."""
 
 import dataclasses
 import random

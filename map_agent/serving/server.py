@@ -21,7 +21,7 @@ _Job = tuple[Completion, Future[list[Outcome]]]
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """Call `serve_forever`. With a `key`, requests must carry it as a bearer token."""
+    """An OpenAI-compatible server, started by `serve_forever`. Any `key` must be sent as a bearer token."""
 
     request_queue_size = 256
 
@@ -78,7 +78,7 @@ class Server(http.server.ThreadingHTTPServer):
 
 
 def check_address(host: str, key: str | None) -> None:
-    require(key or _is_loopback(host), f"Others could reach {host}, so the server needs a key. Set --key_env.")
+    require(key or _is_loopback(host), f"Other machines could reach {host}, so the server needs a key. Set --key_env.")
 
 
 def _is_loopback(host: str) -> bool:

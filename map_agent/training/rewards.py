@@ -1,4 +1,4 @@
-"""What an episode's zooms earn: OddGrid's distance reward, against the nearest place that holds a target."""
+"""The reward for an episode's zooms: OddGrid's distance reward, measured to the nearest place with a target."""
 
 import math
 import statistics
@@ -17,10 +17,10 @@ _BOX_LATTICE = 4, 4  # It sets the width of the Gaussian.
 
 
 def zoom_reward(state: ZoomState, targets: Sequence[Rect]) -> float:
-    """From 0 to 1. Nothing is paid for a zoom as such, nor for looking at a place twice.
+    """Scores from 0 to 1 how well the zooms were aimed. Zooming by itself, or repeating a zoom, earns nothing.
 
-    Each `cell` zoom goes one level down, so each has an equal share. A `box` zoom can go all the way, or repeat an
-    earlier one, so it earns only what it adds to the best before it.
+    Each `cell` zoom goes one level down, so each can earn an equal share. One `box` zoom can go all the way, or
+    repeat an earlier one, so only the best of them counts.
     """
     action, made = state.action, [attempt for attempt in state.attempts if attempt.view]
     if not made or not targets:
@@ -31,7 +31,7 @@ def zoom_reward(state: ZoomState, targets: Sequence[Rect]) -> float:
 
 
 def _cell_reward(action: CellAction, attempt: Attempt, targets: Sequence[Rect]) -> float:
-    """A target that the parent does not show could not be aimed at, and one larger than the crop is overshot."""
+    """Rewards closeness to a target's cell. Targets outside the parent view or larger than the crop don't count."""
     assert attempt.view is not None
     parent, frame, count = attempt.parent, attempt.view.frame, action.settings.lattice
     reachable = [one for one in targets if parent.frame.contains(one.centre) and one.area <= frame.area]
@@ -40,9 +40,9 @@ def _cell_reward(action: CellAction, attempt: Attempt, targets: Sequence[Rect]) 
 
 
 def _box_reward(frame: Rect, targets: Sequence[Rect], size: Size) -> float:
-    """The mean over the targets, times the share of the magnification that a tight box would give, on a log scale.
+    """How well the crop shows the targets on average, times its log magnification relative to a tight crop's.
 
-    A miss is measured in the crop's own sides, as if it were a cell, so a small crop earns nothing from far away.
+    A miss is measured in units of the crop's own sides, so a small crop far from the target earns nothing.
     """
 
     def earned(target: Rect) -> float:

@@ -44,7 +44,7 @@ class _Labelled(NamedTuple):
 
 
 class ZoomTask:
-    """The keywords are the keys of `config.task`."""
+    """Trains an agent on questions in UHR-Micro's layout. The arguments are the keys of `config.task`."""
 
     def __init__(
         self,
@@ -68,7 +68,8 @@ class ZoomTask:
         )
         chosen = bands.replace(",", " ").split()
         require(
-            len(chosen) in (0, 1, 3) and all(map(str.isdecimal, chosen)), "task.bands must be one number, or three."
+            len(chosen) in (0, 1, 3) and all(map(str.isdecimal, chosen)),
+            "task.bands must be one number, or three as in 3,2,1.",
         )
         self.agent = Agent(agent, zoom=ZoomSettings(**zoom or {}) if agent == "zoom" else None)
         self.bands, self._tasks = list(map(int, chosen)), task_table.select(tasks.replace(",", " ").split())
@@ -138,7 +139,7 @@ class ZoomTask:
         wanted = [question for question in asked if _boxes(question) <= self._max_boxes]
         require(
             wanted,
-            f"The {dataset.split} split of {dataset.root} has no questions within task.tasks and task.max_boxes.",
+            f"The {dataset.split} split of {dataset.root} has no questions that task.tasks and task.max_boxes allow.",
         )
         if left_out := len(asked) - len(wanted):
             terminal.say(f"{left_out} questions of the {dataset.split} split are left out by task.max_boxes.")

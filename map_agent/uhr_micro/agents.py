@@ -108,7 +108,7 @@ class Agent:
         require(
             isinstance(wanted, str)
             or (is_calls and all(isinstance(v, View) for call in wanted or () for v in call.views)),
-            f"The step of {self.name!r} must return a state, and either its answer or calls that show a View each; "
+            f"The step of {self.name!r} must return a state, and either its answer or calls whose views are Views; "
             f"it returned {result!r:.80}.",
         )
         return result[0], wanted if isinstance(wanted, str) else tuple(wanted or ())

@@ -34,7 +34,7 @@ from oddgrid.rollout import Episode, Model, Outcome
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
 # These agents make few calls at a time and end at different turns, so it takes more questions to keep a batch full.
 _FEW_CALLS, _BATCHES_AT_ONCE = ("map", "zoom"), 4
-_OPEN_PIXELS = 170_000_000  # Of the scenes that are decoded at one time, which is 510 MB. A larger one is alone.
+_OPEN_PIXELS = 170_000_000  # The most pixels decoded at one time (510 MB). A larger scene is decoded alone.
 
 
 class UhrMicroBenchmark:
@@ -57,16 +57,18 @@ class UhrMicroBenchmark:
         zoom: ZoomSettings | None = None,
         swap_crops: bool = False,
     ) -> None:
-        """`sam` is a checkpoint, None to take each box as its mask, or "auto" for the official one if it loads.
+        """Selects the dataset's questions, and the agent that answers them.
 
-        With `swap_crops`, the model is shown another place in each crop's stead, as a control.
+        `sam` is a SAM 2 checkpoint, None to take each box as its mask, or "auto" for the official one if it loads.
+        `swap_crops` is a control, in which every crop is replaced by one from another place in the image.
         """
         self._agent, self._swaps = Agent(agent, budget, template, zoom), swap_crops
         require(not swap_crops or agent != "direct", "--swap_crops needs an agent that takes crops.")
         if protocol not in PROTOCOLS:
             raise unknown("protocol", protocol, PROTOCOLS)
         require(
-            agent == "direct" or protocol == "base1000", f"The {agent} agent speaks base1000 only. Add --agent=direct."
+            agent == "direct" or protocol == "base1000",
+            f"The {agent} agent supports base1000 only. For another --protocol, add --agent=direct.",
         )
         selected = task_table.select(tasks)
         wanted = [question for question in dataset.questions if question.task in selected]

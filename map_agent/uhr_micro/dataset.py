@@ -53,7 +53,7 @@ class Dataset:
 
     @property
     def is_released_test(self) -> bool:
-        """Only the hub's copy is known to be the authors'. The release has no mark by which to tell a folder."""
+        """Whether this is the authors' Test split. Only the hub's copy counts, as a folder cannot be verified."""
         return self.split == "Test" and self.is_from_hub
 
 
@@ -81,7 +81,10 @@ def _locate(folder: PathLike, split: str, manifests: PathLike | None) -> tuple[P
 
 
 def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | None = None) -> Dataset:
-    """`manifests` is the folder of `<Split>.jsonl`, if that is kept elsewhere. Invalid truth is refused."""
+    """Reads one split of a folder in UHR-Micro's layout, and refuses invalid ground truth.
+
+    `manifests` is the folder that holds `<Split>.jsonl`, if that is not with the data.
+    """
     split = split_name(split)
     given, root, listings, indexes = _locate(folder, split, manifests)
     require(
@@ -121,7 +124,8 @@ def _find(folder: Path, name: str, patterns: Sequence[str]) -> list[Path]:
     for pattern in patterns:
         if found := sorted(path for path in folder.glob(pattern) if path.name.lower() == name.lower()):
             require(
-                len(found) == 1, f"{folder} holds {name} more than once: {found[0]} and {found[-1]}. Name one's folder."
+                len(found) == 1,
+                f"{folder} holds {name} more than once: {found[0]} and {found[-1]}. Give the folder of just one.",
             )
             return found
     return []

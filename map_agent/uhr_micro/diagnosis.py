@@ -114,9 +114,9 @@ def sections(rows: Sequence[Json], model: Model | None) -> list[Section]:
         ["task", *OUTCOMES],
         [[task.rpartition("/")[2], *map(str, own.values())] for task, own in counts.items()],
         [
-            f"Right is a score of {_RIGHT} or more. Looked: at least half of the targets were in a crop at nearly "
-            "full size; the whole image is no crop. Place unknown: the data does not say where the targets are, "
-            "or there is no trace."
+            f"Right is a score of {_RIGHT} or more. The agent looked if at least half of the targets were in a crop "
+            "at nearly full resolution; the whole image does not count as a crop. The place is unknown if the data "
+            "does not say where the targets are, or there is no trace."
         ],
     )
     known = [(row, places) for row in rows if (places := [place for place in targets(row) if place.area])]
@@ -128,7 +128,7 @@ def sections(rows: Sequence[Json], model: Model | None) -> list[Section]:
     panels = [charts.Trend(label, points, log=True) for label, points in curves.items() if points]
     note = (
         f"{len(known)} of {len(rows)} questions say where their targets are. An image of many pixels does not make a "
-        "target large for the model: the right side counts what was left after resizing, in the best view. Tasks "
-        "are pooled."
+        "target large for the model, so its side in the model's input is measured after resizing, in the view that "
+        "showed it largest. Tasks are pooled."
     )
     return [table, *([charts.trends("Score against the target's size", "score (%)", panels, note)] if panels else [])]

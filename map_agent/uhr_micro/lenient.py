@@ -1,4 +1,4 @@
-"""A forgiving reader, tried where the official one fails. The gap between their scores is lost to format."""
+"""A lenient parser, tried where the official one fails. The difference in score is what format errors cost."""
 
 from map_agent.agent.replies import UNANSWERED
 from map_agent.uhr_micro.parser import Parsed

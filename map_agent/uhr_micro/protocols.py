@@ -44,7 +44,7 @@ def _within(box: Shape, limits: Size) -> bool:
 
 
 def register(boxes: Sequence[Shape], frame: Frame) -> tuple[str, tuple[Shape, ...] | None]:
-    """The protocol status, and the boxes in source pixels. The first failure voids them all."""
+    """Returns the protocol status, and the boxes in source pixels. One invalid box voids them all."""
     registered = []
     for box in boxes:
         if not all(map(math.isfinite, box)):

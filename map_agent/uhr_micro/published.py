@@ -26,7 +26,7 @@ def table(results: Json) -> Table:
     rows = [[f"{name} (published)", *(f"{score:.2f}" for score in scores)] for name, scores in _SCORES.items()]
     note = (
         "Published rows were not measured here. They are from the GeoScope project page (November 2026), which "
-        "ran the first two and quotes the rest from the UHR-Micro authors. They cover the whole split, with "
-        "other prompts."
+        "ran the first two and quotes the rest from the UHR-Micro authors. They cover the whole split, and used "
+        "other prompts than this run."
     )
     return Table("Beside published scores (%)", ["", *_TASKS], [["this run", *ours], *rows], [note])

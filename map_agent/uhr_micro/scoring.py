@@ -1,4 +1,4 @@
-"""One reply against its truth, and many scores into one."""
+"""Scores a reply against its ground truth, and averages scores over tasks."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def read_truth(task: str, answer: str, size: Size) -> Truth:
 
 
 def judge(task: str, answer: str, reply: str | None, frame: Frame, segment: Segment | None = None) -> Verdict:
-    """The official verdict. Without `segment`, a segmentation task's box stands in for its mask."""
+    """Scores a reply by the official rules. Without `segment`, a segmentation task's box stands in for its mask."""
     kind = TASKS[task]
     status = "not_applicable" if kind in (Kind.COUNT, Kind.CHOICE) else "not_checked"
     if not (reply and reply.strip()):

@@ -140,10 +140,11 @@ def tables(title: str, results: Json, mask_note: str) -> list[Table]:
     rows.append([total + "*" * results["approximate"], *_cells(results | means)])
     earlier = results.get("earlier_agent")
     notes = [
-        "Scores are percentages. score: the official rules, matching boxes at IoU 0.3; S gate: at a box score of 0.3.",
-        "lenient: with a forgiving parser for the unparsed replies. Calls and seconds are per question.",
+        "Scores are percentages by the official rules. Boxes match at an IoU of 0.3, or for S gate at a box score of "
+        "0.3.",
+        "The lenient score reads the unparsed replies with a forgiving parser. Calls and seconds are per question.",
         f"Unreadable counts the replies that the agent could not read. {endings.LEGEND}",
-        *[f"{earlier} questions were answered by an earlier version of the agent. A new --out asks them again."]
+        *[f"{earlier} questions were answered by an earlier version of the agent. To redo them, use a new --out."]
         * bool(earlier),
         *[f"* Approximate: {mask_note}"] * results["approximate"],
     ]

@@ -21,7 +21,7 @@ class SearchState:
     contract: Contract
     budget: int = DEFAULT_BUDGET
     heard: tuple[tuple[Any, ...], ...] = ()  # The replies to each round of calls.
-    unreadable: int = 0  # How many of them could not be read. It is set with the final answer.
+    unreadable: int = 0  # How many replies could not be read. It is set with the final answer.
 
 
 def search_step(state: SearchState, replies: tuple[Any, ...]) -> tuple[SearchState, tuple[Call, ...] | str]:

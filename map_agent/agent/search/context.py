@@ -19,7 +19,7 @@ Asking = Generator[tuple[Call, ...], tuple[Any, ...], Result]
 
 LIKELY = 0.5
 
-_RULED_OUT = 0.002  # Below this probability, the model has said no. Small models give a tenth to what is there.
+_RULED_OUT = 0.002  # A lower probability counts as "no". Small models give about 0.1 to objects that are there.
 _PARTS = 4  # The most that a cell splits into.
 _CROWDED = 5  # More objects than this in one view are counted again in its parts...
 _LEAST_CROWD_SIDE = 256  # ...down to this side.
@@ -52,7 +52,10 @@ class Candidate(NamedTuple):
 
 
 class SearchContext:
-    """`left` is what remains of the budget. A move is given a `share` of it, and never makes more calls than that."""
+    """The search's moves for one question, and the budget of calls that they draw on.
+
+    `left` is the number of calls that remain. A move is given a `share` of them, and never makes more than that.
+    """
 
     def __init__(self, size: Size, budget: int) -> None:
         self.size, self.image, self.left = size, Rect.of(size), budget
@@ -61,7 +64,7 @@ class SearchContext:
         self._known: dict[Call, Any] = {}
 
     def ask(self, calls: Sequence[Call], read: Callable[[Call, Any], Result | None]) -> Asking[list[Result | None]]:
-        """What `read` makes of each reply. None is an unreadable one, and is counted."""
+        """Makes the calls, and parses each reply with `read`. None marks an unreadable reply, which is counted."""
         if new := tuple(dict.fromkeys(call for call in calls if call not in self._known)):
             if len(new) > self.left:
                 raise Unanswered("The budget of calls ran out")
@@ -82,7 +85,7 @@ class SearchContext:
         return (yield from self.ask(calls, lambda _, probabilities: probabilities[0] if probabilities else None))
 
     def rank(self, what: str, places: Sequence[Rect]) -> Asking[list[Candidate]]:
-        """A cell whose reply cannot be read is no candidate."""
+        """Asks how likely each cell is to hold `what`. A cell whose reply cannot be read is left out."""
         shown = [self.view_of(cell) for cell in places]
         probabilities = yield from self.chances([(f"Is there {what} in this picture?", view) for view in shown])
         if mark := _COLORED_MARK.fullmatch(what):  # Models say yes to a mark of any colour, but name its colour well.
@@ -97,7 +100,7 @@ class SearchContext:
         return [Candidate(cell, yes) for cell, yes in zip(places, probabilities, strict=True) if yes is not None]
 
     def choose(self, question: str, options: Mapping[str, str], view: View) -> Asking[str]:
-        """Asks with the options in each rotation, and adds up the results, which cancels a liking for some letter."""
+        """Asks with the options in each rotation and sums the probabilities, which cancels any bias for a letter."""
         letters = tuple(options)
         orders = [letters[turn:] + letters[:turn] for turn in range(min(len(letters), max(self.left, 1)))]
         lists = ["\n".join(f"{a}. {options[b]}" for a, b in zip(letters, order, strict=True)) for order in orders]
@@ -119,10 +122,11 @@ class SearchContext:
         *,
         unique: bool = False,
     ) -> Asking[Rect | None]:
-        """Best-first, down to a cell of that side. Of the cells likely to hold one, it opens the one of least `cost`.
+        """Searches best-first for a cell of at most `side` pixels that holds `what`.
 
-        It backs out of a cell whose parts disappoint, for as long as the share would still pay for a way down. The
-        result is None if the replies rule out every cell, or if they favour none where a `unique` thing is sought.
+        Of the likely cells, it opens the one of least `cost`. It backtracks from a cell whose parts are unlikely, as
+        long as enough of `share` is left to descend again. It returns None if the replies rule out every cell, or if
+        `unique` is set and all the first cells are equally likely.
         """
         price = 2 if _COLORED_MARK.fullmatch(what) else 1  # Of ranking one cell.
 
@@ -206,9 +210,9 @@ class SearchContext:
         call: Callable[[Rect], Call],
         read: Callable[[Rect, str], tuple[Result, int] | None],
     ) -> Asking[list[Result]]:
-        """Asks of every cell, and then of the parts of the most crowded, whose findings replace their cell's.
+        """Asks about every cell, then splits the most crowded ones and uses their parts' results instead.
 
-        A cell whose reply cannot be read is asked about in parts too. A total that lacks a cell is no answer.
+        A cell whose reply cannot be read is split too. Raises `Unanswered` if part of the area stays unread.
         """
         end, waiting = self.left - share, cells.cover(area, self.size, max(min(self.breadth, share), 1))
         found: dict[Rect, tuple[Result, int]] = {}

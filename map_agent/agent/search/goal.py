@@ -1,6 +1,6 @@
-"""Reads what to look for from a question: the parts that code can check are taken out of the model's hands.
+"""Reads from a question what to search for, and the conditions on its position, which code then checks.
 
-A reading must account for every word of the question. Otherwise there is none, and the question is asked as it is.
+Every word of the question must be accounted for. Otherwise the question goes to the model as it is.
 """
 
 import re
@@ -78,7 +78,7 @@ class Goal:
 
     @property
     def cost(self) -> Callable[[Rect], float] | None:
-        """The best that anything in a cell could do at being the one wanted; lower is better."""
+        """Gives a cell the cost of its best point: the distance from `anchor`, or minus the reach along `heading`."""
         if anchor := self.anchor:
             return lambda cell: cells.gap(cell, anchor)
         dx, dy = self.heading
@@ -149,7 +149,10 @@ def ranking(contract: Contract) -> tuple[str, bool] | None:
 
 
 def landmark(words: str) -> Point | str:
-    """Its place if the words give that. Otherwise what to look for: a mark is easier to see than what it marks."""
+    """Returns the landmark's position if the words give coordinates, and otherwise what to search for.
+
+    For a marked object that is the mark, which is easier to see.
+    """
     if listed := COORDINATES.search(words):
         return Rect.around(coordinates(listed[0]) * 2).centre
     if mark := _MARK.search(words):

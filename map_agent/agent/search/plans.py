@@ -19,7 +19,7 @@ from oddgrid.reading.options import OPTION, read_options
 from oddgrid.rollout import Call
 
 _OBJECT_SIDE = 64  # The search for one object ends at a cell of this side.
-_LANDMARK_SHARE = 0.26  # Of the image's side, the cell that is close enough to take directions and distances from.
+_LANDMARK_SHARE = 0.26  # For directions and distances, an object is located to this fraction of the image's side.
 _NEAR = 256  # The side of the square around a given point that is searched first.
 _LEAST_CONTEXT, _CONTEXT = 96, 2.5
 _NAMING = re.compile(

@@ -79,7 +79,7 @@ def zoom_step(state: ZoomState, replies: tuple[str, ...]) -> tuple[ZoomState, tu
 
 
 def _is_botched_zoom(state: ZoomState, reply: str) -> bool:
-    """Its numbers must not be taken for an answer."""
+    """Whether the reply is a malformed zoom, whose numbers must not be mistaken for an answer."""
     text, wants_boxes = after_thinking(reply), state.contract.answer in _BOXES
     return not ANSWERING.search(text) and bool(_TOOL_WORDS.search(text) or ("bbox_2d" in text and not wants_boxes))
 

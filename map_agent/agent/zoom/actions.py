@@ -17,8 +17,8 @@ ANSWERING = re.compile(r"answer\W{0,3}:|answer is\b|<answer>|\\boxed", re.IGNORE
 @dataclass(frozen=True)
 class ZoomSettings:
     action: str = "box"
-    zooms: int = 3  # At most. An illegal one counts.
-    side: int = 0  # A view has at most this squared in pixels. 0 is 512 for `cell`, and Qwen3-VL's limits for `box`.
+    zooms: int = 3  # The most zooms for one question. An illegal zoom counts too.
+    side: int = 0  # A view has at most side * side pixels. 0 means 512 for `cell`, and Qwen3-VL's limits for `box`.
     lattice: int = 4  # For `cell`: the rows, and the columns.
     margin: float = 0.25  # For `cell`: the share by which a view is wider than its cell.
 
@@ -28,21 +28,21 @@ class ZoomSettings:
         require(0 <= self.zooms <= 32, f"The limit on zooms must be from 0 to 32, not {self.zooms}.")
         require(not self.side or 32 <= self.side <= 4096, f"A view's side must be from 32 to 4096, not {self.side}.")
         require(2 <= self.lattice <= 16, f"The lattice must have from 2 to 16 rows, not {self.lattice}.")
-        require(0 <= self.margin < 1, f"The margin must be from 0 to below 1, not {self.margin}.")
+        require(0 <= self.margin < 1, f"The margin must be at least 0 and less than 1, not {self.margin}.")
 
 
 class IllegalZoomError(Exception):
-    """Its message goes to the model."""
+    """The model asked for a zoom that cannot be made. The error's message is sent to the model."""
 
 
 class Action(Protocol):
     @property
     def role(self) -> str:
-        """Of the message that brings a crop."""
+        """The chat role of the message that delivers a crop."""
 
     @property
     def form(self) -> str:
-        """What a model is told whose zoom cannot be read."""
+        """The message that the model is sent when its zoom cannot be read."""
 
     def overview(self) -> View: ...
 

@@ -16,7 +16,7 @@ from oddgrid.rollout import IMAGE, Message
 from oddgrid.vlm.messages import tool_call
 
 LEAST_SIDE = 32  # In source pixels.
-# A tight zoom shows this many of a target's sides around it, and at most this many pixels.
+# A tight zoom leaves a margin of `_CONTEXT` times the target's side, and of at most `_MOST_CONTEXT` pixels.
 _CONTEXT, _MOST_CONTEXT = 1.5, 192
 
 _NAME = "image_zoom_in_tool"

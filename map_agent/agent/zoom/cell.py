@@ -12,7 +12,7 @@ from oddgrid.rollout import IMAGE, Message
 
 _SIDE = 512
 _ROW, _COLUMN = (re.compile(rf"\b{axis}\W{{0,5}}([0-9]{{1,4}})", re.IGNORECASE) for axis in ("row", "col(?:umn)?"))
-_LEAST_SHOWN = 0.6  # Of every target, for a zoom towards them to be worth making.
+_LEAST_SHOWN = 0.6  # A demonstrated zoom must show at least this fraction of every target.
 
 Cell = tuple[int, int]  # Row and column, from 1.
 
@@ -51,7 +51,7 @@ class CellAction:
         return "Row {}, Column {}".format(*cell) if is_shown else None
 
     def cell_at(self, view: View, point: Point) -> Cell:
-        """The nearest, for a point outside the view."""
+        """The cell that holds the point, or the nearest cell if the point is outside the view."""
         count = self.settings.lattice
         column, row = (min(max(int(x) + 1, 1), count) for x in remap(point, view.frame, Rect.of((count, count))))
         return row, column

@@ -32,7 +32,8 @@ class ClassFiles:
     def names(self) -> dict[int, str]:
         if not self._paths:
             raise UserError(
-                f"{self._labels} gives classes as numbers. Name them with --classes: one name, or id:name, a line."
+                f"{self._labels} gives classes as numbers. Name them with --classes, a file that has a name or "
+                "id:name on each line."
             )
         path = self._paths[0]
         if path.suffix.lower() in _YAML:

@@ -35,7 +35,7 @@ _XVIEW_FAMILIES = {
 
 @dataclass(frozen=True)
 class Naming:
-    """Where footprints get their class from. With neither, it is the usual property that the file has."""
+    """Where footprints get their class from. If neither is set, common properties such as `class` are tried."""
 
     field: str | None = None
     name: str | None = None  # One class for all.

@@ -52,12 +52,15 @@ class Pictures:
                 named, theirs = _folders(one.image)[:1], _folders(path)[:1]
                 if fit[0] or not (theirs in folders or _SPLITS.issuperset(named + theirs)):
                     if not fit[0] and _folders(path.relative_to(self._folder), absolute=False) and _names_folder(one):
-                        moved.append(f"{_place(one)} for {path}")
+                        moved.append(f"{_place(one)} are used for {path}")
                     if others and others[0][0] == fit:
                         raise UserError(f"The labels of {one.image.name} could belong to {others[0][1]} or to {path}.")
                     claims[path].append((fit, one))
         if moved:
-            terminal.warn(f"{len(moved)} image(s) are in another folder than their labels say. This takes {moved[0]}.")
+            terminal.warn(
+                f"{len(moved)} image(s) are in another folder than their labels say, and were matched by name. "
+                f"For example, the labels {moved[0]}."
+            )
         matched = dict(layers)
         for path, own in claims.items():
             # Within one label file, a.jpg and a.png are two images. Across files they are two versions.

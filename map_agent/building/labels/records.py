@@ -21,9 +21,9 @@ class Labelled:
 
     source: Path
     image: Path  # As the labels name it. Its folders help to tell images of one name apart, and need not exist.
-    read: Callable[[Size], Sequence[Annotation]]  # From the image's size.
+    read: Callable[[Size], Sequence[Annotation]]  # Takes the image's size, and returns the annotations.
     size: Size | None = None  # If the labels state it.
-    is_layer: bool = False  # It lies on this very file by its place on the map, perhaps beside other layers.
+    is_layer: bool = False  # Matched to the image by map coordinates, so other label files may cover it too.
 
 
 @contextlib.contextmanager

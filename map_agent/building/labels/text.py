@@ -26,7 +26,7 @@ def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def opens_with_numbers(path: Path) -> bool:
-    """As labels do, and as a README in any encoding does not."""
+    """Whether the file starts with a row of numbers, as labels do and a README in any encoding does not."""
     return bool(re.match(rb"\W*(?:[a-z ]+:.*\s+)*(?:-?[0-9.]+[ ,\t]+){4}", files.read_bytes(path)[:400]))
 
 
@@ -79,7 +79,7 @@ def read_yolo(path: Path, classes: ClassFiles) -> Labelled:
 
 
 def refuse_keypoints(paths: Sequence[Path]) -> None:
-    """Judged over many rows, since a polygon now and then looks like a box with keypoints."""
+    """Refuses YOLO pose labels. It checks many rows, since one polygon can look like a box with keypoints."""
     rows = itertools.islice((row for path in paths for row in _rows(path) if len(row[1]) > 6), _ROWS_JUDGED)
     verdicts = {}
     for place, fields in rows:
