@@ -116,7 +116,7 @@ class OddGridBenchmark:
             ["images", *(str(column["count"]) for column in columns.values())],
             *map(list, zip(endings.COLUMNS, *map(endings.cells, columns.values()), strict=True)),
         ]
-        notes = [f"{results['unparsed']:.1%} of the replies did not box exactly one answer."]
+        notes = [f"{results['unparsed']:.1%} of the replies did not give exactly one boxed answer."]
         if self._split == "test" and isinstance(self._source, Released) and self._source.is_released_test():
             for name, scores in PUBLISHED.items():
                 known = dict(zip([*GROUPS, "total"], scores, strict=True))

@@ -75,7 +75,12 @@ def thresholds(answers: Sequence[Answered]) -> dict[str, float | None]:
 def sections(answers: Sequence[Answered], image: Callable[[Record], Image.Image]) -> list[Section]:
     found: list[Section | None] = [
         _sensitivity(_trends(answers)),
-        _breakdown("grid size", answers, lambda record: "{} x {}".format(*sorted(record.grid)), "Either way round."),
+        _breakdown(
+            "grid size",
+            answers,
+            lambda record: "{} x {}".format(*sorted(record.grid)),
+            "A grid of 5 x 7 and one of 7 x 5 count as the same size.",
+        ),
         _breakdown(
             "category" if answers and answers[0].record.pictures else "icon category",
             answers,
@@ -93,7 +98,10 @@ def _sensitivity(trends: dict[str, charts.Trend]) -> Picture | None:
         return f"none, mostly {side} 50%" if trend.threshold is None else f"{trend.threshold:.1f}"
 
     listed = "; ".join(f"{trend.label}: {threshold(trend)}" for trend in trends.values())
-    note = f"50% thresholds of a logistic fit, dashed: {listed}. Only grids with a single difference count."
+    note = (
+        f"The dashed lines mark where a logistic fit reaches 50% accuracy: {listed}. "
+        "Only grids with a single difference count."
+    )
     return (
         charts.trends("Accuracy against the size of the difference", "accuracy (%)", [*trends.values()], note)
         if trends

@@ -11,7 +11,7 @@ _WEIGHTS = {"color": 0.1, "size": 0.3, "rotation": 0.5, "position": 0.4}
 def difficulty(record: Record, ranges: Ranges = PAPER) -> float:
     """From 0 to 1: more cells, fewer differing attributes and smaller differences are harder.
 
-    The paper's constants are the bounds of its ranges; with other ranges, theirs take that place.
+    The paper normalises by the bounds of its own ranges. With other `ranges`, their bounds are used instead.
     """
     known, strengths = record.differences, {}
     if known.color is not None:

@@ -11,7 +11,7 @@ from oddgrid.io.threads import cores, map_ahead
 
 
 def write_released(source: Source, split: str, out: str | Path, workers: int | None = None) -> None:
-    """The bytes do not depend on `workers`. Other splits in the folder are left alone."""
+    """Writes one split, and leaves the folder's other splits alone. The output does not depend on `workers`."""
     out, workers = local_path(out), workers or cores()
     index, folder, partial = out / f"{split}_data.json", out / f"{split}_data", out / f".{split}_data.partial"
     staged = out / f".{split}_data.json.partial"

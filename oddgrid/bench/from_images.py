@@ -117,5 +117,5 @@ class FromImages:
             "Add pictures, or ask for fewer items, as with --range=grid=2,3.",
         )
         if left_out := sorted({one.usual_name for one in every} - {one.usual_name for one in enough}):
-            terminal.warn(f"No sample is mostly of {', '.join(left_out)}: that needs {lack}.")
+            terminal.warn(f"No sample has {', '.join(left_out)} as its majority class: that needs {lack}.")
         return enough

@@ -46,7 +46,10 @@ class Ranges:
                 and least <= pair[0] <= pair[1] <= most,
                 f"The range {name} must be two rising {kind.__name__}s from {least} to {most}, not {pair}.",
             )
-        require(self.size[0] * self.side[0] > 0.5, "The least size difference is under a pixel at the least side.")
+        require(
+            self.size[0] * self.side[0] > 0.5,
+            "The smallest size difference is under a pixel on the smallest icon. Raise the range size or side.",
+        )
         require(isinstance(self.centred, bool), "The range setting centred must be true or false.")
         require(
             isinstance(self.cell, int) and (not self.cell or self.side[1] <= self.cell <= 512),

@@ -18,7 +18,7 @@ _ANSWER = re.compile(r"\s*Row\s*(\d{1,4})\s*,\s*Column\s*(\d{1,4})\s*", re.IGNOR
 
 @dataclass(frozen=True)
 class Differences:
-    """How far the odd icon is from the others. None where it is not, or where the data does not say."""
+    """How much the odd icon differs from the others. A field is None if it does not differ, or is not recorded."""
 
     color: float | None = None  # CIEDE2000 distance.
     size: float | None = None  # Ratio of sides.

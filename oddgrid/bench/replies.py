@@ -29,7 +29,7 @@ def extracted_answer(reply: str) -> str:
 
 
 def is_correct(reply: str, answer: tuple[int, int]) -> bool:
-    """Evaluation's rule. It compares text, so 05 is not 5."""
+    """Whether the reply is right by the official evaluation rule. That compares text, so 05 is not 5."""
     return stated_answer(reply) == (str(answer[0]), str(answer[1]))
 
 

@@ -41,7 +41,7 @@ def total_reward(
     beta: float = BETA,
     format_weight: float = FORMAT_WEIGHT,
 ) -> Float[Array, "*batch"]:
-    """With `binary`, plain GRPO's: a near miss earns nothing."""
+    """The weighted sum of the distance and format rewards. With `binary` (plain GRPO), a near miss is a miss."""
     near = distance_reward(predicted, answer, grid, sigma=sigma, beta=beta)
     placed = (predicted == answer).all(axis=-1) if binary else near
     return (1 - format_weight) * placed + format_weight * formatted

@@ -52,12 +52,15 @@ class _Row(NamedTuple):
 
 
 def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
-    """Every part resumes, so the same command goes on after a kill."""
+    """Trains and tests each row of the table. If it is interrupted, the same command resumes it."""
     config = config_file.load(*config_file.locate(f"{METHODS[FULL]}:{flags.preset}"))
     config_file.override(config, overrides)
     settings = Settings.from_config(config)
     out = files.resolve(flags.out or f"runs/ablation-{settings.preset}")
-    require(not (flags.sweep and flags.controls), "--controls are rows of the five methods' table, not of a sweep's.")
+    require(
+        not (flags.sweep and flags.controls),
+        "--controls adds rows to the five methods' table, so it cannot go with --sweep.",
+    )
     rows = _sweep(flags.sweep, config) if flags.sweep else _methods(overrides, flags.controls)
     shares_warmup = all(key.startswith(_AFTER_WARMUP) for row in rows for key in row.keys)
 
@@ -126,7 +129,10 @@ def _table(
         shares = [f"{100 * score:.1f}" for score in [*own, statistics.fmean(own)]]
         cut_short = endings.count([row for run in found[name] for row in run.rows.values()])
         rows.append([name, *shares, *(gap if name != baseline else ["", ""]), *endings.cells(cut_short)])
-    results, notes = found[baseline][0].results, ["The interval is Student's, over the seeds' paired differences."]
+    results, notes = (
+        found[baseline][0].results,
+        ["The interval is Student's t interval of the differences, paired by seed."],
+    )
     test = results["settings"]["benchmark"]
     if others := [name for name, runs in found.items() if runs[0].results["settings"]["benchmark"] != test]:
         notes.append(

@@ -17,8 +17,9 @@ from oddgrid.io import terminal
 from oddgrid.io.errors import Stopped, UserError, first_line
 
 _LESS_MEMORY = (
-    "To train in less, lower parallel.micro_batch, parallel.sample_batch, parallel.validation_batch or "
-    "model.max_pixels, or set model.remat or model.lora_rank. To evaluate in less, lower --batch_size or --max_pixels."
+    "To use less in training, lower parallel.micro_batch, parallel.sample_batch, parallel.validation_batch or "
+    "model.max_pixels, or set model.remat or model.lora_rank. "
+    "To use less in evaluation, lower --batch_size or --max_pixels."
 )
 
 
@@ -51,7 +52,9 @@ def as_command() -> Iterator[None]:
         if not _among_hosts():
             raise
         traceback.print_exc()
-        terminal.error("This host has failed, or has lost another. Run the same command on all hosts to go on.")
+        terminal.error(
+            "This host has failed, or has lost contact with another. Run the same command on all hosts to go on."
+        )
         _exit(1)
 
 

@@ -71,7 +71,7 @@ def open_model(flags: argparse.Namespace, *, raise_limits: bool = True) -> "Mode
 
 
 def takes_tools(flags: argparse.Namespace) -> bool:
-    """Whether the model's chat template has a place for tools. An endpoint is taken to."""
+    """Whether the model's chat template has a place for tools. An endpoint is assumed to have one."""
     from oddgrid.train.trained import load_processor
 
     return (flags.model or "").startswith("openai:") or load_processor(_local_name(flags)).takes_tools

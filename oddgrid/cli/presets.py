@@ -1,4 +1,4 @@
-"""Lets a run go on after the preset that it began under has been defined anew."""
+"""Lets a run resume even though a later release has changed the values of its preset."""
 
 import copy
 from collections.abc import Collection

@@ -71,7 +71,9 @@ def _table(found: Mapping[str, Sequence[Evaluation]], sets: Sequence[str]) -> te
         for data, run in zip(sets, first, strict=True)
     ]
     if len({run.results["settings"]["benchmark"]["prompt"] for runs in found.values() for run in runs}) > 1:
-        notes.append("The models were asked in different words, since a workdir brings its own. --prompt sets one.")
+        notes.append(
+            "The models were asked in different words, since a workdir has its own prompt. --prompt sets one for all."
+        )
     for model, runs in found.items():
         if failed := sum(run.results["failed"] for run in runs):
             notes.append(f"{failed} samples failed for {model}, and score 0.")

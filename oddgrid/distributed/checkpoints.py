@@ -91,7 +91,7 @@ class Checkpoints:
             self._writer.save(self._folder / str(number), args=items, force=True)  # Some buckets keep emptied folders.
 
     def wait(self) -> None:
-        """For the last save. Then removes the checkpoints that it makes spare."""
+        """Waits for the last save to finish, and then removes all but the newest `keep` checkpoints."""
         if self._saving is not None:
             with self._reporting_failure():
                 self._writer.wait_until_finished()
@@ -117,7 +117,11 @@ class Checkpoints:
             failed, self._saving, intact = self._saving, None, self.numbers()
             del self._writer
             cause = "the disk is full" if "No space left" in str(error) else first_line(error)
-            left = f"Checkpoint {intact[0]} is intact: the same command goes on from it" if intact else "None is older"
+            left = (
+                f"Checkpoint {intact[0]} is intact: the same command goes on from it"
+                if intact
+                else "There is no older checkpoint"
+            )
             raise UserError(
                 f"The checkpoint {self._folder / str(failed)} was not written ({cause}). {left}."
             ) from error
@@ -159,7 +163,7 @@ class _DamagedError(Exception):
 
 @contextlib.contextmanager
 def _unless_damaged(folder: epath.Path) -> Iterator[None]:
-    """Raises `_DamagedError` on every host if the block fails on any, unless the files may be innocent."""
+    """Raises `_DamagedError` on every host if the block fails on any, unless the cause may lie outside the files."""
     failure = None
     try:
         yield

@@ -88,7 +88,7 @@ def described_slice(name: str) -> list[jax.Device]:
     from jax.experimental import topologies
 
     machine = Machine.named(name)
-    require(machine.tpu, f"Only a TPU slice can be compiled for without its devices, and {name} is none.")
+    require(machine.tpu, f"Only a TPU slice can be compiled for without its devices, and {name} is not one.")
     require(
         importlib.util.find_spec("libtpu"),
         "To go beyond an estimate, --plan needs the TPU compiler: pip install -e '.[plan]' (Linux).",

@@ -1,4 +1,4 @@
-"""Several hosts that run one command. On a single host every function here does the obvious thing, for free."""
+"""Several hosts that run one command. On a single host, these functions need no communication."""
 
 import contextlib
 import json

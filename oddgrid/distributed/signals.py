@@ -17,7 +17,7 @@ _ECHO_SECONDS = 0.1  # A launcher may pass on a signal that its whole process gr
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
-    """Puts off the first signal. The function gives, alike on all hosts, a signal that one of them has had, or 0."""
+    """Defers the first signal. Yields a function that tells every host which signal any of them received, or 0."""
     received, when = 0, 0.0
 
     def handle(number: int, _: object) -> None:

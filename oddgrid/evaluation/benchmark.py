@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 
 
 class Benchmark(Protocol):
-    """Constructing one checks its input quickly. Anything slow waits for the first use of `ids`."""
+    """What `evaluate` needs. The constructor only checks its input; slow work waits for the first use of `ids`."""
 
     @property
     def title(self) -> str:
@@ -36,10 +36,10 @@ class Benchmark(Protocol):
         """The samples to evaluate, in the order to ask them."""
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Sequence[Episode]]:
-        """Each batch's episodes, at once or in parts. They need stay drawable only until the next are taken."""
+        """Yields each batch's episodes, whole or in parts. Their images must stay loadable until the next yield."""
 
     def score(self, outcome: Outcome) -> Json:
-        """`score`, from 0 to 1, then details. An outcome with no response scores 0."""
+        """A dict with `score`, from 0 to 1, and any further details. An outcome with no response scores 0."""
 
     def summarise(self, rows: Sequence[Json]) -> Json:
         """`overall`, and the scores of its groups."""

@@ -55,12 +55,13 @@ class Evaluation:
 
 
 def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
-    """Each run against the first, on the samples that all have. `score` names a field of `samples.jsonl`."""
+    """Compares each run with the first, on the samples that all share. `score` names a field of `samples.jsonl`."""
     require(len(folders) >= 2, "Give two evaluation folders or more.")
     first, *others = runs = [Evaluation.read(folder) for folder in folders]
     for folder, run in zip(folders[1:], others, strict=True):
         require(
-            run.data == first.data, f"{folder} is of other data than {folders[0]}, so their samples cannot be paired."
+            run.data == first.data,
+            f"{folder} was evaluated on other data than {folders[0]}, so their samples cannot be paired.",
         )
     ids = [id for id in first.rows if all(id in run.rows for run in others)]
     require(ids, "These runs have no sample in common.")

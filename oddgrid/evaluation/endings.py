@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from oddgrid.io.files import Json
 
 COLUMNS = ("cut off", "filtered")
-LEGEND = "Cut off and filtered count the replies that a token limit or a server's content filter ended."
+LEGEND = "Cut off counts the replies that hit a token limit, and filtered those that a server's content filter ended."
 
 _REASONS = {"cut_off": "length", "filtered": "content_filter"}
 
@@ -34,5 +34,5 @@ def notes(results: Json) -> list[str]:
     }
     lines = [text.format(results[key]) for key, text in found.items() if results.get(key)]
     if fields := results.get("refused_fields"):
-        lines.append(f"The server refused {' and '.join(fields)}, so the calls were made without.")
+        lines.append(f"The server refused {' and '.join(fields)}, which the calls therefore left out.")
     return lines

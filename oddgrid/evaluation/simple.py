@@ -22,13 +22,13 @@ _FULL = ("title", "settings", "ids", "episodes", "score", "summarise", "tables",
 
 
 class SimpleBenchmark(Protocol):
-    """It may also have a `title`, and `settings` that tell its versions apart."""
+    """The least that a benchmark needs. It may also have a `title`, and `settings` that tell its versions apart."""
 
     @property
     def ids(self) -> Sequence[str]: ...
 
     def episode(self, id: str) -> Episode:
-        """For one call, `one_question(id, prompt, images)` makes it."""
+        """The sample's episode. For a single model call, return `one_question(id, prompt, images)`."""
 
     def score(self, id: str, response: str) -> float:
         """From 0 to 1."""
@@ -55,7 +55,9 @@ class _Completed:
     def __init__(self, simple: SimpleBenchmark, limit: int | None, seed: int) -> None:
         self._simple, self._own = simple, {str(id): id for id in simple.ids}
         self.title = str(getattr(simple, "title", type(simple).__name__))
-        require(0 < len(self._own) == len(simple.ids), f"The ids of {self.title} must be one or more, and all differ.")
+        require(
+            0 < len(self._own) == len(simple.ids), f"{self.title} needs at least one id, and its ids must all differ."
+        )
         self.ids = even_sample(list(self._own), lambda _: "", limit, seed)
         own = getattr(simple, "settings", {})
         self.settings = {"name": self.title, "data": digest(list(self._own)), "limit": limit, "seed": seed, **own}

@@ -55,7 +55,7 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())  # Or a checkpoint could outlive the rows before it.
         except OSError as error:
-            raise unwritable(self._path, error, "Its earlier rows are whole.") from error
+            raise unwritable(self._path, error, "Its earlier rows are intact.") from error
         self._stored = len(self.rows)
 
     def _rewrite(self) -> None:

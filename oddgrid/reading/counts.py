@@ -50,7 +50,7 @@ class _Found(NamedTuple):
 
 
 def read_count(reply: str) -> int | None:
-    """The count that the reply marks, calls the total, has on a line of its own, or is alone in stating."""
+    """The reply's count: one that is marked, called the total, on a line of its own, or the only one stated."""
     text = marks.answer_text(reply) or _opening_of_cut_off(reply)
     if len(text) > marks.LONGEST_PROSE:
         return None

@@ -18,7 +18,7 @@ _REJECTS = marks.pattern(r"\b(?:not|neither|wrong|incorrect|unlikely)\b|n't\b|ä¸
 
 
 def read_choice(reply: str, options: Mapping[str, str]) -> str | None:
-    """The letter that the reply opens with or is alone in putting forward, or else the only option that it names."""
+    """The chosen letter: the one that opens the reply, the only one proposed, or that of the only option quoted."""
     text = re.sub(r"[*_`$\"\[\]]", "", marks.answer_text(reply)).strip()
     if (bare := text.strip("().").upper()) in options:
         return bare

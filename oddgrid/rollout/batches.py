@@ -1,6 +1,6 @@
-"""Which prompts are read together, and which are decoded together.
+"""Which prompts are prefilled together, and which are decoded together.
 
-Reading a prompt costs in proportion to its padded size, so only prompts of like sizes share that pass. A step of
+Prefill costs in proportion to a prompt's padded size, so only prompts of similar sizes share that pass. A step of
 decoding mostly waits for the weights, so it takes as many prompts as it can, whatever their sizes.
 """
 
@@ -55,7 +55,7 @@ class Batcher:
     is_padded: bool  # Whether every batch is padded to the most rows.
 
     def batches(self, rows: Iterable[Row]) -> Iterator[Batch]:
-        """For reading, smallest first."""
+        """The batches for prefill, smallest prompts first."""
         alike = collections.defaultdict(list)
         for row in sorted(rows, key=lambda row: row.prompt.size):
             # The given buckets are nested, so the largest in a batch holds all. Others would make new sizes.

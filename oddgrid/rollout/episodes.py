@@ -44,7 +44,7 @@ class Episode:
     state: Any
     step: Step
     draw: Callable[[Any], Image.Image]  # A view's pixels. `UserError` fails this episode alone.
-    scene: str = ""  # Episodes that name the same scene draw a view alike, so a call that they share is made once.
+    scene: str = ""  # In episodes of one scene, equal views are equal images, so a shared call is made only once.
     sampling: Sampling | None = None  # None is greedy. Its n-th call, from 0, draws with this seed plus n.
     recurs: Callable[[Any], bool] | None = None  # Whether many calls are likely to open with a view, as an overview.
 
@@ -53,7 +53,7 @@ class Episode:
 class Turn:
     call: Call
     reply: Reply
-    seconds: float  # Its even share of its batch's time; none if it had been made already.
+    seconds: float  # An even share of its batch's time, or 0 if an identical call's reply was reused.
 
     @property
     def observation(self) -> str | tuple[float, ...]:
@@ -134,7 +134,7 @@ def _jobs(episode: Episode, calls: Sequence[Call], turns: Sequence[Turn]) -> Ite
 
 
 def with_tokens(call: Call, turns: Sequence[Turn]) -> str | tuple[Message, ...]:
-    """Where a conversation goes on from an earlier call, that call's reply gets back the tokens that it was made of."""
+    """The call's prompt, with the sampled tokens attached to each earlier reply so that it is not tokenised again."""
     if isinstance(call.prompt, str):
         return call.prompt
     messages = list(call.prompt)

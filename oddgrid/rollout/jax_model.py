@@ -80,7 +80,7 @@ class JaxModel:
     ) -> None:
         """`batch_size` is per device. `max_tokens` caps every request's, and with `raise_limits` replaces it.
 
-        `buckets` are tried before the usual. `collate` is for a trainer, which knows what part of the vision encoder
+        `buckets` precede the default sizes. `collate` is for a trainer, which knows what part of the vision encoder
         is frozen. By default all of it is. With `padded_group`, every batch is padded to the most prompts, and each
         sampled prompt to that many replies. `prefix_bytes` limits the keys and values that a device keeps between
         calls, and 0 keeps none.
@@ -136,7 +136,7 @@ class JaxModel:
             size = self.processor.measure(prompt.prompt, [image.size for image in prompt.images])
             text = max(likeliest, key=likeliest.__getitem__) if np.exp(own).sum() >= LEAST_MASS else ""
             replies[index] = Reply(text, size.tokens, 1, first_token=likeliest)
-        if self._raise_limits:  # A model that reasons first opens with none of the choices, and is heard out.
+        if self._raise_limits:  # A model that reasons first opens with no choice, so decode its whole reply.
             replies |= self._decoded(
                 {
                     index: dataclasses.replace(request, first_token=False)
@@ -160,7 +160,7 @@ class JaxModel:
         return [scores[index] for index in range(len(requests))]
 
     def _long_choices(self, request: Request) -> dict[str, Tokens]:
-        """The tokens of each spelling of the choices, unless a first token can tell them all."""
+        """The tokens of each spelling of the choices. Empty if every spelling is a single token."""
         spellings = (word for choice in request.choices for word in (choice, choice.capitalize()))
         words = {word: tuple(self.processor.encode_reply(word)[:-1].tolist()) for word in spellings}
         return words if any(len(tokens) > 1 for tokens in words.values()) and all(words.values()) else {}
@@ -211,7 +211,7 @@ class JaxModel:
     def _answer_together(
         self, requests: Sequence[Request], how: _Decoding, batches: Sequence[Batch]
     ) -> Iterator[tuple[int, Reply]]:
-        """Each batch is read at its own size, and then all are decoded as one."""
+        """Each batch is prefilled at its own size, and then all are decoded as one."""
         placement, rows = self.placement, self._batcher.joined_rows(batches)
         prefix = self._prefixes.join(list(map(self._read, batches)), len(rows) // len(placement.devices))
         keys = placement.split(_keys(requests, rows, self._padded_group)) if how.temperature else None

@@ -18,7 +18,7 @@ CUT_SHORT = ("length", "content_filter")  # The finish reasons of a reply that t
 
 @dataclass(frozen=True)
 class Sampling:
-    """Draws from the likeliest tokens that together have `top_p`. A local reply depends on its seed, not its batch."""
+    """Temperature and nucleus (`top_p`) sampling. A local model's reply depends on its seed, not on its batch."""
 
     temperature: float = 1.0
     seed: int = 0
@@ -47,12 +47,12 @@ class Reply:
     text: str
     prompt_tokens: int = 0
     reply_tokens: int = 0
-    error: str | None = None  # Why the call failed. A failed call is no wrong answer, and is tried again.
+    error: str | None = None  # Why the call failed. This is not a wrong answer: the call is tried again.
     first_token: Mapping[str, float] = field(default_factory=dict)  # The likeliest, with their log-probabilities.
     tokens: tuple[int, ...] = field(default=(), compare=False)  # The stop token included. Endpoints give none.
     logp: tuple[float, ...] = field(default=(), compare=False)  # Of each token, at the temperature of its draw.
     finish_reason: str = field(default="", compare=False)  # "stop", "length", "content_filter", or empty if unknown.
-    prompt: Prompt | None = field(default=None, compare=False, repr=False)  # As a local model read it, if it sampled.
+    prompt: Prompt | None = field(default=None, compare=False, repr=False)  # Encoded; only if sampled locally.
     refused: tuple[str, ...] = field(default=(), compare=False)  # Fields that an endpoint would not take.
 
     @property

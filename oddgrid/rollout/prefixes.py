@@ -1,4 +1,4 @@
-"""Reads prompts into the keys and values that decoding starts from, and keeps those of openings that come again."""
+"""Prefill, and a prefix cache that keeps the keys and values of prompt beginnings which are likely to recur."""
 
 import functools
 import hashlib
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 class Prefixes:
-    """It keeps what it can in the devices' memory. When that is full, the least recently used go."""
+    """Prefills prompts and caches their prefixes on the devices. When full, it evicts the least recently used."""
 
     def __init__(
         self, config: ModelConfig, rules: ImageRules, placement: Placement, collate: Collate, limit: int, length: int

@@ -1,4 +1,4 @@
-"""How much better each reply is than the others to its prompt."""
+"""Advantages: how much better each reply is than the other replies to the same prompt."""
 
 import jax
 import jax.numpy as jnp

@@ -41,13 +41,13 @@ class BatchSplit:
         )
         require(
             share <= micro_batch or share % micro_batch == 0,
-            f"{key} ({prompts}) gives each device {share} prompts an update, which parallel.micro_batch "
+            f"{key} ({prompts}) gives each device {share} prompts per update, which parallel.micro_batch "
             f"({micro_batch}) does not divide.",
         )
         return cls(prompts, updates, min(share, micro_batch))
 
     def deal(self, sizes: Sequence[Bucket], host: int, count: int) -> list[list[int]]:
-        """For each update, the places in the batch that one of `count` hosts takes. All get prompts of like sizes."""
+        """For each update, the batch indices that this host takes. All `count` hosts get prompts of similar sizes."""
         updates = in_groups(range(self.prompts), self.prompts // self.updates)
         return [sorted(places, key=sizes.__getitem__)[host::count] for places in updates]
 
@@ -58,7 +58,7 @@ class Branch(NamedTuple):
     tokens: Tokens
     weight: float = 1.0  # Its advantage or its reward, as the method has it.
     accuracy: float = 0.0
-    logp: Sequence[float] = ()  # The sampler's.
+    logp: Sequence[float] = ()  # Each token's log-probability when it was sampled.
     history: History | None = None  # In a group with later turns, what lies between the prompt and this reply.
 
 
@@ -122,7 +122,7 @@ _PADDING = Group("", Prompt(np.zeros(2, np.int32), (), Bucket(0, 2)), [])
 
 
 class BatchShape(NamedTuple):
-    """Each is one compilation."""
+    """The padded sizes of a micro-batch. Each distinct shape is compiled once."""
 
     bucket: Bucket
     nodes: int

@@ -19,7 +19,7 @@ class Curriculum:
 
     @classmethod
     def three_stage(cls, difficulties: Sequence[float], starts: Sequence[int], seed: tuple[int, ...]) -> "Curriculum":
-        """The paper's: easy; then medium; then hard. Each stage keeps the easiest part of those before."""
+        """The paper's curriculum: easy, medium, then hard. Each stage keeps the easiest part of the earlier ones."""
         order = _by_difficulty(difficulties, seed)
         easy, medium, hard = np.split(order, [(len(order) + 1) // 2, (len(order) * 5 + 5) // 6])
         easiest = easy[: max(len(easy) // 3, 1)]
@@ -47,7 +47,7 @@ class Curriculum:
         return [int(pool[_shuffle((*self.seed, stage, epoch), len(pool))[place]]) for epoch, place in draws]
 
     def substitute(self, step: int, place: int, attempt: int) -> int:
-        """An example of the step's stage, to take a place in its batch whose own example was of no use."""
+        """Draws another example from the step's stage, to replace the one at index `place` of the batch."""
         pool = self.pools[self.stage(step) - 1]
         return int(np.random.default_rng((*self.seed, 0, step, place, attempt)).choice(pool))
 

@@ -21,7 +21,7 @@ _MOST_HEALTH = 6
 
 
 def curve_titles(rows: Sequence[Json]) -> dict[str, str]:
-    """The reward's parts, the task's own metrics, and six signs of health, of which the loss says least."""
+    """Titles by metric: the reward's parts, the task's own metrics, and up to six diagnostics (the loss last)."""
     logged = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
     parts = [key for key in logged if key.startswith("reward_") and key not in _HEALTH]
     health = [key for key in _HEALTH if key in logged][:_MOST_HEALTH] or ["loss"]

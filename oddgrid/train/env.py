@@ -17,7 +17,9 @@ from oddgrid.train.task import Example, Task, TaskData
 
 
 class Env(Protocol):
-    """Made from the keys of `config.task` other than `name`. The constructor only checks them, quickly.
+    """A training task: it loads examples, makes an episode of each, and rewards the outcomes.
+
+    Its constructor gets the keys of `config.task` other than `name`, and should only check them, quickly.
 
     It may have these too:
 
@@ -31,7 +33,7 @@ class Env(Protocol):
         """Builds or reads the examples, which may take long."""
 
     def episode(self, example: Example) -> Episode:
-        """It may make any calls, and holds nothing of the true answer."""
+        """The episode that answers the example. It may make any model calls, and must not hold the true answer."""
 
     def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> Mapping[str, ArrayLike]:
         """Named parts, each with a number for every outcome. An outcome's reward is the sum of its parts."""
@@ -68,13 +70,14 @@ def as_env(task: Any, name: str) -> Env:
     of_env, of_task = lacks("load", "episode", "rewards", "accuracy"), lacks("load", "parse", "reward", "score")
     require(
         not (of_env and of_task),
-        f"The task {name!r} lacks {', '.join(of_env)} to be an Env, and {', '.join(of_task)} to be a Task.",
+        f"The task {name!r} must be an Env or a Task. It lacks {', '.join(of_env)} to be an Env, and "
+        f"{', '.join(of_task)} to be a Task.",
     )
     return TaskEnv(task) if of_env else task
 
 
 def most_turns(task: Mapping[str, Any]) -> int:
-    """From the keys of `config.task` alone."""
+    """The most model calls that an episode may make, found from the keys of `config.task` alone."""
     return getattr(registry.find("task", task["name"]), "most_turns", lambda _: 1)(task)
 
 
@@ -83,7 +86,7 @@ def own_metrics(env: Env, example: Example, outcomes: Sequence[Outcome]) -> dict
 
 
 def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
-    """They are summed exactly, so they do not depend on how the rows were dealt to hosts."""
+    """Each metric's mean. The sums are exact, so they do not depend on how the rows were split among hosts."""
     values = collections.defaultdict[str, list[float]](list)
     for row in rows:
         for name, value in row.items():
@@ -92,7 +95,7 @@ def mean_metrics(rows: Iterable[Mapping[str, float | None]]) -> dict[str, float 
 
 
 class Grades(NamedTuple):
-    """Of one example's outcomes."""
+    """The reward, the accuracy and the named reward parts of each outcome of one example."""
 
     rewards: np.ndarray
     accuracies: np.ndarray

@@ -184,11 +184,13 @@ def _warn_of_trouble(rows: list[Json]) -> None:
         terminal.warn(f"Step {row['step']} skipped {row['skipped_updates']} update(s) whose gradient was not finite.")
     if row["step"] == 0 and row.get("legal_share", 1) < _LEAST_LEGAL_SHARE:
         terminal.warn(
-            "The model hardly ever gives a legal reply, so the exact method has little to go on. Add a warm-up."
+            "The model hardly ever gives a legal reply (one that could earn a reward), so the exact method has "
+            "little to learn from. Add an SFT warm-up."
         )
     flat = itertools.takewhile(lambda row: row.get("flat_groups", 0) >= _FLAT_SHARE, reversed(rows))
     if sum(1 for _ in flat) == _FLAT_STEPS:
         terminal.warn(
             f"For {_FLAT_STEPS} steps nearly every group's replies have tied (mean reward {row['reward']:.2f}), so "
-            "little is being learned. If the reward is low, add a warm-up or raise grpo.replies or grpo.temperature."
+            "little is being learned: a zero-variance group has no advantages. If the reward is low, add an SFT "
+            "warm-up, or raise grpo.replies or grpo.temperature."
         )

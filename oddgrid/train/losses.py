@@ -21,8 +21,8 @@ class Objective:
     clip_high: float = 1.3  # Under dapo, this default becomes 1.28.
     dual_clip: float = 3.0  # Caps the loss of a token with a negative advantage A at this times -A.
     kl_weight: float = 0.01  # Under dapo and sft it is always 0.
-    max_resamples: int = 3  # Under dapo, the new prompts that one place in a batch may try.
-    skip_zero_variance: bool = False  # Gives up the KL term of tied groups, and saves their passes.
+    max_resamples: int = 3  # Under dapo, how often a zero-variance group may be replaced by a new prompt's.
+    skip_zero_variance: bool = False  # Saves the passes over zero-variance groups, and so drops their KL term.
 
     def __post_init__(self) -> None:
         require(self.name in _TITLES, f"objective.name must be one of {', '.join(_TITLES)}, not {self.name!r}.")
@@ -45,7 +45,7 @@ class Objective:
 
     @property
     def doubt(self) -> str:
-        """Says so if `clip_low` is more likely an epsilon than a bound."""
+        """A warning if `clip_low` looks like an epsilon rather than a bound on the ratio; otherwise empty."""
         if not 0 < self.clip_low < 0.5:
             return ""
         return (
@@ -55,7 +55,7 @@ class Objective:
 
 
 class LossSums(NamedTuple):
-    """Sums, to be divided by `weight` only once every micro-batch and device has added its own."""
+    """The loss terms as sums. Add them up over all micro-batches and devices, and only then divide by `weight`."""
 
     policy: Float[Array, ""]
     kl: Float[Array, ""]

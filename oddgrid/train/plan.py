@@ -1,4 +1,4 @@
-"""Runs a training step on a TPU slice that is not there, compiles its programs, and says what they would need."""
+"""`--plan`: compiles a training step for a TPU slice, with no TPU attached, and reports the memory it would need."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ _GRADIENT = "gradient"
 
 @dataclass(frozen=True)
 class Need:
-    """Of one chip, while one program runs."""
+    """The memory that one chip needs while one program runs, in bytes."""
 
     held: int  # The state and whatever else is alive, the program's arguments included.
     own: int | None  # Its temporaries, results and code. None if the compiler ran out of memory.
@@ -103,7 +103,7 @@ def plan_on(settings: Settings, devices: Sequence[jax.Device], topology: str) ->
     )
     notes = [
         f"Compiled for prompts of {largest.tokens:,} tokens ({largest.image_tokens:,} of them image) and the longest "
-        f"replies, which share no token, {micro_batch} prompt(s) to a chip."
+        f"replies, which share no token, with {micro_batch} prompt(s) on each chip."
     ]
     if method.samples and policy.placement.strategy == "fsdp":
         when = "once a step" if policy.on_host.strategy == "pmap" else "at every token, within each host"

@@ -20,13 +20,13 @@ from oddgrid.vlm.prompts import bucket_for
 
 # Of a device's memory, what may be held while sampling. The rest is for the prompts' activations.
 _ROOM_FOR_SAMPLING = 0.85
-# Episodes part and end at different turns, so their batches come in every size. On an accelerator, or with fewer
+# Episodes diverge and end at different turns, so their batches come in every size. On an accelerator, or with fewer
 # weights than this, padding them all to one size takes less time than compiling for each.
 _SMALL_MODEL = 5_000_000
 
 
 class Policy:
-    """All of the model that stays the same throughout a run.
+    """The parts of the model that are fixed for a run: its config, processor, frozen weights and placement.
 
     Updates span all devices. Episodes run on each host's own, so hosts need not make the same calls.
     """
@@ -61,7 +61,7 @@ class Policy:
         return bucket_for(size, self._buckets, self.processor.image_rules.padded)
 
     def collate(self, prompts: Sequence[Prompt], bucket: Bucket) -> PromptBatch:
-        """What is frozen of the vision tower has been run."""
+        """Pads prompts into a batch. If the vision encoder is frozen, image features replace the pixels."""
         return self._features.collate(prompts, bucket) if self._features else collate(prompts, self.config, bucket)
 
     def model(self, batch_size: int, buckets: Sequence[Bucket] = ()) -> JaxModel:
@@ -92,7 +92,7 @@ class Policy:
             model.replace_weights({})
 
     def _room_for_prefixes(self) -> int | None:
-        """Half of what sampling leaves. None stands for the usual limit, on a device whose memory is not known."""
+        """Bytes for the prefix cache: half of what sampling leaves free. None (the default) if memory is unknown."""
         if self.on_host.strategy == "fsdp":
             return 0  # Every piece of a prompt would gather all the weights.
         if not (memory := self.placement.memory_limit()):

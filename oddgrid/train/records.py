@@ -84,5 +84,5 @@ def _resume(saved: Saved, run: Run, folder: Workdir) -> tuple[Position, list[Jso
         position, count = Position(MAIN, position.step - 1), count - 1
     rows = [row for row in rows if (row["stage"] != WARMUP, row["step"]) < (position.phase == MAIN, position.step)]
     if len(rows) < count:
-        terminal.warn(f"{folder.metrics} was cut short and lacks {count - len(rows)} row(s). The weights are whole.")
+        terminal.warn(f"{folder.metrics} was cut short and lacks {count - len(rows)} row(s). The weights are intact.")
     return position, rows, count - len(rows)

@@ -38,7 +38,7 @@ class Run:
     description: str
     examples: Sequence[Example]
     sizes: Sequence[Bucket]
-    methods: tuple[Method, Method]  # This and the next are of the warm-up and of the main phase.
+    methods: tuple[Method, Method]  # For the warm-up and for the main phase, as is `splits`.
     splits: tuple[BatchSplit, BatchSplit]
     steps_given: Sequence[int]  # Each value that `grpo.steps` has had, in turn.
     validate: Validator
@@ -149,7 +149,8 @@ def _place(settings: Settings, state: int) -> Placement:
     if limit and needed > limit:
         raise UserError(
             f"By {placement.describe()}, {settings.model.name} needs {needed / 1e9:.1f} GB on each device before "
-            f"activations, and these have {limit / 1e9:.1f} GB. Shard it over more, or set model.lora_rank."
+            f"activations, and these have {limit / 1e9:.1f} GB. Shard it over more devices, or set "
+            "model.lora_rank."
         )
     return placement
 
@@ -158,7 +159,10 @@ def _require_alike(fingerprints: Json) -> None:
     lead, *others = hosts.gather(fingerprints)
     for host, own in enumerate(others, 1):
         unlike = [name for name in lead if own[name] != lead[name]]
-        require(not unlike, f"Host {host} has another {' and '.join(unlike)} than host 0. Run one command on all.")
+        require(
+            not unlike,
+            f"Host {host} has another {' and '.join(unlike)} than host 0. Run the same command on all hosts.",
+        )
 
 
 def _fingerprint(data: TaskData) -> str:

@@ -28,7 +28,7 @@ def _at_least(least: float, section: str, settings: object, *keys: str) -> None:
 
 @dataclass(frozen=True)
 class PartSettings:
-    """Of the vision encoder, the connector or the decoder."""
+    """How one part of the model is trained: the vision encoder, the connector or the decoder."""
 
     train: str = "auto"  # Or "frozen", "lora" or "whole". "auto" goes by `lora_rank` and `train_vision`.
     lr_scale: float = 1.0  # The part's learning rate is this times the phase's.
@@ -197,7 +197,7 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class LoggingSettings:
-    groups: int = 2  # Of each step, that rollouts.jsonl keeps whole.
+    groups: int = 2  # How many groups of each step are written in full to rollouts.jsonl.
     trackers: str = ""  # "wandb", "mlflow" or both, with a comma between.
     project: str = "oddgrid"  # W&B's project, and MLflow's experiment.
 
@@ -213,7 +213,7 @@ class LoggingSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are the paper's recipe, where it has one."""
+    """All the settings of a training run. The defaults are the paper's, where it gives a value."""
 
     preset: str = ""
     seed: int = 0
@@ -241,7 +241,7 @@ class Settings:
 
     @classmethod
     def read(cls, config: Any) -> "Settings":
-        """`from_config` without what only a new run is refused, so that every stored run opens."""
+        """Like `from_config`, but skips the checks that apply only to new runs, so that every stored run opens."""
         return _read(cls, config if isinstance(config, Mapping) else config.to_dict(), "")
 
     def to_config(self) -> Json:

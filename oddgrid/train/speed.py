@@ -41,7 +41,7 @@ def step_flops(
 
 @dataclass
 class Meter:
-    """One step's account."""
+    """Adds up one step's time, tokens and FLOPs."""
 
     # Tokens (each prompt's once, and its replies'), FLOPs, and FLOPs with padding.
     work: np.ndarray = field(default_factory=lambda: np.zeros(3))

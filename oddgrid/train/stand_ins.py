@@ -1,4 +1,4 @@
-"""A task and a processor for `--plan`, which reads no data. All that they give is as large as it can be."""
+"""A stand-in task and processor for `--plan`, which reads no data. They give the largest prompts and replies."""
 
 import sys
 from collections.abc import Sequence

@@ -36,7 +36,7 @@ class Rollouts:
 
 
 class Step:
-    """It knows no method and no task, and `--plan` runs it as it is, on devices that are not there."""
+    """A training step for any method and task. `--plan` runs this same code on devices that are only described."""
 
     def __init__(
         self, policy: Policy, method: Method, optimizer: optax.GradientTransformation, split: BatchSplit

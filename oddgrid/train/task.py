@@ -17,7 +17,7 @@ class Example:
     id: str
     prompt: str | tuple[Message, ...]  # Messages say where the images stand. Bare text follows them.
     images: tuple[Callable[[], Image.Image], ...]  # Loaders, called when a batch needs the pixels.
-    image_sizes: tuple[tuple[int, int], ...]  # Width and height, so that batches are planned unread.
+    image_sizes: tuple[tuple[int, int], ...]  # Width and height, to plan batches without reading images.
     target: str  # The reply that SFT teaches.
     answer: Any = None
     difficulty: float = 0.0
@@ -38,17 +38,20 @@ class TaskData:
     validation: Sequence[Example]
     description: str  # Says what data this is, wherever its figures appear.
     identity: Any = None  # JSON that changes with the data. A run is not resumed on other data.
-    texts: Sequence[str] = ()  # Those of later turns, to which a new tiny model fits its tokenizer too.
+    texts: Sequence[str] = ()  # Text of later turns. A new tiny model's tokenizer is also fitted to it.
 
 
 class Task(Protocol):
-    """Made from the keys of `config.task` other than `name`. The constructor only checks them, quickly."""
+    """A training task with one reply to each example, and a reward that runs under `jit`.
+
+    Its constructor gets the keys of `config.task` other than `name`, and should only check them, quickly.
+    """
 
     def load(self) -> TaskData:
         """Builds or reads the examples, which may take long."""
 
     def parse(self, example: Example, reply: str) -> Sequence[float]:
-        """On the host: a fixed count of numbers that hold all that the reward needs."""
+        """Turns a reply into the numbers that `reward` needs, always equally many. It runs outside `jit`."""
 
     def reward(self, parsed: Float[Array, "prompts replies numbers"]) -> Float[Array, "prompts replies"]:
         """Runs under `jit`."""

@@ -37,7 +37,7 @@ _IMPLIED = (("task.sigma", 0.25), ("task.beta", 0.3), ("task.format_weight", 0.2
 
 
 def fixed_keys(settings: Settings) -> Json:
-    """The keys that make a run the run that it is."""
+    """The config keys that identify a run, as opposed to those that may change when it is resumed."""
     keys, implied = files.flatten(settings.to_config()), _IMPLIED * (settings.task["name"] == "oddgrid")
     return {
         key: value for key, value in keys.items() if not key.startswith(_MAY_CHANGE) and (key, value) not in implied
@@ -52,7 +52,7 @@ def name_suffix(settings: Settings) -> str:
 
 
 def planned_steps(given: Sequence[int]) -> int:
-    """A run's stages and learning rates stay laid out over the first steps that it was given."""
+    """The run's first non-zero `grpo.steps`. Its curriculum and learning-rate schedule keep that length."""
     return next(filter(None, given), 0)
 
 
@@ -146,7 +146,7 @@ class Workdir:
         return self.holds_export()
 
     def _set_export_aside(self, label: str) -> None:
-        """And the adapter. A bucket cannot rename a folder, so there they are removed."""
+        """Renames the export and the adapter. A bucket cannot rename a folder, so there they are removed."""
         for folder in (self.export, self.adapter):
             if is_remote(folder):
                 store.remove_folder(folder)
@@ -221,7 +221,7 @@ class Workdir:
         return [*files.read_object(self._config).get("earlier_steps", ()), self.settings().grpo.steps]
 
     def give_steps(self, steps: int, taken: int | None) -> None:
-        """`taken` is the main phase's steps in the checkpoint that was read, or None if there is none."""
+        """Changes the run's `grpo.steps`. `taken` is the restored checkpoint's main-phase steps, or None if none."""
         given, stored = self.steps_given(), files.read_object(self._config)
         if steps == given[-1]:
             return

@@ -27,7 +27,7 @@ class ImageOptions:
 
 
 class ImageRules(Protocol):
-    """How a family turns an image into tiles. Sizes come before pixels, so batches are planned unread."""
+    """How a family turns an image into tiles. Tile sizes need no pixels, so batches are planned without any."""
 
     @property
     def placeholder(self) -> str:

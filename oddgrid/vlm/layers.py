@@ -96,7 +96,7 @@ def scan_layers(
 ) -> Carry:
     """Runs `apply(carry, layer, index)` through a stacked module, compiling the layer once.
 
-    The backward pass is left each layer's input, and without `remat` also what is `kept`.
+    Each layer's input is saved for the backward pass. Without `remat`, so are the results marked by `kept`.
     """
 
     def body(carry: Carry, layer_and_index: tuple[Layer, Array]) -> tuple[Carry, None]:

@@ -111,7 +111,10 @@ class Processor:
             for index, one in enumerate(messages)
         ]
         tools = offered_tools(messages) or None
-        require(not tools or self.takes_tools, "The model's chat template has no tools. To zoom, use the action cell.")
+        require(
+            not tools or self.takes_tools,
+            "The model's chat template has no tools. To zoom, use the action cell, which needs no tool call.",
+        )
         try:
             return self._tokenizer.apply_chat_template(
                 turns, tools, chat_template=self._template, tokenize=False, add_generation_prompt=open_reply

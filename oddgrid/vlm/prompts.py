@@ -80,7 +80,7 @@ class Features:
 
 @struct.dataclass
 class PromptBatch:
-    """Prompts padded on the right, less their last token.
+    """Right-padded prompts, each without its last token.
 
     That token is the first input of every reply, so that a reply's first token is predicted like its others.
     """

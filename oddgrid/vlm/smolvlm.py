@@ -141,7 +141,9 @@ def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tupl
 
 def _read_config(stored: Json) -> ModelConfig:
     vision = stored["vision_config"]
-    require(vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the tower must use tanh GELU")
+    require(
+        vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the vision encoder must use tanh GELU"
+    )
     tied = stored.get("tie_word_embeddings", False)
     return ModelConfig(
         family="idefics3",

@@ -1,4 +1,4 @@
-"""Conversations that open alike, as one token tree. A later turn's text and images lie on the way to its reply."""
+"""Merges conversations with the same first prompt into one token tree. Later turns' text and images are nodes too."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -50,7 +50,7 @@ class Assistant:
         ]
 
     def rank(self, prompt: Any, candidates: Sequence[str], images: Images = ()) -> list[Ranked]:
-        """The candidate replies, likeliest first. A candidate's figure does not depend on the others."""
+        """The candidate replies, likeliest first. A candidate's log-probability does not depend on the others."""
         require(candidates and not isinstance(candidates, str), "Give a list of one or more candidate replies.")
         tokens = [tuple(self.model.processor.encode_reply(text).tolist()) for text in candidates]
         (scores,) = self.model.score([Request(*_shown(prompt, images), 1)], [tokens])
@@ -58,7 +58,7 @@ class Assistant:
 
 
 def load(name: PathLike, images: ImageOptions | None = None, dtype: str | None = None) -> Assistant:
-    """`name` is a hub name, a Hugging Face folder or a training workdir."""
+    """Loads a model to chat with. `name` is a hub name, a Hugging Face folder or a training workdir."""
     return Assistant(load_model(str(name), images or ImageOptions(), dtype, is_capped=False))
 
 

@@ -170,13 +170,15 @@ class VqaBenchmark:
         model = results["settings"].get("model", {}).get("name", "The predictions")
         notes = [f"The score is 100 times the mean reward ({self.settings['reward']}). Accuracy is in percent."]
         if self._is_seen:
-            notes.append("The model was trained on this very data, so the score is no test of it.")
+            notes.append("The model was trained on this very data, so this is not a held-out score.")
         if len(results["parts"]) > 1:
             notes.append("Its parts: " + ", ".join(f"{k} {100 * v:.1f}" for k, v in results["parts"].items()) + ".")
         if results["commonest_answer"]:
-            notes.append(f"The commonest answer is that of {results['commonest_answer']:.1%} of these records.")
+            notes.append(f"The commonest answer is right for {results['commonest_answer']:.1%} of these records.")
         if self._agent and (others := sum(not _suits_agent(record) for record in self._records.values())):
-            notes.append(f"{others} were asked without the agent, since they have no image, several, or earlier turns.")
+            notes.append(
+                f"{others} were asked without the agent, since they have no image, several images, or earlier turns."
+            )
         total = cells("total", results | {"score": results["overall"]})
         first, *more = [
             Table(f"By {name}", [name, *heads], [*(cells(value, own) for value, own in groups.items()), total])

@@ -10,7 +10,7 @@ from oddgrid.io.image_file import SUFFIXES
 from oddgrid.vqa.tables import Blob, as_list, is_blank
 
 TRUTHS = ("reward_model.ground_truth", "answer", "solution", "ground_truth")
-# For each role, the usual names of its column, in ranks. Two columns of the first rank that has any are ambiguous.
+# For each role, the usual column names in order of preference. Two matches of equal preference are ambiguous.
 _GUESSES = {
     "prompt": (("prompt",), ("messages", "conversations"), ("problem", "question", "query", "instruction"), ("text",)),
     "answer": (TRUTHS[:1], TRUTHS[1:], ("completion", "target", "response", "output"), ("label",)),
@@ -22,7 +22,7 @@ _GUESSES = {
 
 @dataclass(frozen=True)
 class Columns:
-    """Each names a column, or with dots a field inside one. One that is left empty is guessed."""
+    """Which columns to read. A dotted name means a field inside a column, and a column left empty is guessed."""
 
     prompt: str = ""
     answer: str = ""

@@ -39,7 +39,7 @@ def options_of(cell: Any, fields: Json) -> list[str]:
 
 
 def are_indexed(questions: Iterable[tuple[Sequence[str], Any]]) -> bool:
-    """Whether whole numbers count the options from 0. They do not if every one is the words of an option."""
+    """Whether integer answers are option indices, from 0. They are not if each equals the text of an option."""
     return any(
         options and _INTEGER.fullmatch(text := str(answer).strip()) and text not in options
         for options, answer in questions
@@ -52,7 +52,10 @@ def lettered(answer: Any, options: Sequence[str], *, is_indexed: bool) -> Any:
         return [lettered(one, options, is_indexed=is_indexed) for one in answer]
     text, letters, words = str(answer).strip(), LETTERS[: len(options)], [option.casefold() for option in options]
     if is_indexed and _INTEGER.fullmatch(text):
-        require(0 <= int(text) < len(options), f"the answer {text} is no index, from 0, of {len(options)} options.")
+        require(
+            0 <= int(text) < len(options),
+            f"the answer {text} is no index of the {len(options)} options, which are counted from 0.",
+        )
         return letters[int(text)]
     if text not in set(letters) and words.count(text.casefold()) == 1:
         return letters[words.index(text.casefold())]

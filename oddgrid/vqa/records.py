@@ -118,7 +118,7 @@ def _record(row: Row, layout: Layout, columns: Columns) -> Record:
     if messages[-1].role == "assistant":
         last = messages.pop().text.strip()
         answer = answer if answer is not None and (columns.answer or layout.answer.lower() in TRUTHS) else last
-    require(messages and messages[-1].role == "user", "the prompt must end with a message of the user's.")
+    require(messages and messages[-1].role == "user", "the prompt must end with a message from the user.")
     if columns.template and not isinstance(prompt, str):
         text = _filled(columns.template, fields, messages[-1].text.strip()).replace("<image>", "")
         messages[-1] = Message("user", (*(part for part in messages[-1].parts if part is IMAGE), text))

@@ -1,6 +1,6 @@
 """The usual rewards. Each takes the reply and the record, and gives a number from 0 to 1.
 
-They read the answer that follows any reasoning, and that which is marked, as by `<answer>` or `\\boxed{}`.
+They skip any reasoning, and prefer an answer that is marked, as by `<answer>` or `\\boxed{}`.
 """
 
 import contextlib
@@ -56,7 +56,10 @@ def multiple_choice(reply: str, record: Mapping[str, Any]) -> float:
 
 
 def number(reply: str, record: Mapping[str, Any]) -> float:
-    """The same number; a fraction may be off by a millionth. Of several, a reply must mark one or call it the total."""
+    """1 for the right number, to within a relative 1e-6 unless both are integers.
+
+    A reply with several numbers must mark one as its answer, or call it the total.
+    """
     said, truth = _number(reply), _number(_truth(record))
     if said is None or truth is None:
         return 0.0

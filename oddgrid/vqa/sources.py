@@ -74,7 +74,7 @@ def find(location: str, split: str) -> Source:
 
 
 def find_named(location: str, split: str) -> Source | None:
-    """The split of that very name, whichever `location` ends in."""
+    """The split named `split`, or None if there is none. Any `:SPLIT` at the end of `location` is ignored."""
     return _find(location, split, strictly=True)
 
 

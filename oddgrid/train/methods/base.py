@@ -38,13 +38,13 @@ class StepContext:
 
 @dataclass(frozen=True)
 class Rollout:
-    """What one slot gives to learn from."""
+    """The training data and the metrics that were collected for one prompt of a step."""
 
     groups: Sequence[Group]  # One for each token tree. Conversations that open alike share one.
     metrics: dict[str, float | None] = field(default_factory=dict)  # Each is averaged over the slots that have it.
     samples: Sequence[Json] = ()
     log: Json | None = None  # The whole group, for rollouts.jsonl.
-    skipped: float = 0.0  # The weight, in the loss's mean, of replies that have no gradient and are not in `groups`.
+    skipped: float = 0.0  # What replies left out of `groups` (they have no gradient) add to the loss's denominator.
 
 
 class Scores(NamedTuple):
@@ -83,7 +83,7 @@ class Method(abc.ABC):
         if isinstance(calls, str) or len(calls) != 1:
             raise UserError(
                 f"For SFT or the exact method, the episode of example {episode.id!r} must open with one call, and "
-                "make one for each reply that is taught."
+                "make exactly one call for each reply that is trained on."
             )
         return calls[0]
 

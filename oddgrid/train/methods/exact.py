@@ -16,7 +16,7 @@ from oddgrid.train.task import Example
 from oddgrid.vlm.trees import Tokens
 
 MOST_REPLIES = 1024
-# All other text has what the legal replies leave of 1, which below this is float32's rounding.
+# All other text has probability 1 minus that of the legal replies. Below this floor, that is float32 rounding error.
 _LEAST_OTHER = 1e-6
 
 
@@ -31,7 +31,7 @@ class Exact(Method):
         return [Rollout([self._group(example)]) for _, example in slots]
 
     def loss(self, scores: Scores, batch: TrainingBatch, on_policy: Array) -> Sums:
-        """The outcomes are the legal replies, and all other text as one more, of reward 0."""
+        """The expectation is over the legal replies, plus one outcome of reward 0 that stands for all other text."""
         legal, rewards = batch.lengths > 0, batch.weights
         logp, entropy, reference_logp = (per_token.sum(axis=-1, where=batch.mask) for per_token in scores)
         p, reference_p = (jnp.where(legal, jnp.exp(own), 0) for own in (logp, reference_logp))
@@ -72,7 +72,7 @@ class Exact(Method):
         return listing(example)
 
     def _legal_replies(self, example: Example) -> dict[Tokens, str]:
-        """By their tokens, since one that counted twice would make the probabilities add up to more than 1."""
+        """Keyed by their tokens, since a reply counted twice could make the probabilities add up to more than 1."""
         replies = {self._tokens(reply, "A legal reply", example): reply for reply in self._listed(example)}
         require(
             0 < len(replies) <= MOST_REPLIES,

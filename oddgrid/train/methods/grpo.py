@@ -39,9 +39,9 @@ class Grpo(Method):
     metrics = ("loss", "kl", "entropy", "clipped", "sampler_gap")
 
     def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
-        """A zero-variance group that may be skipped takes no pass, and still counts in the loss's mean.
+        """A skipped zero-variance group gets no forward or backward pass, but still counts in the loss's mean.
 
-        Each update's first group always takes its passes, so that the metrics of the loss have a value.
+        The first group of each update is never skipped, so that the loss metrics always have a value.
         """
         objective, grpo, rollouts = self.settings.objective, self.settings.grpo, []
         may_skip = objective.skip_zero_variance or not objective.kl_weight
@@ -145,10 +145,10 @@ class DrGrpo(Grpo):
 
 
 class Dapo(Grpo):
-    """A zero-variance group gives its place to a new prompt, and an episode that was cut off carries no loss."""
+    """Replaces each zero-variance group with a new prompt's, and leaves cut-off episodes out of the loss."""
 
     def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
-        """The metrics are of the first prompts, since those that are kept are no fair sample."""
+        """The metrics describe the prompts before resampling, since the groups that are kept are a biased sample."""
         first = self._sample(slots, context)
         kept, attempts = list(first), [0] * len(slots)
         for attempt in range(1, self.settings.objective.max_resamples + 1):
