@@ -6,14 +6,14 @@ from oddgrid.reading import read_shapes
 _OVERSHOOT = 50  # Of 1000. A box that reaches farther past the picture is in some other unit.
 
 
-def read_units(reply: str) -> tuple[Shape, ...] | None:
+def read_units(reply: str, *, fractions: bool = True) -> tuple[Shape, ...] | None:
     """Returns the reply's boxes on a scale of 0 to 1000, or None if they cannot be read.
 
-    If no value is above 1, the values are taken as fractions of the picture. Corners may come in any order.
+    With `fractions`, values that are all 1 or less are shares of the picture. Corners may come in any order.
     """
     if not (shapes := read_shapes(reply)):
         return shapes
-    scale = 1000 if max(map(max, shapes)) <= 1 else 1
+    scale = 1000 if fractions and max(map(max, shapes)) <= 1 else 1
     if any(not -_OVERSHOOT <= scale * value <= 1000 + _OVERSHOOT for shape in shapes for value in shape):
         return None
     clamped = [tuple(min(max(scale * value, 0), 1000) for value in shape) for shape in shapes]

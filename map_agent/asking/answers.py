@@ -53,7 +53,8 @@ class Answer:
             return read_choice(reply, read_options(contract.question))
         if contract.answer is AnswerType.TEXT:
             return (payload(reply) or None) if answer_text(reply) else None
-        shapes = loose.read_units(reply)
+        # An answer that the agent wrote is exact, however close to the corner of a huge image it lies.
+        shapes = loose.read_units(reply, fractions=any(turn.reply.text == reply for turn in self.outcome.turns))
         return None if shapes is None else tuple(map(views.overview(contract.size).to_source, shapes))
 
     @property
@@ -82,6 +83,9 @@ class Answer:
             "could not be read": getattr(self.outcome.state, "unreadable", 0),
         }
         caveats = [f"{count} of {len(turns)} replies {what}." for what, count in counts.items() if count]
+        kept = self.value if isinstance(self.value, tuple) else ()
+        if isinstance(self._found, tuple) and (outside := len(self._found) - len(kept)):
+            caveats.append(f"{outside} box(es) lay outside the area, and are left out.")
         if self.value not in (None, ()) and contract.answer is not AnswerType.TEXT:
             if read_value(reply, views.overview(contract.size), contract) != self._found:
                 caveats.append(f"The reply was not in the form asked for, and was read leniently: {_quoted(reply)}")

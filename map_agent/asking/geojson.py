@@ -25,7 +25,7 @@ def features(answer: Answer) -> list[Json]:
     def feature(polygons: shapely.Geometry, **own: object) -> Json:
         return {"type": "Feature", "geometry": frame.to_geojson(polygons), "properties": own | facts}
 
-    if isinstance(answer.value, tuple):
+    if isinstance(answer.value, tuple) and answer.value:
         outlines = (shapely.Polygon(np.reshape(corners(shape), (-1, 2))) for shape in answer.value)
         return [
             feature(one, kind="finding", pixels=bracketed(shape))
@@ -33,7 +33,7 @@ def features(answer: Answer) -> list[Json]:
         ]
     if answer.value is None:
         return [feature(query.area, kind="unanswered", answer=None, reason=answer.text)]
-    return [feature(query.area, kind="answer", answer=answer.value)]
+    return [feature(query.area, kind="answer", answer=answer.text if answer.value == () else answer.value)]
 
 
 def feature_collection(found: Iterable[Json]) -> Json:

@@ -136,6 +136,8 @@ def _sha256(path: Path) -> str:
 def _divide(scenes: Sequence[Scene], shares: Mapping[str, float], seed: int) -> dict[str, list[tuple[str, Scene]]]:
     """Each split's scenes, with their digests. Copies of one image count as one scene."""
     distinct = list({_sha256(scene.image): scene for scene in reversed(scenes)}.items())
+    if copied := len(scenes) - len(distinct):
+        terminal.warn(f"{copied} image(s) are exact copies of others. Only the first copy's labels are used.")
     require(len(distinct) >= len(shares), f"{len(distinct)} scene(s) cannot fill {len(shares)} splits.")
     spare = np.cumsum([*shares.values()]) / sum(shares.values()) * (len(distinct) - len(shares))
     ends = spare.round().astype(int) + np.arange(1, len(shares) + 1)  # One scene each, and the rest by share.

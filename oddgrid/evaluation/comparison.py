@@ -88,6 +88,8 @@ def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
         notes += [f"{name} has {len(run.rows) - len(ids)} further samples, which are left out."] * (
             len(run.rows) > len(ids)
         )
+        if run.results["settings"]["benchmark"].get("reward") != first.results["settings"]["benchmark"].get("reward"):
+            notes.append(f"{name} was scored by another reward than {names[0]}, so a gap is not the models' alone.")
         if run.results.get("approximate"):
             masks = run.results["settings"]["benchmark"]["sam"] or "its boxes"
             notes.append(

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from oddgrid.evaluation import endings
 from oddgrid.evaluation.benchmark import Benchmark, collect_predictions, even_sample
-from oddgrid.io import files
+from oddgrid.io import files, registry
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest
@@ -59,7 +59,7 @@ class _Completed:
             0 < len(self._own) == len(simple.ids), f"{self.title} needs at least one id, and its ids must all differ."
         )
         self.ids = even_sample(list(self._own), lambda _: "", limit, seed)
-        own = getattr(simple, "settings", {})
+        own = {"source": registry.source_digest([type(simple)]), **getattr(simple, "settings", {})}
         self.settings = {"name": self.title, "data": digest(list(self._own)), "limit": limit, "seed": seed, **own}
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:

@@ -21,7 +21,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 from oddgrid.io import store
 from oddgrid.io.errors import UserError, require, unwritable
 from oddgrid.io.images import Box, Size, damaged, to_rgb
-from oddgrid.io.paths import PathLike, is_remote
+from oddgrid.io.paths import PathLike, digest, is_remote
 
 if TYPE_CHECKING:
     from oddgrid.io.bands import BandReader
@@ -31,6 +31,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".jp2", ".j2k", ".webp", "
 
 _MEMORY_PIXELS = 40_000_000  # A larger photo is decoded to a temporary file.
 _STRIP_PIXELS = 4_000_000
+_SAMPLED_BYTES = 16_384
 # GDAL's name for each format, by how its files begin.
 _DRIVERS = {
     **dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "GTiff"),
@@ -101,6 +102,12 @@ class ImageFile:
                 part = left * across, first, right * across, first + count * step
                 result.paste(self._resampled(part, (width, count), level, levels[level]), (0, start))
         return result
+
+    def fingerprint(self) -> str:
+        """Tells files apart without reading them whole, by their length and a stretch from their middle."""
+        with self._open() as file:
+            file.seek((length := file.seek(0, io.SEEK_END)) // 2)
+            return digest(str(length).encode() + file.read(_SAMPLED_BYTES))
 
     def check_end(self) -> None:
         """Refuses a photo that is cut short. It is decoded only if it lacks its format's closing bytes."""

@@ -2,8 +2,9 @@
 
 import argparse
 import importlib.util
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -62,6 +63,12 @@ def load(kind: str, place: str) -> Any:
         return getattr(_from_file(path) if module.endswith(".py") else importlib.import_module(module), attribute)
     except Exception as error:  # It may be the user's code.
         raise UserError(f"The {kind} {place!r} cannot be imported: {first_line(error)}.") from error
+
+
+def source_digest(definitions: Iterable[object]) -> str:
+    """Changes when a file that defines one of these functions or classes does."""
+    paths = [path for one in definitions if (path := getattr(inspect.getmodule(one), "__file__", None))]
+    return digest([digest(Path(path).read_bytes()) for path in paths])
 
 
 def _from_file(path: Path) -> ModuleType:

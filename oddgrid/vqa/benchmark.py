@@ -62,7 +62,7 @@ class VqaBenchmark:
         chosen = even_sample(wanted, self._group, limit, seed)
         self._records = {r.id + f"#{n}" * (samples > 1): r for r in chosen for n in range(1, samples + 1)}
         self.ids, self.title = list(self._records), source.title if source else "Your records"
-        contents = [(r.id, transcript(r.messages), r.target, r.sizes, r.embedded) for r in records]
+        contents = [(r.id, transcript(r.messages), r.target, r.sizes, r.digests) for r in records]
         self._is_seen = bool(source and trained_on and source.is_same(trained_on))
         self.settings = {
             "name": "vqa",

@@ -46,11 +46,11 @@ class Picture:
             return self.stored.digest
         return digest(self.stored) if isinstance(self.stored, bytes) else self.stored
 
-    def measure(self) -> Size:
-        """Also refuses a file that is missing, no image, or cut short."""
+    def inspect(self) -> tuple[Size, str]:
+        """Returns its size and a digest of its content. Refuses a file that is missing, no image, or cut short."""
         file = ImageFile(self.source, name=self.name)
         file.check_end()
-        return file.size
+        return file.size, file.fingerprint() if isinstance(self.stored, str) else self.key
 
     def __call__(self) -> Image.Image:
         return decode_image(self.source, self.name)

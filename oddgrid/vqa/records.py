@@ -33,6 +33,7 @@ class Record:
     fields: Json  # Every column.
     image_column: str = ""
     sizes: tuple[Size, ...] = ()
+    digests: tuple[str, ...] = ()  # Of the images' contents and not their paths, so that the data may move.
 
     @property
     def target(self) -> str:
@@ -44,11 +45,6 @@ class Record:
     @property
     def question(self) -> str:
         return next((message.text for message in reversed(self.messages) if message.role == "user"), "").strip()
-
-    @property
-    def embedded(self) -> list[str]:
-        """Digests of the images that the data itself holds. Paths are left out, so that the data may move."""
-        return [picture.key for picture in self.pictures if not isinstance(picture.stored, str)]
 
     def example(self, difficulty: float = 0, group: str = "") -> Example:
         return Example(self.id, self.messages, self.pictures, self.sizes, self.target, self, difficulty, group)
@@ -66,7 +62,7 @@ def read_records(data: str | Source, columns: Columns = Columns(), split: str = 
     """`data` is a file, a folder or a hub name. Every image's header is checked, and none is decoded."""
     source = data if isinstance(data, Source) else find(str(data), split)
     require(rows := list(read_rows(source)), f"{source.title} holds no records.")
-    layouts, records, choices, sizes = _layouts(rows, columns), [], [], dict[str, Size]()
+    layouts, records, choices, seen = _layouts(rows, columns), [], [], dict[str, tuple[Size, str]]()
     for row, layout in zip(rows, layouts, strict=True):
         with _naming(row):
             choices.append((options_of(cell(row.fields, layout.options), row.fields), cell(row.fields, layout.answer)))
@@ -75,8 +71,9 @@ def read_records(data: str | Source, columns: Columns = Columns(), split: str = 
         with _naming(row):
             record = _record(row, layout, columns)
             record = _with_options(record, options, is_indexed=is_indexed) if options else record
-            sizes |= {picture.key: picture.measure() for picture in record.pictures if picture.key not in sizes}
-        records.append(replace(record, sizes=tuple(sizes[picture.key] for picture in record.pictures)))
+            seen |= {picture.key: picture.inspect() for picture in record.pictures if picture.key not in seen}
+        own = [seen[picture.key] for picture in record.pictures]
+        records.append(replace(record, sizes=tuple(size for size, _ in own), digests=tuple(mark for _, mark in own)))
     if unanswered := [record for record in records if record.answer is None]:
         require(len(unanswered) == len(records), f"{unanswered[0].place}: the answer is missing.")
     terminal.say(
@@ -84,6 +81,10 @@ def read_records(data: str | Source, columns: Columns = Columns(), split: str = 
         f"The columns are {layouts[0].describe()}."
     )
     if len({record.id for record in records} - {""}) < len(records):
+        if any(record.id for record in records):
+            terminal.warn(
+                f"{source.title}: some ids are blank or repeated, so the records are numbered from 1 instead."
+            )
         return [replace(record, id=str(number)) for number, record in enumerate(records, 1)]
     return records
 

@@ -8,7 +8,6 @@ import math
 import numbers
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ import numpy as np
 from oddgrid.io import registry
 from oddgrid.io.errors import UserError, first_line, require, unknown
 from oddgrid.io.files import Json
-from oddgrid.io.paths import digest
 from oddgrid.rollout import Outcome
 from oddgrid.train import Example
 from oddgrid.vqa.records import Record
@@ -42,8 +40,7 @@ class Rewards:
     def fingerprint(self) -> str:
         """Changes when a file that defines one of the user's functions does."""
         own = [term.function for term in self._terms if term.function and term.function not in SHIPPED.values()]
-        paths = [path for function in own if (path := getattr(inspect.getmodule(function), "__file__", None))]
-        return digest([digest(Path(path).read_bytes()) for path in paths])
+        return registry.source_digest(own)
 
     def check(self, records: Sequence[Record]) -> None:
         """Shows a mistake before the model is loaded: a function that fails, or an answer that no reply can match."""

@@ -74,7 +74,7 @@ class VqaTask:
         for records in (train, validation):
             self._rewards.check(records)
         terminal.say(f"Training on {len(train):,} records, and validating on {len(validation):,} {origin}.")
-        images = [key for record in [*train, *validation] for key in record.embedded]  # The trainer compares the rest.
+        images = [key for record in [*train, *validation] for key in record.digests]  # The trainer compares the rest.
         return TaskData(examples[0], examples[1], f"{len(validation)} records {origin}", digest(images))
 
     def episode(self, example: Example) -> Episode:

@@ -1,5 +1,6 @@
 """The search, with a model that answers truthfully from pixels, is blind below a size and can count only to nine."""
 
+import dataclasses
 import json
 import math
 import re
@@ -76,6 +77,23 @@ def test_a_crowd_is_split_and_nothing_is_counted_twice(raster):
     assert search(raster, f"What is the difference between the number of yellow squares {regions}?").value == 10
     found = search(raster, "Find all yellow squares in the image.").value
     assert len(found) == 35 and all(any(box.iou(Rect(*shape)) > 0.8 for shape in found) for box in CROWD)
+
+
+def test_every_limit_that_was_read_bounds_the_search(raster):
+    assert len(search(raster, "Find all blue squares at [200, 1600, 500, 1900].").value) == 1
+    regions = "in region A [690, 690, 1310, 1230] and in region B [1000, 0, 2000, 700]"
+    question = f"What is the difference between the number of yellow squares left of x = 860 pixels {regions}?"
+    assert search(raster, question).value == 10
+    question = (
+        "Which part of the image holds the most yellow squares below y = 1040 pixels?\nA. top half\nB. bottom half"
+    )
+    assert search(raster, question).value == "B"
+
+
+def test_a_small_box_in_the_corner_of_a_huge_image_is_not_read_as_fractions(raster):
+    answer = search(raster, "Locate the only green square.")
+    outcome = dataclasses.replace(answer.outcome, response="Final answer: [0.2, 0.5, 0.9, 1]")
+    assert dataclasses.replace(answer, outcome=outcome).value[0] == pytest.approx((0.6, 1, 2.7, 2))
 
 
 @pytest.mark.parametrize(

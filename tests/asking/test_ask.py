@@ -183,6 +183,15 @@ def test_when_in_doubt_the_model_gets_the_users_words(scene, server, run, agent,
     assert words in server.prompts[-1] and "lenient" not in said
 
 
+def test_a_search_that_finds_nothing_in_the_area_says_so_on_the_map(scene, server, run, tmp_path):
+    triangle = np.reshape(in_degrees(scene, (590, 10, 590, 390, 10, 390)), (3, 2))
+    (tmp_path / "area.json").write_text(json.dumps(shapely.geometry.mapping(shapely.Polygon(triangle))))
+    server.usual, flags = reply("[[10, 10, 50, 50]]"), ["--agent=direct", "--area=area.json", "--geojson=found.geojson"]
+    assert run(scene, "Find all ships.", *server.flags, *flags)[:2] == (0, "None found.")
+    ((_, properties),) = read_features()
+    assert properties["answer"] == "None found." and "1 box(es) lay outside" in properties["caveats"]
+
+
 def test_the_answers_type_can_be_given(scene, server, run):
     server.usual = reply("There are 4.")
     assert run(scene, "Enumerate the boats.", *server.flags, "--agent=direct")[1] == "There are 4."

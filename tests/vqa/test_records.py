@@ -226,6 +226,13 @@ def test_an_edited_reward_or_other_pixels_make_another_evaluation(write, tmp_pat
     assert settings(1, 0) == settings(1, 0) != settings(0.5, 0) and settings(1, 0) != settings(1, 1)
 
 
+def test_a_file_replaced_by_another_of_its_size_makes_another_evaluation(write, tmp_path):
+    path = write("data.jsonl", [{"question": "Which?", "answer": "7", "image": "a.png"}])
+    before = VqaBenchmark(path).settings
+    noise_image(12, 8, 1).save(tmp_path / "a.png")
+    assert VqaBenchmark(path).settings["data"] != before["data"]
+
+
 def test_columns_can_be_named_and_quoted(write):
     path = write("a.jsonl", [GOOD | {"solution": "8", "meta": {"gold": "9"}, "unit": "cars"}])
     (record,) = read_records(path, Columns(answer="meta.gold", template="{prompt} Count {unit} in \\boxed{}."))

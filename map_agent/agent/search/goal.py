@@ -91,7 +91,8 @@ def stem(contract: Contract) -> str:
 
 def read_goal(contract: Contract) -> Goal:
     text, anchor = stem(contract), None
-    area = list(contract.given[0] if contract.situation is Situation.REGION else Rect.of(contract.size))
+    is_placed = contract.situation in (Situation.REGION, Situation.TARGET)
+    area = list(contract.given[0] if is_placed else Rect.of(contract.size))
     if nearest := _NEAREST.search(text):
         anchor, text = Rect.around(coordinates(nearest[1]) * 2).centre, text.replace(nearest[0], "")
     if not re.search(r"\b(?:or|not)\b", text):  # Otherwise the limits do not describe one rectangle.

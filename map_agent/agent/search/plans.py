@@ -137,12 +137,12 @@ def _distance(context: SearchContext, contract: Contract) -> Asking[Value | None
 def _distribution(context: SearchContext, contract: Contract) -> Asking[Value | None]:
     """Counts in the half or quarter of the image that each option names."""
     headings = {letter: goal.heading(words) for letter, words in read_options(contract.question).items()}
-    things, share = goal.read_goal(contract).things, (context.left - 1) // max(len(headings), 1)
-    if contract.situation is not Situation.LAYOUT or not (things and headings) or (0, 0) in headings.values():
+    wanted, share = goal.read_goal(contract), (context.left - 1) // max(len(headings), 1)
+    if contract.situation is not Situation.LAYOUT or not (wanted.things and headings) or (0, 0) in headings.values():
         return None
     counts = {}
     for letter, toward in headings.items():
-        counts[letter] = yield from context.count(things, goal.part_of(contract.size, toward), share)
+        counts[letter] = yield from _count_in(context, wanted, goal.part_of(contract.size, toward), share)
     fewest = re.search(r"\b(?:fewest|least|sparse\w*)\b", goal.stem(contract), re.IGNORECASE)
     return _clear_best({letter: -count if fewest else count for letter, count in counts.items()})
 
@@ -152,10 +152,15 @@ def _count(context: SearchContext, contract: Contract) -> Asking[Value | None]:
     if not wanted.things or (contract.paired and len(contract.given) != 2):
         return None
     if contract.paired:
-        first = yield from context.count(wanted.things, contract.given[0], context.left // 2)
-        return abs(first - (yield from context.count(wanted.things, contract.given[1], context.left)))
-    area = contract.given[0] if contract.situation is Situation.TARGET else wanted.area
-    return (yield from context.count(wanted.things, area, context.left)) if area.area else None
+        first = yield from _count_in(context, wanted, contract.given[0], context.left // 2)
+        return abs(first - (yield from _count_in(context, wanted, contract.given[1], context.left)))
+    return (yield from context.count(wanted.things, wanted.area, context.left)) if wanted.area.area else None
+
+
+def _count_in(context: SearchContext, wanted: goal.Goal, part: Rect, budget: int) -> Asking[int]:
+    """Counts in as much of the part as lies within the question's other limits."""
+    area = part.clip(wanted.area)
+    return (yield from context.count(wanted.things, area, budget)) if area.area else 0
 
 
 def _boxes(context: SearchContext, contract: Contract) -> Asking[Value | None]:
@@ -168,8 +173,7 @@ def _boxes(context: SearchContext, contract: Contract) -> Asking[Value | None]:
 def _box(context: SearchContext, contract: Contract) -> Asking[Value | None]:
     """Narrows down to a cell, asks for a box there, and then looks again at that box, magnified."""
     wanted = goal.read_goal(contract)
-    area = contract.given[0] if contract.situation is Situation.TARGET else wanted.area
-    if not wanted.things or not area.area:
+    if not wanted.things or not (area := wanted.area).area:
         return None
     what, cost = _one(wanted.things), wanted.cost
     if wanted.anchor and (near := Rect.centred(wanted.anchor, _NEAR, _NEAR).clip(area)).area:
