@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from map_agent.cli.flags import add_agent_flags, apply_pixel_limits, choose_agent
-from oddgrid.cli.models import add_model_flags, open_model
+from oddgrid.cli.models import CPU_MODEL, add_model_flags, open_model
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
 from oddgrid.io.image_file import SUFFIXES
@@ -70,6 +70,8 @@ def run(flags: argparse.Namespace) -> None:
         counts = f"{kinds['finding']} finding(s), {kinds['answer']} other answer(s) and {kinds['unanswered']}"
         terminal.say(f"{flags.geojson} has {counts} unanswered question(s).", stderr=True)
     missing = sum(line["answer"] is None for line in lines)
+    if missing and not flags.model and model.settings.get("name") == CPU_MODEL:
+        terminal.warn(f"{CPU_MODEL}, the default on a CPU, is too small for most such questions. See --model.")
     require(not missing, answer.text if total == 1 else f"{missing} of the {total} questions have no answer.")
 
 

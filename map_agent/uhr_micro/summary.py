@@ -160,7 +160,11 @@ def tables(title: str, results: Json, mask_note: str) -> list[Table]:
 
 
 def zooming_table(zooming: Json) -> Table:
-    names = {"on_target": "hold a target (%)", "first_on_target": "the first does", "first_by_chance": "by chance"}
+    names = {
+        "on_target": "hold a target (%)",
+        "first_on_target": "first zooms that do (%)",
+        "first_by_chance": "by chance (%)",
+    }
     shares = ["" if zooming[key] is None else f"{100 * zooming[key]:.1f}" for key in names]
     note = "A zoom holds a target if it shows the target's centre. Chance is for a crop of that size at a random place."
     return Table("Zooms", ["per question", *names.values()], [[f"{zooming['zooms']:.2f}", *shares]], [note])

@@ -95,7 +95,8 @@ def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
         name = ["seeds", *map(str, flags.seeds), *["controls"] * flags.controls]
         name += [digest(flags.sweep)[:6]] if flags.sweep else []
         for suffix, write in tables.FORMATS.items():
-            files.write_atomically(out / f"{'-'.join(name)}.{suffix}", write(table))
+            files.write_atomically(path := out / f"{'-'.join(name)}.{suffix}", write(table))
+        terminal.say(f"\nThe table is in {path}, and beside it in the other formats.")
 
 
 def _methods(overrides: Mapping[str, str], has_controls: bool) -> list[_Row]:
@@ -133,6 +134,7 @@ def _table(
         found[baseline][0].results,
         ["The interval is Student's t interval of the differences, paired by seed."],
     )
+    notes += ["One seed gives no interval."] * (len(seeds) == 1)
     test = results["settings"]["benchmark"]
     if others := [name for name, runs in found.items() if runs[0].results["settings"]["benchmark"] != test]:
         notes.append(
@@ -144,7 +146,7 @@ def _table(
             "method",
             *(f"seed {seed}" for seed in seeds),
             "mean",
-            f"less the {FULL}" if baseline == FULL else f"less {baseline}",
+            f"gain over the {FULL}" if baseline == FULL else f"gain over {baseline}",
             "95% interval",
             *endings.COLUMNS,
         ],

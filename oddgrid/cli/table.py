@@ -17,6 +17,8 @@ from oddgrid.io.errors import require
 from oddgrid.io.paths import digest
 from oddgrid.report import tables
 from oddgrid.report.statistics import Estimate
+from oddgrid.train.workdir import Workdir
+from oddgrid.vlm.pretrained import peek_config
 
 
 def tabulate(flags: argparse.Namespace, passed_on: Sequence[str]) -> None:
@@ -25,6 +27,12 @@ def tabulate(flags: argparse.Namespace, passed_on: Sequence[str]) -> None:
     require(models and sets, "--models and --sets each need at least one name.")
     taken = {argument.partition("=")[0] for argument in passed_on} & {"--bench", "--model", "--data", "--dataset"}
     require(not taken, f"{', '.join(sorted(taken))} cannot be passed on to the evaluations. Use --models and --sets.")
+    for data in sets:  # Mistyped names show before the long work begins.
+        if data not in (*GENERATED, "hub"):
+            require(files.resolve(data).exists(), f"The set {data}: no such folder.")
+    for model in models:
+        if not (model.startswith("openai:") or Workdir.at(model).holds_run()):
+            peek_config(model)
     found: dict[str, list[Evaluation]] = {model: [] for model in models}
     for model in models:
         for data in sets:

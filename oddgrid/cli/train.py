@@ -90,7 +90,7 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         terminal.say("The model and the data are ready. Run the same command without --prepare to train.")
         return
     train(config, workdir)
-    terminal.say(f"\nThe model is in {workdir}/export, and the learning curve in {workdir}/curve.png.")
+    terminal.say(f"\nThe model is in {workdir}/export, and its curves and replies in {workdir}/report.html.")
 
 
 def _overridden(plain: Json, overrides: dict[str, str]) -> Json:

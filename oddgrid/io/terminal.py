@@ -18,6 +18,7 @@ import rich.table
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 15
 _LONGEST_SILENCE = 30
+_WIDE = 10_000  # Columns for a table, so that no name or figure is ever cut short.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def show(table: Table) -> None:
     for row in table.rows:
         grid.add_row(*map(printable, row))
     say(f"\n{table.title}")
-    _console(width=200).print(grid)  # Wide, so that a narrow terminal or a pipe never cuts a figure.
+    _console(width=_WIDE).print(grid)
     for note in table.notes:
         say(note)
 
@@ -117,7 +118,8 @@ def _progress_lines(label: str, total: int, start: int) -> Iterator[Advance]:
         while not ended.wait(_LONGEST_SILENCE / 10):
             if (now := time.monotonic()) - spoke >= _LONGEST_SILENCE:
                 (since, done), spoke = newest, now
-                say(f"{label} {done}/{total}  at work on the next for {now - since:.0f} s", stderr=True)
+                waited = f"  at work on the next for {now - since:.0f} s" * (now - since >= _LONGEST_SILENCE / 2)
+                say(f"{label} {done}/{total}{waited}", stderr=True)
 
     threading.Thread(target=break_silence, daemon=True).start()
     try:

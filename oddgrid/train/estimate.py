@@ -50,6 +50,7 @@ class Estimate:
         verdict = "should fit" if share <= _SURELY_FITS else "may just fit" if share <= 1 else "should not fit"
         notes = [
             f"The run may use {self.limit / 1e9:.1f} GB of each device, so this config {verdict}.",
+            "Held is the weights, the optimiser's state and the gradients. Working is the caches and activations.",
             "This is an estimate from shapes, for the largest prompts and the longest replies.",
             "It assumes flash attention. Plain attention, which a GPU uses in float32, needs more.",
         ]

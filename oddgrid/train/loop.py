@@ -111,6 +111,8 @@ def _run_phase(
                 del rollouts  # They hold the step's pixels.
             metrics.write(row | scores)
             _warn_of_trouble(metrics.rows)
+            if last and step < phase.steps:
+                terminal.say(f"The {phase.title} ends at step {step}, at {scores['val_accuracy']:.1%} in validation.")
             if last:
                 break
 
@@ -185,7 +187,7 @@ def _warn_of_trouble(rows: list[Json]) -> None:
     if row["step"] == 0 and row.get("legal_share", 1) < _LEAST_LEGAL_SHARE:
         terminal.warn(
             "The model hardly ever gives a legal reply (one that could earn a reward), so the exact method has "
-            "little to learn from. Add an SFT warm-up."
+            "little to learn from. Add an SFT warm-up, or lengthen it."
         )
     flat = itertools.takewhile(lambda row: row.get("flat_groups", 0) >= _FLAT_SHARE, reversed(rows))
     if sum(1 for _ in flat) == _FLAT_STEPS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -175,6 +176,7 @@ def _image_settings(folder: Path) -> Json:
 
 
 def _tokenizer(folder: Path) -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it says that PyTorch is absent.
     import transformers  # Slow to import, and not needed by those who only use the layers.
 
     require((folder / "tokenizer.json").exists(), f"{folder}: tokenizer.json is missing.")

@@ -141,8 +141,8 @@ def _prompt(fields: Json, layout: Layout, template: str) -> Any:
     prompt = cell(fields, layout.prompt)
     require(
         layout.prompt or template,
-        f"no column holds a prompt; there are {', '.join(fields)}. Name one with task.columns.prompt or "
-        "--prompt_column, or give the question itself with task.template or --template.",
+        f'no column holds a prompt; there are {", ".join(fields)}. Give the question with --config.task.template="...",'
+        " or name its column with --config.task.columns.prompt. In eval.py these are --template and --prompt_column.",
     )
     require(prompt is not None or template, f"{layout.prompt} is blank.")
     if isinstance(prompt, str) and isinstance(next(iter(turns := as_list(prompt)), None), dict):

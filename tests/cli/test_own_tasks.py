@@ -164,6 +164,10 @@ def test_one_table_of_several_models_on_several_sets(tmp_path, server, monkeypat
         ["openai:a", "100.0", "0.0"],
         ["openai:b", "0.0", "100.0"],
     ]
+    for names in (["--models=openai:a,./missing", "--sets=digits"], ["--models=openai:a", "--sets=digits,missing"]):
+        with pytest.raises(SystemExit):
+            tools.main(["table", *names, f"--base_url={server.url}", "--out=never"])
+        assert not (tmp_path / "never").exists()
 
 
 @pytest.mark.parametrize(
