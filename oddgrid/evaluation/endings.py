@@ -29,7 +29,7 @@ def cells(counts: Json) -> list[str]:
 
 def notes(results: Json) -> list[str]:
     found = {
-        "cut_off": "{} of the replies were cut off at their token limit. If the model reasons first, raise --max_tokens.",
+        "cut_off": "{} of the replies hit their token limit. If the model reasons first, raise --max_tokens.",
         "filtered": "{} of the replies were ended by the server's content filter.",
     }
     lines = [text.format(results[key]) for key, text in found.items() if results.get(key)]
