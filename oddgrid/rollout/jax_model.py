@@ -214,7 +214,10 @@ class JaxModel:
         """Each batch is prefilled at its own size, and then all are decoded as one."""
         placement, rows = self.placement, self._batcher.joined_rows(batches)
         prefix = self._prefixes.join(list(map(self._read, batches)), len(rows) // len(placement.devices))
-        keys = placement.split(_keys(requests, rows, self._padded_group)) if how.temperature else None
+        # A CPU pays in full for padded replies, so episodes that have all parted get a shape of their own.
+        have_parted = placement.devices[0].platform == "cpu" and all(len(row.requests) == 1 for row in rows)
+        group = 0 if have_parted else self._padded_group
+        keys = placement.split(_keys(requests, rows, group)) if how.temperature else None
         out = placement.join(self._decode(how)(self._weights, prefix, keys))
         for place in {id(row): place for place, row in enumerate(rows)}.values():  # Padding repeats a row.
             row, own = rows[place], (out.tokens[place], out.lengths[place], out.logp[place])
