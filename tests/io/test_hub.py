@@ -83,7 +83,9 @@ def test_nothing_is_downloaded_from_a_layout_that_cannot_be_read(hub, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(zipped({"../a": "x"}), "lies outside the archive"), (zipped({"a": "x"})[:-9], "cut short")]
+    ("data", "message"),
+    [(zipped({"../a": "x"}), "lies outside the archive"), (zipped({"a": "x"})[:-9], "cut short")],
+    ids=lambda value: "archive" if isinstance(value, bytes) else None,  # Its bytes hold the time.
 )
 def test_a_bad_archive_is_named(tmp_path, data, message):
     (tmp_path / "test.zip").write_bytes(data)
