@@ -94,9 +94,7 @@ def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     if hosts.is_lead():
         name = ["seeds", *map(str, flags.seeds), *["controls"] * flags.controls]
         name += [digest(flags.sweep)[:6]] if flags.sweep else []
-        for suffix, write in tables.FORMATS.items():
-            files.write_atomically(path := out / f"{'-'.join(name)}.{suffix}", write(table))
-        terminal.say(f"\nThe table is in {path}, and beside it in the other formats.")
+        tables.save(table, out, "-".join(name))
 
 
 def _methods(overrides: Mapping[str, str], has_controls: bool) -> list[_Row]:

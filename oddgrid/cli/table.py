@@ -45,11 +45,7 @@ def tabulate(flags: argparse.Namespace, passed_on: Sequence[str]) -> None:
         jax.clear_caches()
     terminal.show(table := _table(found, sets))
     if hosts.is_lead():
-        for suffix, write in tables.FORMATS.items():
-            files.write_atomically(
-                path := out / f"table-{digest([models, sets, passed_on])[:6]}.{suffix}", write(table)
-            )
-        terminal.say(f"\nThe table is in {path}, and beside it in the other formats.")
+        tables.save(table, out, f"table-{digest([models, sets, passed_on])[:6]}")
 
 
 def _folder(name: str, *flags: str) -> str:

@@ -5,6 +5,9 @@ import io
 import re
 from collections.abc import Callable, Sequence
 
+from etils import epath
+
+from oddgrid.io import files, terminal
 from oddgrid.io.terminal import Table, printable
 
 _NUMBER = re.compile(r"[-+]?[0-9.]+")
@@ -52,3 +55,10 @@ def _one_line(text: str) -> str:
 
 
 FORMATS: dict[str, Callable[[Table], str]] = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
+
+
+def save(table: Table, folder: epath.Path, name: str) -> None:
+    """Writes the table in every format, and says where."""
+    for suffix, write in FORMATS.items():
+        files.write_atomically(path := folder / f"{name}.{suffix}", write(table))
+    terminal.say(f"\nThe table is in {path}, and beside it in the other formats.")
