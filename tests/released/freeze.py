@@ -1,9 +1,10 @@
 """Freezes a release: `python tests/released/freeze.py tests/released/COMMIT`, with that commit installed.
 
-It writes `surface.json`, and `stored.tar.gz`, which has one small folder of each stored format.
+It writes `stored.tar.gz`, which has one small folder of each stored format.
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -14,7 +15,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import surface
 from PIL import Image
 
 _SMALL = {"task.data": "grids", "model.max_pixels": 256, "model.tiny.patch": 4, "model.tiny.width": 8}
@@ -23,33 +23,36 @@ _SMALL |= {"warmup.steps": 60, "warmup.prompts": 4, "warmup.learning_rate": 0.03
 _SMALL |= {"task.data_dir": "tfds", "parallel.validation_batch": 4}
 _LORA = {"model.name": "warm", "model.lora_rank": 2, "optimizer.name": "adamw", "warmup.steps": 0, "grpo.updates": 2}
 _LORA |= {"grpo.prompts": 8, "model.train_vision": False}
+_ZOOM = {key: value for key, value in _SMALL.items() if key.startswith(("model.tiny.", "checkpoint."))}
+_ZOOM |= {"task.data": "roofs", "model.tiny.patch": 8, "model.tiny.width": 16, "parallel.validation_batch": 4}
+_ZOOM |= {"warmup.steps": 60, "warmup.prompts": 4, "warmup.learning_rate": 0.03, "warmup.validate_every": 60}
+_ZOOM |= {"warmup.max_accuracy": 1, "grpo.steps": 4, "grpo.prompts": 4, "grpo.replies": 4}
 
 
-def _command(keys):
-    return ["--config=configs/grpo_curriculum.py:cpu", *(f"--config.{key}={value}" for key, value in keys.items())]
+def _command(keys, config="grpo_curriculum"):
+    return [f"--config=configs/{config}.py:cpu", *(f"--config.{key}={value}" for key, value in keys.items())]
 
 
-def _train(command, stop_at=None):
-    """SIGTERM comes with the task's `stop_at`-th reply, or with the loading of its `-stop_at`-th image."""
-    from oddgrid.bench import OddGridTask, builder
+def _train(command, stop_after=None, in_warmup=False):
+    """SIGTERM comes when the row of step `stop_after` is written."""
     from oddgrid.cli import train
+    from oddgrid.train.metrics import Metrics
 
-    owner, name = (OddGridTask, "parse") if (stop_at or 0) > 0 else (builder, "decode_image")
-    original, calls = getattr(owner, name), []
+    write = Metrics.write
 
-    def counted(*arguments):
-        calls.append(None)
-        if len(calls) == abs(stop_at or 0):
+    def write_and_stop(self, row):
+        write(self, row)
+        if row["step"] == stop_after and (row["stage"] == "warmup") == in_warmup:
             os.kill(os.getpid(), signal.SIGTERM)
-        return original(*arguments)
 
-    setattr(owner, name, counted)
+    Metrics.write = write_and_stop
     with contextlib.suppress(SystemExit):
         train.main(command)
-    setattr(owner, name, original)
+    Metrics.write = write
 
 
 def _store():
+    from map_agent.building.roofs import write_roofs
     from map_agent.cli import main as map_agent
     from oddgrid.cli import evaluate, tools
 
@@ -60,9 +63,14 @@ def _store():
     _train([*commands["finished"], "--workdir=finished"])
     shutil.copytree("finished/export", "warm")
     _train([*commands["lora"], "--workdir=lora"])
-    _train([*commands["finished"], "--workdir=stopped_in_warmup"], stop_at=-130)
-    _train(commands["finished"], stop_at=100)  # These two go to their default workdirs, under runs/.
-    _train(commands["lora"], stop_at=100)
+    _train([*commands["finished"], "--workdir=stopped_in_warmup"], stop_after=19, in_warmup=True)
+    _train(commands["finished"], stop_after=2)  # These two go to their default workdirs, under runs/.
+    _train(commands["lora"], stop_after=2)
+
+    write_roofs(Path("roofs"), {"Train": 12, "Validation": 4})
+    commands["zoom"] = _command(_ZOOM, "zoom_grpo")
+    _train([*commands["zoom"], "--workdir=zoom"])
+    _train(commands["zoom"], stop_after=1)
 
     for folder in ("images", "labels"):
         Path(folder).mkdir()
@@ -78,7 +86,8 @@ def _store():
         commands[f"{agent}_scores"] = [*aerial, f"--agent={agent}", *["--budget=8"] * (agent == "search"), *model]
     for name in ("grid_scores", "map_scores", "search_scores"):
         evaluate.main([*commands[name], f"--out={name}"])
-    map_agent.main(["ask", "images/scene.png", "How many ships are there?", "--out=asked", *model])
+    with contextlib.suppress(SystemExit):  # This model gives no usable answer.
+        map_agent.main(["ask", "images/scene.png", "How many ships are there?", "--out=asked", *model])
     Path("commands.json").write_text(json.dumps(commands))
 
 
@@ -86,20 +95,15 @@ def _without_pictures(entry):
     entry.uid = entry.gid = entry.mtime = 0
     entry.uname = entry.gname = ""
     made_again = Path(entry.name).name in ("report.html", "curve.png", "answer.png", "tensorboard")
-    return None if made_again or entry.name in ("./lora/checkpoints", "./lora/export") else entry
+    only_compared_with = entry.name in ("./lora/checkpoints", "./lora/export", "./zoom/checkpoints", "./zoom/export")
+    return None if made_again or only_compared_with else entry
 
 
 if __name__ == "__main__":
     out = Path(sys.argv[1]).resolve()
     out.mkdir(exist_ok=True)
-    frozen = {"names": surface.names(), "flags": surface.flags(), "presets": surface.presets()}
-    sections = (
-        f'"{part}": {{\n' + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in own.items()) + "\n}"
-        for part, own in frozen.items()
-    )
-    (out / "surface.json").write_text("{" + ",\n".join(sections) + "}\n")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         _store()
-        shutil.copy(sys.modules["oddgrid.configs.grpo_curriculum"].__file__, "copied_config.py")
+        shutil.copy(importlib.util.find_spec("oddgrid.configs.grpo_curriculum").origin, "copied_config.py")
         with tarfile.open(out / "stored.tar.gz", "w:gz") as archive:
             archive.add(".", filter=_without_pictures)
