@@ -47,7 +47,7 @@ def get_config(preset: str = "", *, distance: bool = True, curriculum: bool = Tr
             "beta": BETA,
             "format_weight": FORMAT_WEIGHT,
             "prompt": "short",
-            "test_prompt": "long",
+            "test_prompt": "strict",
             "data_dir": "",
         }
     )
@@ -81,7 +81,7 @@ def _smolvlm(config: ConfigDict) -> None:
     config.grpo.update(max_reply_tokens=16, stage_starts=(0.2, 0.6), validate_every=100)
     config.task.ranges.update(dataclasses.asdict(SMALL), grid=(4, 4), side=(42, 48), cell=64)
     config.task.update(train_images=2800, validation_images=210, prompt="bare", test_prompt="bare")
-    config.parallel.update(micro_batch=8, validation_batch=32, buckets=1)
+    config.parallel.update(micro_batch=8, buckets=1)
     config.checkpoint.update(every=50)
 
 
@@ -106,5 +106,5 @@ def _cpu(config: ConfigDict) -> None:
     config.grpo.update(stage_starts=(0.1, 0.4))
     # The tokenizer knows only the short wording.
     config.task.update(dataset="small", ranges=dataclasses.asdict(SMALL), test_prompt="short")
-    config.parallel.update(micro_batch=32, validation_batch=64, buckets=1)
+    config.parallel.update(micro_batch=32, buckets=1)
     config.checkpoint.update(every=200)

@@ -55,7 +55,7 @@ def _smolvlm(config: ConfigDict) -> None:
     # With no KL term, the replies all become the same word before the model has learned to look.
     config.objective.update(kl_weight=0.25)
     config.grpo.update(steps=70, prompts=8, replies=16, learning_rate=4e-4, max_reply_tokens=64, validate_every=50)
-    config.parallel.update(micro_batch=8, validation_batch=32, buckets=2)
+    config.parallel.update(micro_batch=8, buckets=2)
     config.checkpoint.update(every=25)
 
 

@@ -58,7 +58,7 @@ def _cpu(config: ConfigDict) -> None:
     config.warmup.update(max_accuracy=0.62)
     config.objective.update(kl_weight=0.0)
     config.grpo.update(steps=200, prompts=16, learning_rate=4e-4, max_reply_tokens=8, validate_every=25)
-    config.parallel.update(micro_batch=16, sample_batch=16, validation_batch=64, buckets=1)
+    config.parallel.update(micro_batch=16, buckets=1)
     config.checkpoint.update(every=100)
 
 
@@ -71,7 +71,7 @@ def _smolvlm(config: ConfigDict) -> None:
     config.warmup.update(steps=160, prompts=8, learning_rate=1e-3, validate_every=160, easiest=0.5)
     config.objective.update(kl_weight=0.0)
     config.grpo.update(steps=6, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=6)
-    config.parallel.update(micro_batch=4, validation_batch=16, buckets=1)
+    config.parallel.update(micro_batch=4, buckets=1)
     config.checkpoint.update(every=25)
 
 

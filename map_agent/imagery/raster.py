@@ -102,9 +102,6 @@ class Rasters:
         """Closes all the others."""
         self._open = {path: self._open[path] for path in paths if path in self._open}
 
-    def close_before(self, path: Path) -> None:
-        self.keep([other for other in self._open if str(other) >= str(path)])
-
 
 def outline(canvas: Image.Image, boxes: Sequence[Sequence[float]], color: str, *, numbered: bool = False) -> None:
     """Draws boxes that are given in the canvas's pixels."""

@@ -1,23 +1,32 @@
-"""The HTTP server. Its threads read requests, and one worker answers all that are waiting in one batch."""
+"""The HTTP server. Its threads read requests, and one worker feeds their episodes to the model as they come."""
 
 import hmac
 import http.server
 import ipaddress
+import itertools
 import json
 import queue
 import threading
 import traceback
 import urllib.parse
-from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from map_agent.serving.completions import Completion, Limits
 from map_agent.uhr_micro.agents import Agent
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.rollout import Model, Outcome, run_episodes
+from oddgrid.rollout.driver import driving
 
-_Job = tuple[Completion, Future[list[Outcome]]]
+_CLIENTS_FAULTS = ("the image is damaged", "has room for")
+
+
+@dataclass(eq=False)
+class _Job:
+    completion: Completion
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # By the driver's numbers.
+    future: Future[list[Outcome]] = field(default_factory=Future)
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -46,8 +55,8 @@ class Server(http.server.ThreadingHTTPServer):
         threading.Thread(target=self._work, daemon=True).start()
 
     def answer(self, completion: Completion) -> list[Outcome]:
-        self._jobs.put((completion, future := Future[list[Outcome]]()))
-        return future.result()
+        self._jobs.put(job := _Job(completion))
+        return job.future.result()
 
     def server_close(self) -> None:
         super().server_close()
@@ -56,25 +65,42 @@ class Server(http.server.ThreadingHTTPServer):
 
     def _work(self) -> None:
         while first := self._jobs.get():
-            jobs = [first]
-            while len(jobs) < self._model.batch_size and not self._jobs.empty():
-                if not (job := self._jobs.get()):
-                    self._jobs.put(None)
-                    break
-                jobs.append(job)
-            self._run(jobs)
+            owners: dict[int, _Job] = {}
+            try:
+                self._run(first, owners)
+            except Exception as error:  # One request must not fail those beside it, nor end the worker.
+                self._retry_apart(list(dict.fromkeys(owners.values())), error)
 
-    def _run(self, jobs: Sequence[_Job]) -> None:
-        try:
-            outcomes = iter(run_episodes([one for completion, _ in jobs for one in completion.episodes], self._model))
-        except Exception as error:  # One request must not fail the others of its batch, nor end the worker.
-            if len(jobs) == 1:
-                jobs[0][1].set_exception(error)
-            for job in jobs if len(jobs) > 1 else ():
-                self._run([job])
+    def _run(self, first: _Job, owners: dict[int, _Job]) -> None:
+        """Until nothing is left to do. `owners` has the job of each episode that is running."""
+        numbers, arrived = itertools.count(), [first]
+        with driving(self._model) as driver:
+            while arrived or not driver.is_idle:
+                for job in arrived:
+                    owners |= {next(numbers): job for _ in job.completion.episodes}
+                    driver.add(job.completion.episodes)
+                for number, outcome in driver.step():
+                    job = owners.pop(number)
+                    job.outcomes[number] = outcome
+                    if len(job.outcomes) == len(job.completion.episodes):
+                        job.future.set_result([job.outcomes[own] for own in sorted(job.outcomes)])
+                arrived = self._arrived()
+
+    def _arrived(self) -> list[_Job]:
+        jobs = [self._jobs.get() for _ in range(self._jobs.qsize())]
+        if None in jobs:
+            self._jobs.put(None)  # For `_work`, which it ends.
+        return [job for job in jobs if job]
+
+    def _retry_apart(self, jobs: list[_Job], error: Exception) -> None:
+        if len(jobs) == 1:
+            jobs[0].future.set_exception(error)
             return
-        for completion, future in jobs:
-            future.set_result([next(outcomes) for _ in completion.episodes])
+        for job in jobs:
+            try:
+                job.future.set_result(run_episodes(job.completion.episodes, self._model))
+            except Exception as own:
+                job.future.set_exception(own)
 
 
 def check_address(host: str, key: str | None) -> None:
@@ -131,7 +157,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._refuse(500, first_line(error), is_read=True)
             return
         if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
-            self._refuse(400 if "the image is damaged" in failure else 502, failure, is_read=True)
+            self._refuse(400 if any(words in failure for words in _CLIENTS_FAULTS) else 502, failure, is_read=True)
         elif completion.is_streamed:
             text = json.dumps(completion.response(outcomes, self.server.name))
             self._send(200, f"data: {text}\n\ndata: [DONE]\n\n", "text/event-stream")

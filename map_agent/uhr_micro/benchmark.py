@@ -1,8 +1,10 @@
 """UHR-Micro for the evaluation runner."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from PIL import Image
 
@@ -23,6 +25,7 @@ from map_agent.uhr_micro.protocols import PROTOCOLS, Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM, Sam, sam_is_installed
 from map_agent.uhr_micro.scoring import judge, judge_leniently
 from map_agent.uhr_micro.tasks import TASKS, Kind
+from oddgrid.distributed import chips
 from oddgrid.evaluation import Section, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.io import files, terminal
@@ -32,9 +35,7 @@ from oddgrid.io.paths import PathLike, digest
 from oddgrid.rollout import Episode, Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
-# These agents make few calls at a time and end at different turns, so it takes more questions to keep a batch full.
-_FEW_CALLS, _BATCHES_AT_ONCE = ("map", "zoom"), 4
-_OPEN_PIXELS = 170_000_000  # The most pixels decoded at one time (510 MB). A larger scene is decoded alone.
+_OPEN_SHARE = 1 / 8  # Of the host's memory, for the scenes that are decoded at one time. A larger one is decoded alone.
 
 
 class UhrMicroBenchmark:
@@ -80,6 +81,7 @@ class UhrMicroBenchmark:
         self._group_by = [_field(name, dataset.questions) for name in group_by]
         self._run_id, self._registry_id = run_id, registry_id
         self._rasters, self._bands, self._declared = Rasters(), bands, dict[str, Frame]()
+        self._asked: set[Path] = set()  # The scenes of the episodes that are running.
         self._sam = _open_sam(sam) if any(TASKS[question.task] is Kind.MASK for question in chosen) else None
         self.title = (
             f"{dataset.description}: {dataset.split} split" + ", with every crop swapped for another place" * swap_crops
@@ -99,12 +101,9 @@ class UhrMicroBenchmark:
         }
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
-        asked = [[self._questions[id] for id in batch] for batch in batches]
-        most = _BATCHES_AT_ONCE * max(map(len, asked), default=0)
-        if asked and self._agent.name in _FEW_CALLS:
-            asked = [[question for batch in asked for question in batch]]
-        for questions in (part for batch in asked for part in _within_memory(batch, most)):
-            self._rasters.keep(self._root / question.image for question in questions)
+        for questions in _within_memory([self._questions[id] for batch in batches for id in batch]):
+            self._asked = {self._root / question.image for question in questions}
+            self._rasters.keep(self._asked)
             yield [
                 Episode(
                     question.id,
@@ -137,8 +136,7 @@ class UhrMicroBenchmark:
 
     def _segment(self, question: Question, box: Shape) -> Mask:
         assert self._sam is not None
-        # Scoring follows the ids, which are sorted by image, so the earlier images are finished with.
-        self._rasters.close_before(self._root / question.image)
+        self._rasters.keep([*self._asked, self._root / question.image])
         return self._sam(self._raster(question), box)
 
     def score(self, outcome: Outcome) -> Json:
@@ -223,15 +221,17 @@ class UhrMicroBenchmark:
         return {name: files.json_lines(row | stamp for row in own) for name, own in exports.items()}
 
 
-def _within_memory(questions: Sequence[Question], most: int) -> Iterator[list[Question]]:
-    """Up to `most` consecutive questions whose scenes fit in memory, or in the temporary folder, together."""
-    part: list[Question] = []
-    for question in questions:
-        scenes = {one.image: math.prod(one.size or _UNKNOWN_SIZE) for one in [*part, question]}
-        if len(part) == most or (part and question.image != part[-1].image and sum(scenes.values()) > _OPEN_PIXELS):
+def _within_memory(questions: Sequence[Question]) -> Iterator[list[Question]]:
+    """Consecutive questions whose scenes fit in memory, or in the temporary folder, together."""
+    most, part, pixels = _OPEN_SHARE * chips.host_memory() / 3, list[Question](), 0
+    for _, group in itertools.groupby(questions, lambda question: question.image):
+        own = list(group)
+        scene = math.prod(own[0].size or _UNKNOWN_SIZE)
+        if part and pixels + scene > most:
             yield part
-            part = []
-        part.append(question)
+            part, pixels = [], 0
+        part += own
+        pixels += scene
     yield part
 
 

@@ -31,7 +31,7 @@ class OddGridBenchmark:
         groups: Sequence[str] = (),
         limit: int | None = None,
         seed: int = 0,
-        prompt: str = "long",
+        prompt: str = "strict",
         data_dir: str | None = None,
     ) -> None:
         self._source, self._split, self._data_dir = source, split_name(split), data_dir
@@ -72,12 +72,12 @@ class OddGridBenchmark:
         require(wanted, f"The data has no samples in {', '.join(self._groups)}.")
         return [record.id for record in even_sample(wanted, lambda record: record.group, self._limit, self._seed)]
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
         def episode(id: str) -> Episode:
             load = functools.partial(self._grids.image, self._places[id])
             return as_example(self._record(id), self._template, load).episode(_MAX_TOKENS)
 
-        return (list(map(episode, batch)) for batch in batches)
+        yield (episode(id) for batch in batches for id in batch)
 
     def score(self, outcome: Outcome) -> Json:
         record = self._record(outcome.id)
@@ -124,6 +124,8 @@ class OddGridBenchmark:
             notes.append(
                 "Published rows are the paper's, for all 1,400 images and its own prompt. They were not measured here."
             )
+            if self._template != prompts.WORDINGS["strict"]:
+                notes.append("That prompt asks for the result alone. Of our wordings, --prompt=strict does the same.")
         return [Table(self.title, ["", *columns], rows, notes)]
 
     def sections(self, rows: Sequence[Json], model: Model | None) -> list[Section]:

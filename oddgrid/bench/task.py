@@ -56,7 +56,7 @@ class OddGridTask:
         validation_images: int = 0,
         reward: str = "distance",
         prompt: str = "short",
-        test_prompt: str = "long",
+        test_prompt: str = "strict",
         data_dir: str = "",
         sigma: float = SIGMA,
         beta: float = BETA,

@@ -67,10 +67,9 @@ def ablate(flags: argparse.Namespace, overrides: Mapping[str, str]) -> None:
     def run(name: str, folder: epath.Path, keys: Mapping[str, object]) -> Evaluation:
         given = [f"--config.{key}={value}" for key, value in {**overrides, **keys}.items()]
         train.main([f"--config={name}:{settings.preset}", f"--workdir={folder}", *given])
-        batch = f"--batch_size={settings.parallel.validation_batch}"
         longest = keys.get("grpo.max_reply_tokens", settings.grpo.max_reply_tokens)
         limits = [f"--max_tokens={longest}", *[f"--limit={flags.limit}"] * bool(flags.limit)]
-        evaluate.main(["--bench=oddgrid", f"--model={folder}", f"--out={folder}-test", batch, *limits])
+        evaluate.main(["--bench=oddgrid", f"--model={folder}", f"--out={folder}-test", *limits])
         jax.clear_caches()  # Or the programs of so many runs use up the memory mappings that a process may have.
         return Evaluation.read(f"{folder}-test")
 

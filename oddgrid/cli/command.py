@@ -17,9 +17,9 @@ from oddgrid.io import terminal
 from oddgrid.io.errors import Stopped, UserError, first_line
 
 _LESS_MEMORY = (
-    "To use less in training, lower parallel.micro_batch, parallel.sample_batch, parallel.validation_batch or "
+    "To use less in training, lower parallel.micro_batch or "
     "model.max_pixels, or set model.remat or model.lora_rank. "
-    "To use less in evaluation, lower --batch_size or --max_pixels."
+    "To use less in evaluation, lower --max_pixels."
 )
 
 

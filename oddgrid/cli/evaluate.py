@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from oddgrid.cli import plans
 from oddgrid.cli.command import Parser, as_command, names, natural, positive, refuse_unknown
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
@@ -29,7 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             entry.add_flags(parser)
         flags, others = parser.parse_known_args(arguments)
         refuse_unknown(parser, others)
-        _evaluate(flags, entry)
+        require(flags.plan or not flags.estimate_only, "--estimate_only goes with --plan.")
+        if flags.plan:
+            plans.leave_accelerators_alone(flags)
+            plans.show_evaluation_plan(flags)
+        else:
+            _evaluate(flags, entry)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--predictions", metavar="FILE", help="score these replies, and run no model")
     add("--out", metavar="DIR", help="default: under runs/eval/, named after the settings")
     add("--data_dir", metavar="DIR", help="where prepared datasets are kept (default: TFDS's)")
+    plans.add_plan_flags(add, parser)
     add_model_flags(parser)
     add_host_flags(parser)
     return parser

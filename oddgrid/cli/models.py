@@ -23,7 +23,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help=f"a hub name, a Hugging Face folder, a training workdir or openai:NAME "
         f"(default: {ACCELERATOR_MODEL} on an accelerator, else {CPU_MODEL})",
     )
-    add("--batch_size", type=positive, default=8, help="prompts on a device at a time (default: 8)")
+    add("--batch_size", type=positive, help="the most replies that a device decodes at a time (default: what fits)")
     add(
         "--max_tokens",
         type=positive,

@@ -19,8 +19,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--prompt",
-        metavar="short|long|bare|FILE",
-        help="the question's wording, or a template (default: a workdir's task.test_prompt, else long)",
+        metavar="strict|long|short|bare|FILE",
+        help="the question's wording, or a template (default: a workdir's task.test_prompt, else strict)",
     )
     add("--agent", choices=["direct"], default="direct", help="one call per image")
 
@@ -51,9 +51,18 @@ def _create(flags: argparse.Namespace) -> "OddGridBenchmark":
         groups=flags.tasks,
         limit=flags.limit,
         seed=flags.seed,
-        prompt=flags.prompt or task.get("test_prompt", "long"),
+        prompt=flags.prompt or _wording_of(flags.out) or task.get("test_prompt", "strict"),
         data_dir=flags.data_dir or task.get("data_dir"),
     )
+
+
+def _wording_of(out: str | None) -> str | None:
+    """Ours by name, if the folder holds an evaluation that was begun with one. That goes on as it began."""
+    from oddgrid.bench.prompts import WORDINGS
+    from oddgrid.evaluation.runner import stored_settings
+
+    template = stored_settings(out).get("benchmark", {}).get("prompt") if out else None
+    return next((name for name, wording in WORDINGS.items() if wording == template), None)
 
 
 ODDGRID = BenchmarkEntry(_create, _add_flags)

@@ -8,6 +8,8 @@ from oddgrid.io.files import Json, differences, flatten
 
 # What each preset of grpo_curriculum.py gave in earlier releases, where that is not what it gives now.
 EARLIER: dict[str, list[Json]] = {
+    "paper": [{"task.test_prompt": "long"}],
+    "24gb": [{"task.test_prompt": "long"}],
     "cpu": [{"warmup.max_accuracy": 0.35}],
     "smolvlm": [
         {

@@ -3,21 +3,16 @@
 import argparse
 import contextlib
 import copy
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from oddgrid.cli import config_file, presets
+from oddgrid.cli import config_file, plans, presets
 from oddgrid.cli.command import Parser, as_command
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json, flatten
 from oddgrid.io.paths import is_remote
-
-if TYPE_CHECKING:
-    from oddgrid.train import Settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,9 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="default: under runs/, named after the config")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--prepare", action="store_true", help="only fetch the model and build the data, as before renting a pod")
-    instead(
-        "--plan", metavar="TOPOLOGY", help="only say whether the run fits a TPU slice or GPUs: v5e-16, 24gb, 8x80gb"
-    )
+    plans.add_plan_flags(instead, parser)
     add_host_flags(parser)
     flags, others = parser.parse_known_args(arguments)
     with as_command():
@@ -47,10 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     path, named = config_file.locate(flags.config)
     named = overrides.pop("preset", named)
+    require(flags.plan or not flags.estimate_only, "--estimate_only goes with --plan.")
 
-    if flags.prepare or flags.plan:  # Both are for use off the pod, and leave any accelerator alone.
-        os.environ["JAX_PLATFORMS"], flags.num_hosts = "cpu", 1
-        os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Only a TPU could read such entries back.
+    if flags.prepare or flags.plan:  # Both are for use off the pod.
+        plans.leave_accelerators_alone(flags)
     join_hosts(flags)
 
     from oddgrid.train import Settings, prepare, train
@@ -69,7 +62,7 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     title = f"Preset {config['preset']} ({why})" if config["preset"] else str(path)
     if flags.plan:
         terminal.say(f"{title}; planning for {flags.plan}")
-        _plan(Settings.from_config(config), flags.plan)
+        plans.show_training_plan(Settings.from_config(config), flags)
         return
 
     workdir = flags.workdir or _default_workdir(path, plain, config)
@@ -129,19 +122,3 @@ def _earlier_run(
                 if folder.continues(Settings.read(own)):
                     return workdir, own
     return None
-
-
-def _plan(settings: "Settings", topology: str) -> None:
-    from oddgrid.distributed.chips import Machine
-    from oddgrid.train.estimate import estimate
-    from oddgrid.train.plan import plan
-
-    machine = Machine.named(topology)
-    estimated = estimate(settings, machine)
-    terminal.show(estimated.table())
-    if not machine.tpu:
-        require(estimated.peak <= machine.memory, f"By this estimate, the config does not fit {topology}.")
-        return
-    made = plan(settings, topology)
-    terminal.show(made.table())
-    require(made.fits, f"This config does not fit {topology}.")

@@ -1,5 +1,6 @@
 """Placements on devices that are only described. Code runs on them as usual, but programs are lowered and not run."""
 
+import collections
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from oddgrid.distributed.placement import DataParallel, FullySharded, Gives, Placement, Program, Spread
+from oddgrid.distributed.inference import Replicas
+from oddgrid.distributed.placement import DataParallel, FullySharded, Gives, Placement, Program, Spread, Strategy, title
 
 _LARGE = 2**20
 
@@ -18,7 +20,8 @@ _LARGE = 2**20
 class Launch(NamedTuple):
     lowered: jax.stages.Lowered
     held: int  # Bytes that are alive on a device when it starts, its arguments included.
-    results: int
+    size: int  # The bytes of its results and of the arguments that come from the host, which tell its variants apart.
+    arguments: Any  # Their shapes.
 
 
 class _Absent(jax.ShapeDtypeStruct):
@@ -27,9 +30,10 @@ class _Absent(jax.ShapeDtypeStruct):
 
 @dataclass
 class Ledger:
-    """What the code holds on each device, and for each program's name, the launch at which that is most."""
+    """What the code holds on each device, and for each program's name, its largest launch."""
 
     launches: dict[str, Launch] = field(default_factory=dict)
+    variants: collections.Counter[str] = field(default_factory=collections.Counter)  # How many shapes each had.
     _alive: weakref.WeakValueDictionary[int, _Absent] = field(default_factory=weakref.WeakValueDictionary)
 
     def allocate(self, shapes: PyTree) -> PyTree:
@@ -43,9 +47,12 @@ class Ledger:
         weakref.finalize(view, lambda _: None, array)
         return view
 
-    def launch(self, name: str, lowered: jax.stages.Lowered, results: PyTree, donated: PyTree) -> PyTree:
-        new, old = Launch(lowered, _bytes(list(self._alive.values())), _bytes(results)), self.launches.get(name)
-        if old is None or new.held + new.results > old.held + old.results:
+    def launch(
+        self, name: str, lowered: jax.stages.Lowered, arguments: Any, results: PyTree, donated: PyTree
+    ) -> PyTree:
+        sent = sum(x.nbytes for x in jax.tree.leaves(arguments) if not isinstance(x, _Absent))
+        new = Launch(lowered, _bytes(list(self._alive.values())), _bytes(results) + sent, _shapes(arguments))
+        if (old := self.launches.get(name)) is None or new.held + new.size > old.held + old.size:
             self.launches[name] = new
         for array in jax.tree.leaves(donated):
             self._alive.pop(id(array), None)
@@ -56,15 +63,16 @@ def _bytes(tree: PyTree) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
 class _Described(Placement):
     """It plays the first host."""
 
-    def __init__(self, devices: Sequence[jax.Device], ledger: Ledger) -> None:
-        super().__init__(devices)
+    def __init__(self, ledger: Ledger, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._ledger = ledger
-
-    def on_host(self, strategy: str) -> Placement:
-        return described(strategy, self.own_devices, self._ledger)
 
     def program(
         self, function: Callable[..., Any], takes: Sequence[Spread], gives: Gives, donate: Sequence[int] = ()
@@ -75,41 +83,24 @@ class _Described(Placement):
         def run(*arguments: Any) -> Any:
             leaves, structure = jax.tree.flatten(arguments)
             if (key := (structure, *((x.shape, x.dtype) for x in leaves))) not in known:
-                plain = [
-                    jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
-                    if isinstance(x, _Absent)
-                    else self.shapes(x, Spread.WHOLE)
-                    for x in leaves
-                ]
-                known[key] = lower(*jax.tree.unflatten(structure, plain))
+                known[key] = lower(*map(self._as_shapes, takes, arguments))
+                self._ledger.variants[title(function)] += 1
             results = jax.tree.map(lambda spread, result: self.shapes(result, spread), gives, known[key].out_info)
-            return self._ledger.launch(function.__name__, known[key], results, [arguments[index] for index in donate])
+            return self._ledger.launch(title(function), known[key], arguments, results, [arguments[n] for n in donate])
 
         return Program(run, lower)
 
     def put(self, tree: PyTree) -> PyTree:
         return self._ledger.allocate(self.shapes(tree))
 
-    def split(self, batch: PyTree) -> PyTree:
-        def stacked(x: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((len(self.devices), len(x) // len(self.own_devices), *x.shape[1:]), x.dtype)
-
-        return self._ledger.allocate(self.shapes(jax.tree.map(stacked, batch), Spread.BATCH))
-
     def adopt(self, tree: PyTree, owner: Placement) -> PyTree:
-        """What every device has whole already is not copied, so it is still the one array."""
-        if owner.devices == self.devices:
-            return tree
-        return jax.tree.map(
-            lambda x, wanted: (
-                self._ledger.view(x, wanted) if x.sharding.is_fully_replicated else self._ledger.allocate(wanted)
-            ),
-            tree,
-            self.shapes(tree),
-        )
+        """What every device has whole, and is to have whole, is not copied."""
 
-    def join(self, batch: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: _worst((len(self.own_devices) * x.shape[1], *x.shape[2:]), x.dtype), batch)
+        def adopted(x: _Absent, wanted: jax.ShapeDtypeStruct) -> _Absent:
+            is_same = x.sharding.is_fully_replicated and wanted.sharding.is_fully_replicated
+            return self._ledger.view(x, wanted) if is_same else self._ledger.allocate(wanted)
+
+        return jax.tree.map(adopted, tree, self.shapes(tree))
 
     def fetch(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: _worst(x.shape, x.dtype), tree)
@@ -117,21 +108,41 @@ class _Described(Placement):
     def wait(self, tree: PyTree) -> None:
         pass
 
+    def _as_shapes(self, spread: Spread, argument: PyTree) -> PyTree:
+        def shape(x: Any) -> jax.ShapeDtypeStruct:
+            if isinstance(x, _Absent):
+                return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+            return self.shapes(x, spread)
+
+        return jax.tree.map(shape, argument)
+
 
 def _worst(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Whole numbers are large and all different, so replies are as long as they can be and share no token."""
     if np.issubdtype(dtype, np.integer):
         return np.arange(_LARGE, _LARGE + math.prod(shape), dtype=dtype).reshape(shape)
-    return np.ones(shape, dtype)
+    return np.broadcast_to(np.ones((), dtype), shape)
 
 
-class _DescribedDataParallel(_Described, DataParallel):
+class _DescribedStrategy(_Described, Strategy):
+    def split(self, batch: PyTree) -> PyTree:
+        def stacked(x: np.ndarray) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(self.devices), len(x) // len(self.own_devices), *x.shape[1:]), x.dtype)
+
+        return self._ledger.allocate(self.shapes(jax.tree.map(stacked, batch), Spread.BATCH))
+
+
+class _DescribedDataParallel(_DescribedStrategy, DataParallel):
     pass
 
 
-class _DescribedFullySharded(_Described, FullySharded):
+class _DescribedFullySharded(_DescribedStrategy, FullySharded):
     pass
 
 
-def described(strategy: str, devices: Sequence[jax.Device], ledger: Ledger) -> Placement:
-    return (_DescribedDataParallel if strategy == "pmap" else _DescribedFullySharded)(devices, ledger)
+class DescribedReplicas(_Described, Replicas):
+    pass
+
+
+def described(strategy: str, devices: Sequence[jax.Device], ledger: Ledger) -> Strategy:
+    return (_DescribedDataParallel if strategy == "pmap" else _DescribedFullySharded)(ledger, devices)

@@ -3,7 +3,6 @@
 import abc
 import enum
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from jaxtyping import PyTree
 
 from oddgrid.distributed import chips, sharding
 from oddgrid.distributed.sharding import AXIS, Shard, is_shard
+from oddgrid.io import terminal
 
 
 class Spread(enum.Enum):
@@ -24,6 +24,7 @@ class Spread(enum.Enum):
     WHOLE = enum.auto()  # One value for all, and every device has all of it.
     BATCH = enum.auto()  # Each device has its own rows.
     PARTIAL = enum.auto()  # A sum over the devices, to which each `contribute`s, and which `total` completes.
+    LOCAL = enum.auto()  # Each device has a value of its own, which only programs read: the engine's cache.
 
 
 Gives = Spread | tuple[Spread, ...]
@@ -38,6 +39,31 @@ class Program:
         return self.run(*arguments)
 
 
+def title(function: Callable[..., Any]) -> str:
+    """A program's name, as people are told it."""
+    return function.__name__.strip("_").replace("_", " ")
+
+
+def announced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Says so whenever the function is traced, which is when it is about to be compiled."""
+
+    @functools.wraps(function, updated=())
+    def announcing(*arguments: Any) -> Any:
+        terminal.note_work(f"compiling {title(function)}")
+        return function(*arguments)
+
+    return announcing
+
+
+def jitted(
+    function: Callable[..., Any], devices: Sequence[jax.Device], *, communicates: bool, **options: Any
+) -> Program:
+    run = jax.jit(function, keep_unused=True, **options)
+    if communicates and devices[0].platform == "cpu":  # There, a long queue of such programs can deadlock.
+        return Program(lambda *arguments: jax.block_until_ready(run(*arguments)), run.lower)
+    return Program(run, run.lower)
+
+
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
@@ -45,18 +71,11 @@ def has_accelerator() -> bool:
 class Placement(abc.ABC):
     """Every array is global: on several hosts, each holds the parts that lie on its own devices."""
 
-    strategy: str
-
     def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
         """By default, this host's devices."""
         self.devices = sorted(devices or jax.local_devices(), key=lambda device: (device.process_index, device.id))
         self.own_devices = [device for device in self.devices if device.process_index == jax.process_index()]
         self._mesh = Mesh(np.array(self.devices), (AXIS,))
-
-    def describe(self) -> str:
-        hosts = self.host[1]
-        spread = f" on {hosts} hosts" if hosts > 1 else ""
-        return f"{self.strategy} over {len(self.devices)} x {self.devices[0].device_kind}{spread}"
 
     def memory_limit(self) -> int | None:
         """Bytes on one device, where that is known."""
@@ -66,12 +85,11 @@ class Placement(abc.ABC):
     def _spec(self, spread: Spread, path: jax.tree_util.KeyPath, shape: Sequence[int]) -> PartitionSpec: ...
 
     @abc.abstractmethod
-    def contribute(self, terms: PyTree) -> PyTree:
-        """Inside a program, one device's terms in the form in which they add to a `PARTIAL` value."""
+    def describe(self) -> str: ...
 
     @abc.abstractmethod
-    def total(self, partial: PyTree) -> PyTree:
-        """Inside a program, the sum that a `PARTIAL` value stands for."""
+    def split(self, batch: PyTree) -> PyTree:
+        """Deals this host's rows out, as a `BATCH` value."""
 
     @abc.abstractmethod
     def program(
@@ -96,53 +114,11 @@ class Placement(abc.ABC):
             lambda x, where: jax.make_array_from_callback(x.shape, where, x.__getitem__), tree, self.shardings(tree)
         )
 
-    @property
-    def host(self) -> tuple[int, int]:
-        """This host's index, and the count of hosts."""
-        each = len(self.own_devices)
-        return self.devices.index(self.own_devices[0]) // each, len(self.devices) // each
-
-    def on_host(self, strategy: str) -> "Placement":
-        """This host's devices alone, for work in which the hosts need not keep in step."""
-        return STRATEGIES[strategy](self.own_devices)
-
-    def split(self, batch: PyTree) -> PyTree:
-        """Deals this host's rows out to its devices, as a `BATCH` value."""
-        stacked = jax.tree.map(
-            lambda x: x.reshape(len(self.own_devices), len(x) // len(self.own_devices), *x.shape[1:]), batch
-        )
-        local = jax.device_put(stacked, NamedSharding(self._mesh.local_mesh, PartitionSpec(AXIS)))
-        return self._as_global(local, Spread.BATCH)
-
-    def join(self, batch: PyTree) -> PyTree:
-        """The inverse of `split`."""
-
-        def own_rows(x: jax.Array) -> np.ndarray:
-            return np.concatenate([part[0] for part in jax.device_get(self.parts(x))])
-
-        return jax.tree.map(own_rows, batch)
-
-    def parts(self, batch: PyTree) -> list[PyTree]:
-        """Each of this host's devices' rows of a `BATCH` value. They stay on that device."""
-        arrays, structure = jax.tree.flatten(batch)
-        shards = [{shard.device: shard.data for shard in x.addressable_shards} for x in arrays]
-        return [jax.tree.unflatten(structure, [own[device] for own in shards]) for device in self.own_devices]
-
-    def from_parts(self, parts: Sequence[PyTree]) -> PyTree:
-        """The inverse of `parts`. Only a part that lies on another device is copied."""
-        where = NamedSharding(self._mesh, PartitionSpec(AXIS))
-
-        def whole(*own: jax.Array) -> jax.Array:
-            placed = jax.device_put(list(own), self.own_devices)
-            return jax.make_array_from_single_device_arrays((len(self.devices), *own[0].shape[1:]), where, placed)
-
-        return jax.tree.map(whole, *parts)
-
     def wait(self, tree: PyTree) -> None:
         jax.block_until_ready(tree)
 
     def fetch(self, tree: PyTree) -> PyTree:
-        """A `WHOLE` value, on the host."""
+        """A value that lies on this host's devices, as NumPy arrays."""
         return jax.device_get(tree)
 
     def whole(self, x: jax.Array) -> jax.Array:
@@ -153,9 +129,39 @@ class Placement(abc.ABC):
 
     def adopt(self, tree: PyTree, owner: "Placement") -> PyTree:
         """Brings a value that lies on all hosts' devices to these, which are one host's, an array at a time."""
-        if owner.devices == self.devices:
-            return tree
         return jax.tree.map(lambda x, where: jax.device_put(owner.whole(x), where), tree, self.shardings(tree))
+
+
+class Strategy(Placement):
+    """A placement for training, which may span hosts."""
+
+    strategy: str
+
+    def describe(self) -> str:
+        hosts = self.host[1]
+        spread = f" on {hosts} hosts" if hosts > 1 else ""
+        return f"{self.strategy} over {len(self.devices)} x {self.devices[0].device_kind}{spread}"
+
+    @abc.abstractmethod
+    def contribute(self, terms: PyTree) -> PyTree:
+        """Inside a program, one device's terms in the form in which they add to a `PARTIAL` value."""
+
+    @abc.abstractmethod
+    def total(self, partial: PyTree) -> PyTree:
+        """Inside a program, the sum that a `PARTIAL` value stands for."""
+
+    @property
+    def host(self) -> tuple[int, int]:
+        """This host's index, and the count of hosts."""
+        each = len(self.own_devices)
+        return self.devices.index(self.own_devices[0]) // each, len(self.devices) // each
+
+    def split(self, batch: PyTree) -> PyTree:
+        stacked = jax.tree.map(
+            lambda x: x.reshape(len(self.own_devices), len(x) // len(self.own_devices), *x.shape[1:]), batch
+        )
+        local = jax.device_put(stacked, NamedSharding(self._mesh.local_mesh, PartitionSpec(AXIS)))
+        return self._as_global(local, Spread.BATCH)
 
     def _as_global(self, local: PyTree, spread: Spread) -> PyTree:
         """Renames arrays over this host's devices as parts of arrays over all. Nothing is copied."""
@@ -168,7 +174,7 @@ class Placement(abc.ABC):
         )
 
 
-class DataParallel(Placement):
+class DataParallel(Strategy):
     """`jax.pmap`: every device holds all the weights and takes its share of each batch."""
 
     strategy = "pmap"
@@ -186,7 +192,7 @@ class DataParallel(Placement):
         self, function: Callable[..., Any], takes: Sequence[Spread], gives: Gives, donate: Sequence[int] = ()
     ) -> Program:
         mapped = jax.pmap(
-            functools.wraps(function, updated=())(lambda _, *arguments: function(*arguments)),
+            functools.wraps(function, updated=())(lambda _, *arguments: announced(function)(*arguments)),
             AXIS,
             in_axes=(0, *map(_mapped_axis, takes)),
             out_axes=jax.tree.map(_mapped_axis, gives),
@@ -205,7 +211,7 @@ class DataParallel(Placement):
         return Program(run, functools.partial(mapped.lower, np.arange(len(self.devices), dtype=np.int32)))
 
 
-class FullySharded(Placement):
+class FullySharded(Strategy):
     """FSDP: every device holds a part of each large weight, and gathers a layer's when it comes to that layer."""
 
     strategy = "fsdp"
@@ -225,6 +231,7 @@ class FullySharded(Placement):
     def program(
         self, function: Callable[..., Any], takes: Sequence[Spread], gives: Gives, donate: Sequence[int] = ()
     ) -> Program:
+        @announced
         @functools.wraps(function, updated=())
         def placed(*arguments: Any) -> Any:
             # With no batch there is no choice for the compiler to get wrong, so it partitions such programs itself.
@@ -234,10 +241,7 @@ class FullySharded(Placement):
             shardings = jax.tree.map(lambda spread, result: self.shardings(result, spread), gives, results)
             return jax.lax.with_sharding_constraint(results, shardings)
 
-        jitted = jax.jit(placed, donate_argnums=donate, keep_unused=True)
-        if self.devices[0].platform == "cpu":  # There, a long queue of programs that communicate can deadlock.
-            return Program(lambda *arguments: jax.block_until_ready(jitted(*arguments)), jitted.lower)
-        return Program(jitted, jitted.lower)
+        return jitted(placed, self.devices, communicates=True, donate_argnums=donate)
 
     def _by_device(
         self, function: Callable[..., Any], takes: Sequence[Spread], gives: Gives, arguments: Sequence[Any]
@@ -274,22 +278,7 @@ class FullySharded(Placement):
         return jax.tree.map(lambda x: x.part if is_shard(x) else x, results, is_leaf=is_shard)
 
 
-STRATEGIES: dict[str, type[Placement]] = {"pmap": DataParallel, "fsdp": FullySharded}
-
-# Of a device's memory, what a state may take and still leave room to compute.
-_ROOM_FOR_STATE = 0.6
-
-
-def choose_placement(strategy: str, state_bytes: int, devices: Sequence[jax.Device] | None = None) -> Placement:
-    whole = DataParallel(devices)
-    return STRATEGIES[choose_strategy(strategy, state_bytes, len(whole.devices), whole.memory_limit())](devices)
-
-
-def choose_strategy(strategy: str, state_bytes: int, devices: int, memory: int | None) -> str:
-    """For "auto", pmap where the state fits one device, since pmap communicates once an update and not once a layer."""
-    if strategy != "auto":
-        return strategy
-    return "pmap" if devices == 1 or state_bytes <= _ROOM_FOR_STATE * (memory or math.inf) else "fsdp"
+STRATEGIES: dict[str, type[Strategy]] = {"pmap": DataParallel, "fsdp": FullySharded}
 
 
 def _mapped_axis(spread: Spread) -> int | None:

@@ -1,6 +1,7 @@
-"""How weights are cut for FSDP, and how a device's part stands in for the whole inside a program."""
+"""How weights are cut for FSDP and for inference, and how under FSDP a device's part stands in for the whole."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Int
 
-AXIS = "devices"
+AXIS = "devices"  # Along which a batch is divided.
+SHARDS = "shards"  # Along which the decoder is divided, for inference.
 
 # By the last word of a weight's name, the axes that may be cut, best first. They count from the end, so they hold
 # for one layer as for the stack. Other weights are small, and stay whole. The optimiser's state goes by the same names.
@@ -21,6 +23,12 @@ RULES = {
     "embedding": (-1,),
     "head": (-1,),
 }
+# A layer's first matrices are cut by outputs and its last by inputs, so that the shards add up only their results.
+_INFERENCE_RULES = {
+    r"decoder\.layers\.(q|k|v|gate|up)\.(kernel|lora_b)": -1,
+    r"decoder\.layers\.(out|down)\.(kernel|lora_a)": -2,
+    r"decoder\.(embedding|head)": -2,
+}
 
 
 def cut_axis(path: jax.tree_util.KeyPath, shape: Sequence[int], devices: int) -> int | None:
@@ -29,8 +37,14 @@ def cut_axis(path: jax.tree_util.KeyPath, shape: Sequence[int], devices: int) ->
     return next((axis for axis in RULES.get(name, ()) if shape[axis] % devices == 0), None)
 
 
-def spec(axis: int | None, rank: int) -> PartitionSpec:
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * (rank + axis), AXIS)
+def inference_axis(name: str, shape: Sequence[int], shards: int) -> int | None:
+    """The axis of a weight that is cut among the shards. The vision tower and the norms stay whole."""
+    axis = next((axis for pattern, axis in _INFERENCE_RULES.items() if re.fullmatch(pattern, name)), None)
+    return axis if axis and shards > 1 and shape[axis] % shards == 0 else None
+
+
+def spec(axis: int | None, rank: int, along: str = AXIS) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * (rank + axis), along)
 
 
 @struct.dataclass
@@ -58,11 +72,9 @@ def is_shard(node: object) -> bool:
     return isinstance(node, Shard)
 
 
-def any_in_lockstep(flag: Bool[Array, ""], weights: PyTree) -> Bool[Array, ""]:
-    """A loop's condition. If the loop gathers weights, every device must go round it as often as the slowest."""
-    if not any(map(is_shard, jax.tree.leaves(weights, is_shard))):
-        return flag
-    return jax.lax.pmax(flag.astype(jnp.int32), AXIS) > 0
+def gathered(weight: Any, dtype: Any) -> Array:
+    """A whole weight for several uses. It travels in `dtype`, and its uses' gradients add up in its own."""
+    return weight.astype(dtype).astype(weight.part.dtype) if is_shard(weight) else weight
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))

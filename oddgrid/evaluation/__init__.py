@@ -7,8 +7,9 @@ from oddgrid.evaluation.simple import SimpleBenchmark
 from oddgrid.io.registry import BenchmarkEntry
 from oddgrid.io.terminal import Table
 from oddgrid.report.page import Card, Figure, Gallery, Mark, Picture, Section
+from oddgrid.rollout.driver import run_episodes
 from oddgrid.rollout.endpoint import EndpointModel
-from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, one_question, replay, run_episodes, single_call
+from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, one_question, replay, single_call
 from oddgrid.rollout.jax_model import JaxModel
 from oddgrid.rollout.models import Model, Reply, Request
 

@@ -35,8 +35,11 @@ class Benchmark(Protocol):
     def ids(self) -> Sequence[str]:
         """The samples to evaluate, in the order to ask them."""
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Sequence[Episode]]:
-        """Yields each batch's episodes, whole or in parts. Their images must stay loadable until the next yield."""
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
+        """Yields the batches' episodes, in parts of any size. Their images must stay loadable until the next yield.
+
+        A part is read as the model has room, and is finished before the next begins. So one lazy part is fastest.
+        """
 
     def score(self, outcome: Outcome) -> Json:
         """A dict with `score`, from 0 to 1, and any further details. An outcome with no response scores 0."""

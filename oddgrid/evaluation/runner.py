@@ -17,13 +17,14 @@ from oddgrid.io.journal import Journal, read_journal
 from oddgrid.io.paths import PathLike, digest
 from oddgrid.io.threads import in_groups
 from oddgrid.report.page import write_page
-from oddgrid.rollout.episodes import Outcome, run_episodes, stored_trace
+from oddgrid.rollout.driver import stream_episodes
+from oddgrid.rollout.episodes import Outcome, stored_trace
 from oddgrid.rollout.models import Model
 
 FORMAT_VERSION = 1
 NO_PREDICTION = "no prediction"
 
-_SAMPLES = "samples.jsonl"
+_SETTINGS, _SAMPLES = "settings.json", "samples.jsonl"
 _HOST_SAMPLES = re.compile(rf"\.[0-9]+\.{re.escape(_SAMPLES)}")  # The journal of a host other than the lead.
 
 
@@ -32,13 +33,12 @@ def evaluate(benchmark: Benchmark | SimpleBenchmark, model: Model, out: PathLike
     benchmark = as_benchmark(benchmark)
 
     def ask(done: set[str], failed: set[str]) -> Iterator[list[Outcome]]:
-        # The batches are those of an uninterrupted run, so that even rounding is the same after a kill.
-        batches = hosts.share(in_groups(benchmark.ids, model.batch_size))
+        batches = in_groups(hosts.share(benchmark.ids), model.batch_size)
         # Retries come last and apart, since a batch that is refused again stops the run.
         for wanted in (set(benchmark.ids) - done - failed, failed):
             if own := list(filter(None, ([id for id in batch if id in wanted] for batch in batches))):
                 for episodes in benchmark.episodes(own):
-                    yield run_episodes(episodes, model)
+                    yield from ([outcome] for _, outcome in stream_episodes(episodes, model))
 
     return _run(benchmark, {"model": model.settings}, ask, out, model)
 
@@ -77,6 +77,16 @@ def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
     if name := results["settings"].get("model", {}).get("name"):
         notes.append(f"The model is {name}.")
     return [dataclasses.replace(first, notes=[*first.notes, *endings.notes(results), *notes]), *others]
+
+
+def stored_settings(folder: PathLike) -> Json:
+    """Those of the evaluation that the folder holds. Empty if it holds none."""
+    path = files.resolve(folder) / _SETTINGS
+    if not path.exists():
+        return {}
+    stored = files.read_object(path)
+    files.check_version(stored, FORMAT_VERSION, path)
+    return stored["settings"]
 
 
 def _run(
@@ -143,16 +153,14 @@ def _finish(benchmark: Benchmark, out: epath.Path, settings: Json, model: Model 
 
 def _claim(out: epath.Path, settings: Json) -> None:
     """Makes sure that the folder is new or holds this very evaluation."""
-    path = out / "settings.json"
+    path = out / _SETTINGS
     if not path.exists():
         require(
             not files.visible_names(out),
             f"{out} holds other files ({files.describe_contents(out)}). Choose another --out.",
         )
         files.write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
-    stored = files.read_object(path)
-    files.check_version(stored, FORMAT_VERSION, path)
-    changes = files.differences(stored["settings"], settings)
+    changes = files.differences(stored_settings(out), settings)
     require(not changes, f"{out} holds another evaluation: {'; '.join(changes[:3])}. Choose another --out.")
 
 

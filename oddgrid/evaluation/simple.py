@@ -62,13 +62,13 @@ class _Completed:
         own = {"source": registry.source_digest([type(simple)]), **getattr(simple, "settings", {})}
         self.settings = {"name": self.title, "data": digest(list(self._own)), "limit": limit, "seed": seed, **own}
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
         def episode(id: str) -> Episode:
             made = self._simple.episode(self._own[id])
             require(isinstance(made, Episode), f"{self.title}.episode gave {type(made).__name__}, and not an Episode.")
             return replace(made, id=id)
 
-        return (list(map(episode, batch)) for batch in batches)
+        yield (episode(id) for batch in batches for id in batch)
 
     def score(self, outcome: Outcome) -> Json:
         score = 0 if outcome.response is None else self._simple.score(self._own[outcome.id], outcome.response)

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
@@ -73,6 +73,24 @@ def show(table: Table) -> None:
         say(note)
 
 
+_listeners: list[Callable[[str], None]] = []
+
+
+def note_work(text: str) -> None:
+    """Says what holds up the progress that is being shown, if any is, until that next advances."""
+    for listener in _listeners[-1:]:
+        listener(text)
+
+
+@contextlib.contextmanager
+def _listening(listener: Callable[[str], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
 class Advance(Protocol):
     def __call__(self, done: int, status: str = "") -> None: ...
 
@@ -82,7 +100,10 @@ def progress(label: str, total: int, start: int = 0) -> Iterator[Advance]:
     """A bar with the time left on a terminal; a line now and then in a log file."""
     console = _console(stderr=True)
     if not console.is_terminal:
-        with _progress_lines(label, total, start) as advance:
+        with (
+            _progress_lines(label, total, start) as advance,
+            _listening(lambda text: say(f"{label}: {text}", stderr=True)),
+        ):
             yield advance
         return
     columns = (
@@ -94,7 +115,8 @@ def progress(label: str, total: int, start: int = 0) -> Iterator[Advance]:
     )
     with rich.progress.Progress(*columns, console=console, refresh_per_second=2, speed_estimate_period=600) as bar:
         task = bar.add_task("", total=total, completed=start)
-        yield lambda done, status="": bar.update(task, completed=done, description=printable(status))
+        with _listening(lambda text: bar.update(task, description=text)):
+            yield lambda done, status="": bar.update(task, completed=done, description=printable(status))
 
 
 @contextlib.contextmanager

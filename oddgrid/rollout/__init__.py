@@ -1,7 +1,8 @@
 """Models, and the episodes that training, validation and evaluation run them through."""
 
+from oddgrid.rollout.driver import run_episodes
 from oddgrid.rollout.endpoint import EndpointModel
-from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, one_question, replay, run_episodes, single_call
+from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, one_question, replay, single_call
 from oddgrid.rollout.jax_model import JaxModel
 from oddgrid.rollout.models import Model, Reply, Request, Sampling
 from oddgrid.vlm import IMAGE, Message

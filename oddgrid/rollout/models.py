@@ -39,7 +39,7 @@ class Request:
     first_token: bool = False  # Asks for `Reply.first_token`. The text may then end after that token.
     sampling: Sampling | None = None  # None is greedy.
     choices: tuple[str, ...] = ()  # With `first_token`: the words that matter, which may be several tokens long.
-    recurs: bool = field(default=False, compare=False)  # Other requests may open with the same words and images.
+    recurs: bool = field(default=False, compare=False)  # Other requests will show this very first image, unchanged.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """From groups of replies to padded micro-batches, in shapes on which all hosts agree."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from oddgrid.distributed import hosts
 from oddgrid.io.errors import require
 from oddgrid.io.threads import in_groups
-from oddgrid.train.buckets import check_length, node_bucket
+from oddgrid.train.buckets import check_length, node_bucket, partition
 from oddgrid.train.losses import token_mask
 from oddgrid.train.policy import Policy
 from oddgrid.train.settings import GrpoSettings
@@ -21,6 +20,8 @@ from oddgrid.vlm import Bucket, ModelConfig, Prompt, PromptBatch, TokenTree
 from oddgrid.vlm.prompts import round_up
 from oddgrid.vlm.trees import Tokens, count_nodes
 from oddgrid.vlm.turns import History, count_scored, extends, join, tree_of_turns
+
+Flops = Callable[[Bucket, int, float], float]  # Of a step's passes over a prompt, its nodes and their mean depth.
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Group:
     prompt: Prompt
     branches: list[Branch]
     joined: Prompt | None = None  # In a group with later turns, the prompt with their images too.
+    asked: Sequence[Prompt] = ()  # In such a group, each branch's whole prompt.
 
     @property
     def shown(self) -> Prompt:
@@ -115,7 +117,21 @@ def _with_histories(group: Group, prompts: Sequence[Prompt], config: ModelConfig
     joined, histories = join(group.prompt, list(distinct.values()), config)
     own = dict(zip(distinct, histories, strict=True))
     branches = [one._replace(history=own[id(prompt)]) for one, prompt in zip(group.branches, prompts, strict=True)]
-    return Group(group.example, group.prompt, branches, joined)
+    return Group(group.example, group.prompt, branches, joined, prompts)
+
+
+def split_to_fit(group: Group, holds: Callable[[Bucket, int], bool], config: ModelConfig) -> list[Group]:
+    """Halves a group's replies until a device `holds` each part's prompt and nodes. Each part has the prompt again."""
+    if len(group.branches) < 2 or holds(group.shown.size, group.nodes):
+        return [group]
+    prompts = group.asked or [group.prompt] * len(group.branches)
+    # In the tree's order, so that the replies which share most stay together.
+    order = sorted(range(len(prompts)), key=group.sequences.__getitem__)
+    halves = []
+    for half in in_groups(order, -(-len(order) // 2)):
+        own = Group(group.example, group.prompt, [group.branches[index] for index in half])
+        halves.append(_with_histories(own, [prompts[index] for index in half], config) if group.joined else own)
+    return [part for half in halves for part in split_to_fit(half, holds, config)]
 
 
 _PADDING = Group("", Prompt(np.zeros(2, np.int32), (), Bucket(0, 2)), [])
@@ -167,21 +183,27 @@ class TrainingBatch:
 
 
 def plan_micro_batches(
-    groups: Sequence[Group], split: BatchSplit, policy: Policy, settings: GrpoSettings
+    groups: Sequence[Group], split: BatchSplit, policy: Policy, settings: GrpoSettings, flops: Flops
 ) -> list[tuple[list[Group], BatchShape]]:
-    """This host's rows of each micro-batch of an update. Sorting them by size saves padding and changes no sum.
+    """This host's rows of each micro-batch of an update. Grouping them by size saves padding and changes no sum.
 
     Hosts must run the same programs, though their episodes may have made more or longer trees than the others'.
     """
     for group in groups:
         check_length(group.example, group.prompt.size, settings.max_prompt_tokens)
     rows = split.micro_batch * len(policy.placement.own_devices)
-    ordered = sorted(groups, key=lambda group: (policy.bucket(group.prompt.size), group.nodes), reverse=True)
-    batches = in_groups(ordered, rows)
-    needs = [np.max(list(map(_Needs.of, own)), axis=0).tolist() for own in batches]
+    needs = [[_Needs(*one) for one in own] for own in hosts.gather(list(map(_Needs.of, groups)))]
+    shape_for = functools.cache(functools.partial(_shape, policy=policy, settings=settings, flops=flops))
+
+    def costs(one: _Needs) -> tuple[float, float]:
+        shape = shape_for(one)
+        return flops(shape.bucket, 0, 0), shape.nodes * _node_flops(flops)
+
     planned = []
-    for own, *everyones in itertools.zip_longest(batches, *hosts.gather(needs), fillvalue=[]):
-        shape = _shape(_Needs(*np.max(list(filter(None, everyones)), axis=0).tolist()), policy, settings)
+    for taken in partition([np.reshape(list(map(costs, own)), (-1, 2)) for own in needs], rows):
+        everyones = [own[index] for own, indices in zip(needs, taken, strict=True) for index in indices]
+        shape = shape_for(_Needs(*np.max(everyones, axis=0).tolist()))
+        own = [groups[index] for index in taken[hosts.index()]]
         if shape.scored:
             own = [g if g.joined else _with_histories(g, [g.prompt] * len(g.branches), policy.config) for g in own]
         planned.append(([*own, *[_PADDING] * (rows - len(own))], shape))
@@ -209,11 +231,11 @@ class _Needs(NamedTuple):
         )
 
 
-def _shape(needs: _Needs, policy: Policy, settings: GrpoSettings) -> BatchShape:
+def _shape(needs: _Needs, policy: Policy, settings: GrpoSettings, flops: Flops) -> BatchShape:
     bucket, limit = policy.bucket(Bucket(needs.image_tokens, needs.tokens)), settings.max_reply_tokens
     replies = round_up(needs.replies, settings.replies) if needs.replies > 1 else 1
     if not needs.has_turns:
-        nodes = node_bucket(needs.nodes, policy.placement.devices[0].platform)
+        nodes = node_bucket(needs.nodes, flops(bucket, 0, 0) / _node_flops(flops))
         return BatchShape(bucket, min(nodes, replies * limit), replies, limit)
     # These trees are large on any device. Their other sizes follow from their nodes, to keep the shapes few.
     nodes, tile = round_up(needs.nodes, 64), policy.config.vision.tile_tokens or 1
@@ -221,6 +243,10 @@ def _shape(needs: _Needs, policy: Policy, settings: GrpoSettings) -> BatchShape:
     scored, depth = _halved(nodes, needs.scored), _halved(nodes, needs.depth)
     replies = 2 * 4 ** ((replies - 1).bit_length() // 2)  # 2, 8, 32 and so on: a padded reply adds no node.
     return BatchShape(Bucket(shown, bucket.tokens), nodes, replies, limit, scored, depth)
+
+
+def _node_flops(flops: Flops) -> float:
+    return flops(Bucket(0, 0), 1, 0)
 
 
 def _halved(size: int, needed: int) -> int:

@@ -1,15 +1,17 @@
 """The few sizes that prompts and token trees are padded to. Each pair of them that occurs is one compilation."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Float
 
 from oddgrid.io.errors import UserError, require
 from oddgrid.train.task import Example
 from oddgrid.vlm import Bucket, Processor
-from oddgrid.vlm.prompts import round_up
 
 _CANDIDATES = 512  # Quantiles at which a bucket may end.
+_LEAST_NODES = 8
 
 
 def choose_buckets(sizes: Sequence[Bucket], count: int) -> list[Bucket]:
@@ -28,11 +30,37 @@ def choose_buckets(sizes: Sequence[Bucket], count: int) -> list[Bucket]:
     return list(dict.fromkeys(Bucket(*reach[ends[cut] - 1].tolist()) for cut in cuts if cut))
 
 
-def node_bucket(nodes: int, platform: str) -> int:
-    """A CPU pays in full for padding and compiles in seconds. An accelerator is the other way round."""
-    if platform == "cpu":
-        return -(-nodes // 8) * 8 if nodes <= 64 else round_up(nodes, least=8)
-    return next(size for power in range(2, 16) if (size := 4**power) >= nodes)
+def node_bucket(nodes: int, prompt_cost: float) -> int:
+    """Rounds up by at most an eighth of the tree's work, where its prompt costs as much as `prompt_cost` nodes.
+
+    Beside a costly prompt, small trees would all be padded to that eighth. They take a power of two.
+    """
+    step = 1 << (max(int(prompt_cost + nodes) // 8, _LEAST_NODES).bit_length() - 1)
+    return min(-(-nodes // step) * step, max(1 << (nodes - 1).bit_length(), _LEAST_NODES))
+
+
+def partition(costs: Sequence[Float[np.ndarray, "trees 2"]], rows: int) -> list[list[list[int]]]:
+    """Deals each host's trees into micro-batches of `rows`, and gives their indices by micro-batch and by host.
+
+    A tree's two costs are those of its padded prompt and of its padded nodes, and a micro-batch pays the largest of
+    each on any host. The costliest tree that is left goes next, with those beside which least is lost to padding.
+    """
+    left = [np.argsort(-own.sum(axis=1), kind="stable") for own in costs]
+    batches = []
+    while len(remaining := np.concatenate([own[order] for own, order in zip(costs, left, strict=True)])):
+        first = remaining[remaining.sum(axis=1).argmax()]
+        options = []
+        for shape in itertools.product(
+            *(np.unique(own[own >= least]) for own, least in zip(remaining.T, first, strict=True))
+        ):
+            taken = [order[(own[order] <= shape).all(axis=1)][:rows] for own, order in zip(costs, left, strict=True)]
+            if all(len(some) == min(rows, len(order)) for some, order in zip(taken, left, strict=True)):
+                used = sum(own[some].sum() for own, some in zip(costs, taken, strict=True))
+                options.append((sum(shape) * rows * len(costs) - used, taken))
+        taken = min(options, key=lambda option: option[0])[1]
+        batches.append([some.tolist() for some in taken])
+        left = [order[~np.isin(order, some)] for order, some in zip(left, taken, strict=True)]
+    return batches
 
 
 def check_length(example: str, size: Bucket, limit: int) -> None:

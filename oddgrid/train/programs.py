@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from oddgrid.distributed.placement import Spread
 from oddgrid.train.batching import TrainingBatch
 from oddgrid.train.methods.base import Method, Scores
-from oddgrid.train.policy import Policy, cast_program
+from oddgrid.train.policy import Policy
 from oddgrid.vlm import VLM, score_tree
 from oddgrid.vlm.model import Weights, part_of
 from oddgrid.vlm.scoring import PerToken
@@ -50,7 +50,7 @@ class Programs:
         )
         compile = policy.placement.program
         self._start_optimizer = compile(optimizer.init, [SHARED], SHARED)
-        self._copy = cast_program(policy.placement, policy.config.compute.dtype, SHARED)
+        self._copy = compile(self._copy_weights, [SHARED], SHARED)
         self.reference = compile(self._reference, [SHARED, SHARED, BATCH], BATCH)
         self.zeros = compile(self._zeros, [SHARED], PARTIAL)
         self.gradient = compile(self._gradient, [PARTIAL, SHARED, SHARED, BATCH, BATCH, WHOLE], PARTIAL, donate=[0])
@@ -65,6 +65,9 @@ class Programs:
         reference = {name: jax.ShapeDtypeStruct(x.shape, self._config.compute.dtype) for name, x in trainable.items()}
         optimizer = jax.eval_shape(self._optimizer.init, trainable)
         return self._placement.shapes(TrainState(trainable, reference if self._method.has_reference else {}, optimizer))
+
+    def _copy_weights(self, weights: Weights) -> Weights:
+        return {name: jnp.array(weight, self._config.compute.dtype, copy=True) for name, weight in weights.items()}
 
     def _score(self, weights: Weights, batch: TrainingBatch) -> tuple[PerToken, PerToken]:
         return score_tree(VLM.with_weights(self._config, weights), batch.prompts, batch.tree, self._method.temperature)
@@ -108,12 +111,11 @@ class Programs:
         # Averaging and clipping as one factor, which fuses into the optimiser's passes over memory.
         scale = jnp.minimum(settings.optimizer.clip_norm / norm, 1) / weight
 
-        def update(trainable: Weights, optimizer: optax.OptState) -> tuple[Weights, optax.OptState]:
-            changes, optimizer = self._optimizer.update(optax.tree.scale(scale, gradients), optimizer, trainable)
-            # Scaled here and not in the optimiser, whose state then has the same paths for any rates.
-            rates = {name: settings.model.part(part_of(name, self._config)).lr_scale for name in changes}
-            return optax.apply_updates(trainable, jax.tree.map(jnp.multiply, rates, changes)), optimizer
-
-        sound = jnp.isfinite(norm) & (weight > 0)
-        trainable, optimizer = jax.lax.cond(sound, update, lambda *old: old, trainable, optimizer)
+        changes, new_optimizer = self._optimizer.update(optax.tree.scale(scale, gradients), optimizer, trainable)
+        # Scaled here and not in the optimiser, whose state then has the same paths for any rates.
+        rates = {name: settings.model.part(part_of(name, self._config)).lr_scale for name in changes}
+        updated = optax.apply_updates(trainable, jax.tree.map(jnp.multiply, rates, changes)), new_optimizer
+        # A select works in place. Around `lax.cond`, XLA would copy the whole state.
+        is_sound = jnp.isfinite(norm) & (weight > 0)
+        trainable, optimizer = optax.tree.where(is_sound, updated, (trainable, optimizer))
         return trainable, optimizer, Report(totals, norm)

@@ -7,22 +7,23 @@ from typing import Any
 
 import jax
 
-from oddgrid.distributed import hosts
-from oddgrid.distributed.placement import Placement, choose_placement
+from oddgrid.distributed import chips, hosts
+from oddgrid.distributed.placement import STRATEGIES, Strategy
 from oddgrid.io import files, registry, store
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest, is_remote
 from oddgrid.train.batching import BatchSplit
 from oddgrid.train.buckets import choose_buckets, measure
+from oddgrid.train.budget import Budget
 from oddgrid.train.env import Env, as_env
 from oddgrid.train.methods import METHODS, Method
-from oddgrid.train.policy import Policy, load_weights, state_bytes
+from oddgrid.train.policy import Policy, load_weights
 from oddgrid.train.settings import TINY, Settings
 from oddgrid.train.task import Example, TaskData
 from oddgrid.train.validation import Validator
 from oddgrid.train.workdir import Workdir
-from oddgrid.vlm import Bucket, Compute, ImageOptions, Pretrained, create_tiny, open_pretrained
+from oddgrid.vlm import Bucket, Compute, ImageOptions, ModelConfig, Pretrained, create_tiny, open_pretrained
 from oddgrid.vlm.messages import transcript
 from oddgrid.vlm.model import Weights
 from oddgrid.vlm.pretrained import peek_config
@@ -86,7 +87,7 @@ class Inputs:
 
 def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
     """Fetches the model, builds the data and checks that they go together. No weight is loaded."""
-    name, compute = settings.model.name, settings.model.compute(jax.default_backend())
+    name, compute = settings.model.name, settings.model.compute(jax.local_devices())
     env = hosts.together(lambda: create_env(settings.task))
     base = None if name == TINY else hosts.together(lambda: open_base(settings, workdir, compute))
     hosts.on_lead(lambda: workdir.claim(name))
@@ -118,7 +119,7 @@ def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
     splits = batch_splits(settings, jax.device_count())
     # From the config alone, so that a model that cannot fit is refused before it is fetched.
     config = None if settings.model.name == TINY else peek_config(_base_name(settings, workdir))
-    placement = _place(settings, state_bytes(config, settings) if config else 0)
+    placement = _place(settings, config)
     inputs = gather_inputs(settings, workdir)
     base, data = inputs.base, inputs.data
     fingerprints = {"model": base.fingerprint(), "data": _fingerprint(data)}
@@ -143,9 +144,13 @@ def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:
             create_tiny(folder, [*texts, *data.texts], settings.model.tiny, settings.seed)
 
 
-def _place(settings: Settings, state: int) -> Placement:
-    placement = choose_placement(settings.parallel.strategy, state, jax.devices())
-    needed, limit = state / (len(placement.devices) if placement.strategy == "fsdp" else 1), placement.memory_limit()
+def _place(settings: Settings, config: ModelConfig | None) -> Strategy:
+    """A new tiny model has no config yet, and fits anywhere."""
+    if config is None:
+        return STRATEGIES[settings.parallel.strategy.replace("auto", "pmap")](jax.devices())
+    limit = chips.memory(jax.local_devices()[0])
+    budget = Budget(config, settings, jax.device_count(), jax.local_device_count(), limit)
+    placement, needed = STRATEGIES[budget.strategy](jax.devices()), budget.state
     if limit and needed > limit:
         raise UserError(
             f"By {placement.describe()}, {settings.model.name} needs {needed / 1e9:.1f} GB on each device before "

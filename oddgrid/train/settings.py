@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import jax
 
 from oddgrid.distributed.placement import STRATEGIES
 from oddgrid.io.errors import require, unknown
@@ -89,8 +91,8 @@ class ModelSettings:
             self.min_pixels or None, self.max_pixels or None, self.split_images, self.image_side or None
         )
 
-    def compute(self, platform: str) -> Compute:
-        return Compute(self.dtype, self.remat, kernel_for(platform) if self.attention == "auto" else self.attention)
+    def compute(self, devices: Sequence[jax.Device]) -> Compute:
+        return Compute(self.dtype, self.remat, kernel_for(devices) if self.attention == "auto" else self.attention)
 
     @property
     def lora(self) -> Lora | None:
@@ -174,16 +176,16 @@ class OptimizerSettings:
 class ParallelSettings:
     strategy: str = "auto"
     micro_batch: int = 1  # Prompts on one device at a time, at most.
-    sample_batch: int = 8  # Likewise while decoding, which takes as long for a few as for one.
-    validation_batch: int = 8  # Likewise.
+    sample_batch: int = 0  # Likewise while decoding. 0 is as many as the device's memory holds.
+    validation_batch: int = 0  # Likewise.
     buckets: int = 8  # Prompt sizes to compile for, at most.
     feature_gb: float = 4.0  # Of each host's memory, for a frozen vision encoder's output.
 
     def __post_init__(self) -> None:
         if self.strategy not in ("auto", *STRATEGIES):
             raise unknown("parallel.strategy", self.strategy, ["auto", *STRATEGIES])
-        _at_least(1, "parallel.", self, "micro_batch", "sample_batch", "validation_batch", "buckets")
-        _at_least(0, "parallel.", self, "feature_gb")
+        _at_least(1, "parallel.", self, "micro_batch", "buckets")
+        _at_least(0, "parallel.", self, "sample_batch", "validation_batch", "feature_gb")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import optax
 from oddgrid.distributed import chips, hosts
 from oddgrid.io.files import Json
 from oddgrid.rollout import run_episodes
-from oddgrid.train.batching import BatchSplit, TrainingBatch, plan_micro_batches
+from oddgrid.train.batching import BatchSplit, TrainingBatch, plan_micro_batches, split_to_fit
 from oddgrid.train.env import mean_metrics
 from oddgrid.train.methods.base import Method, Rollout, Slot, StepContext
 from oddgrid.train.policy import Policy
@@ -43,7 +43,8 @@ class Step:
     ) -> None:
         self.method, self.split, self.programs = method, split, Programs(policy, method, optimizer)
         self.policy, self._settings, placement = policy, method.settings, policy.placement
-        self._model = policy.model(max(self._settings.parallel.sample_batch, self._settings.parallel.micro_batch))
+        self._flops = functools.partial(step_flops, policy.config, self._settings, method.samples, method.has_reference)
+        self._most_rows = self._settings.parallel.sample_batch * self._settings.grpo.replies
         self._peak_rate = chips.peak_rate(placement.own_devices[0], policy.config.compute.dtype) * len(
             placement.devices
         )
@@ -52,10 +53,10 @@ class Step:
         self, trainable: Weights, step: int, slots: Sequence[Sequence[Slot]], substitute: Callable[[int, int], Example]
     ) -> Rollouts:
         """`slots` are this host's, for each update. All are collected before the first update."""
-        meter, run = Meter(), functools.partial(run_episodes, model=self._model)
+        meter, run = Meter(), functools.partial(run_episodes, model=self.policy.model)
         with (
             meter.phase("sample"),
-            self.policy.serving(self._model, trainable) if self.method.samples else nullcontext(),
+            self.policy.serving(trainable, self._most_rows) if self.method.samples else nullcontext(),
         ):
             every = [slot for update in slots for slot in update]
             rollouts = self.method.collect(every, StepContext(step, run, substitute))
@@ -95,11 +96,11 @@ class Step:
     def _micro_batches(self, rollouts: Sequence[Rollout], meter: Meter) -> list[TrainingBatch]:
         """On the devices."""
         policy, batches = self.policy, []
-        flops = functools.partial(
-            step_flops, policy.config, self._settings, self.method.samples, self.method.has_reference
-        )
-        groups = [group for rollout in rollouts for group in rollout.groups]
-        for own, shape in plan_micro_batches(groups, self.split, policy, self._settings.grpo):
+        flops, groups = self._flops, [group for rollout in rollouts for group in rollout.groups]
+        if self.method.may_split:
+            holds = functools.partial(policy.budget.holds, self.split.micro_batch)
+            groups = [part for group in groups for part in split_to_fit(group, holds, policy.config)]
+        for own, shape in plan_micro_batches(groups, self.split, policy, self._settings.grpo, flops):
             batches.append(policy.placement.split(TrainingBatch.of(own, shape, policy.collate)))
             for group in own:
                 depth = statistics.fmean([len(branch.tokens) / 2 for branch in group.branches] or [0])

@@ -17,7 +17,7 @@ from oddgrid.train.run import open_base
 from oddgrid.train.workdir import Workdir
 from oddgrid.vlm import Compute, ImageOptions, Processor, open_pretrained
 from oddgrid.vlm.flash import kernel_for
-from oddgrid.vlm.model import FAMILIES
+from oddgrid.vlm.model import FAMILIES, for_inference
 
 
 def load_model(
@@ -25,7 +25,7 @@ def load_model(
 ) -> JaxModel:
     """With the defaults that suit this machine. `is_capped` keeps replies short on a CPU, for models that ramble."""
     on_cpu = not has_accelerator()
-    compute = Compute(dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.default_backend()))
+    compute = Compute(dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.local_devices()))
     if Workdir.at(name).holds_run():
         return load_trained(Workdir.at(name), images, compute, **options)
     if on_cpu and images.split_images is None:
@@ -52,11 +52,16 @@ def load_trained(workdir: Workdir, images: ImageOptions, compute: Compute, **opt
     settings = workdir.settings()
     base = open_base(settings, workdir, compute, images)
     workdir.check_inputs({"model": base.fingerprint()})
-    placement = placement_for(base.config, "float32")
+    placement = placement_for(replace(base.config, compute=replace(compute, dtype="float32")))  # As the masters are.
     config, frozen, trainable = load_weights(base, settings, placement)
     like = {"trainable": placement.shapes(trainable)}
     del trainable
     if not (saved := Checkpoints(workdir.checkpoints).restore_newest(lambda _: like)):
         raise UserError(f"{workdir.root} has neither an export nor a checkpoint yet.")
     identity = {"name": str(workdir.root), "weights": f"step {saved.notes['step']} of {saved.notes['phase']}"}
-    return JaxModel(config, frozen | saved.state["trainable"], base.processor, placement, identity=identity, **options)
+    weights = frozen | saved.state.pop("trainable")
+    del frozen
+    for name, weight in weights.items():  # One at a time, so that each master is freed before the next is cast.
+        own = {name: for_inference(name, weight, compute.dtype)}
+        weights[name] = jax.device_put(own, placement.shardings(own))[name]
+    return JaxModel(config, weights, base.processor, placement, identity=identity, **options)

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 from oddgrid.distributed import hosts
 from oddgrid.io.files import Json
-from oddgrid.io.threads import in_groups
-from oddgrid.rollout import run_episodes
-from oddgrid.train.buckets import choose_buckets
+from oddgrid.rollout.driver import stream_episodes
 from oddgrid.train.env import Env, grade, mean_metrics, own_metrics
 from oddgrid.train.policy import Policy
 from oddgrid.train.settings import ParallelSettings
@@ -15,7 +13,6 @@ from oddgrid.train.task import Example
 from oddgrid.vlm import Bucket
 from oddgrid.vlm.model import Weights
 
-_BUCKETS = 2
 _SAMPLES = 4
 
 
@@ -28,13 +25,13 @@ class Validator:
         self._groups = list(dict.fromkeys(example.group for example in examples if example.group))
         self._examples = [example for _, example in sorted(zip(sizes, examples, strict=True), key=lambda pair: pair[0])]
         self._policy, self._env = policy, env
-        self._model = policy.model(settings.validation_batch, choose_buckets(sizes, min(_BUCKETS, settings.buckets)))
+        self._most_rows = settings.validation_batch
         self._quoted = slice(None, None, -(-len(examples) // _SAMPLES))  # Those whose replies the metrics hold.
         self.samples = self._examples[self._quoted]
 
     def __call__(self, trainable: Weights) -> Json:
         """Greedy accuracy and reward, as entries of a metrics row."""
-        with self._policy.serving(self._model, trainable):
+        with self._policy.serving(trainable, self._most_rows):
             shares = hosts.gather(hosts.together(self._answer_own_share))
         replies, rewards, accuracies, metrics = zip(
             *(shares[n % len(shares)][n // len(shares)] for n in range(len(self._examples))), strict=True
@@ -57,11 +54,9 @@ class Validator:
 
     def _answer_own_share(self) -> list[tuple[str | None, float, float, Json]]:
         """Taking every n-th example gives all hosts prompts of like sizes."""
-        answers = []
-        for examples in in_groups(self._examples[hosts.index() :: hosts.count()], self._model.batch_size):
-            outcomes = run_episodes(list(map(self._env.episode, examples)), self._model)
-            for example, outcome in zip(examples, outcomes, strict=True):
-                grades = grade(self._env, example, [outcome])
-                metrics = own_metrics(self._env, example, [outcome])
-                answers.append((outcome.response, grades.rewards.item(), grades.accuracies.item(), metrics))
-        return answers
+        examples, answers = self._examples[hosts.index() :: hosts.count()], {}
+        for number, outcome in stream_episodes(map(self._env.episode, examples), self._policy.model):
+            grades = grade(self._env, examples[number], [outcome])
+            metrics = own_metrics(self._env, examples[number], [outcome])
+            answers[number] = outcome.response, grades.rewards.item(), grades.accuracies.item(), metrics
+        return [answers[number] for number in range(len(examples))]

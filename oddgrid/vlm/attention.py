@@ -1,17 +1,18 @@
-"""Attention within a sequence, and from replies, or a tree of them, to the one prompt that they share."""
+"""Attention within a sequence, under a mask, and from a tree of replies to the one prompt that they share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from oddgrid.vlm.flash import flash_attention
+from oddgrid.vlm.flash import flash_attention, masked_flash_attention
 from oddgrid.vlm.products import float32_product, matmul, transposed
 from oddgrid.vlm.trees import ancestors, sees
 
 # Finite, so that a row of padding, which may see nothing, gives no NaN.
-_HIDDEN = -1e30
+HIDDEN = -1e30
 # Queries are attended this many at a time, which keeps memory linear in the sequence's length.
 _QUERY_BLOCK = 1024
 _NODE_BLOCK = 256  # Likewise for the nodes of a tree.
@@ -31,57 +32,43 @@ def self_attention(
     """Grouped-query attention. With `segments`, a position sees only its own segment, which must be contiguous."""
     if (out := flash_attention(q, k, v, causal, segments, kernel)) is not None:
         return out
-    batch, length, key_heads, width = k.shape
-    group = q.shape[2] // key_heads
 
-    def attend(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+    def visible(own: Int[Array, " some"], segments: Array | None) -> Array:
+        seen = own[:, None] >= jnp.arange(k.shape[1]) if causal else jnp.bool(True)
+        return seen if segments is None else seen & (segments[own, None] == segments)
+
+    return _plain(q, k, v, visible, segments)
+
+
+def masked_attention(
+    q: Float[Array, "batch queries heads width"],
+    k: Float[Array, "batch keys key_heads width"],
+    v: Float[Array, "batch keys key_heads width"],
+    visible: Bool[Array, "batch queries keys"],
+    kernel: str = "plain",
+) -> Float[Array, "batch queries heads width"]:
+    """Every query must see some key."""
+    if (out := masked_flash_attention(q, k, v, visible, kernel)) is not None:
+        return out
+    return _plain(q, k, v, lambda own, row: visible[row, own], jnp.arange(len(q)))
+
+
+@jax.named_scope("plain")
+def _plain(q: Array, k: Array, v: Array, visible: Callable[[Array, Any], Array], of_rows: Array | None) -> Array:
+    """`visible` gives the mask of some queries, from their places and their row of `of_rows`."""
+    (batch, length, heads, width), key_heads = q.shape, k.shape[2]
+    group = heads // key_heads
+
+    def attend(q: Array, k: Array, v: Array, of_row: Array | None) -> Array:
         def block(queries: Float[Array, "group some width"], own: Int[Array, " some"]) -> Array:
-            visible = own[:, None] >= jnp.arange(length) if causal else jnp.bool(True)
-            if segments is not None:
-                visible &= segments[own, None] == segments
-            return _attend(queries, transposed(k), v, visible)
+            return _attend(queries, transposed(k), v, visible(own, of_row))
 
         return _in_blocks(block, q, _blocks(length, max(_QUERY_BLOCK // group, 1)))
 
-    heads = _by_key_head(q * width**-0.5, key_heads), *(_by_key_head(x, key_heads)[:, 0] for x in (k, v))
-    repeated = None if segments is None else jnp.repeat(segments, key_heads, axis=0)
-    return _each_head(attend, (*heads, repeated), group * length**2).reshape(batch, -1, length, width).swapaxes(1, 2)
-
-
-PromptKV = tuple[Float[Array, "prompts key_heads width length"], Float[Array, "prompts key_heads length width"]]
-
-
-def as_prompt_kv(
-    k: Float[Array, "prompts length key_heads width"], v: Float[Array, "prompts length key_heads width"]
-) -> PromptKV:
-    """In the order that the products read them, so that decoding does not transpose them at every token."""
-    return k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
-
-
-def reply_attention(
-    q: Float[Array, "prompts replies new heads width"],
-    prompt_kv: PromptKV,
-    prompt_visible: Bool[Array, "prompts length"],
-    reply_kv: tuple[Float[Array, "prompts replies tokens key_heads width"], ...],
-    reply_visible: Bool[Array, "#prompts new tokens"],
-) -> Float[Array, "prompts replies new heads width"]:
-    """Each reply sees its own tokens and its prompt, whose keys and values are not copied per reply."""
-    (prompt_k, prompt_v), (reply_k, reply_v) = prompt_kv, reply_kv
-    key_heads, width, length = prompt_k.shape[1:]
-    grouped = q.reshape(*q.shape[:3], key_heads, -1, width) * width**-0.5
-    to_prompt = float32_product("prqhgd,phdk->phrgqk", grouped, prompt_k)
-    to_reply = float32_product("prqhgd,prkhd->phrgqk", grouped, reply_k)
-    scores = jnp.concatenate(
-        [
-            jnp.where(prompt_visible[:, None, None, None, None], to_prompt, _HIDDEN),
-            jnp.where(reply_visible[:, None, None, None], to_reply, _HIDDEN),
-        ],
-        axis=-1,
-    )
-    weights = jax.nn.softmax(scores).astype(q.dtype)
-    out = jnp.einsum("phrgqk,phkd->prqhgd", weights[..., :length], prompt_v)
-    out += jnp.einsum("phrgqk,prkhd->prqhgd", weights[..., length:], reply_v)
-    return out.reshape(q.shape)
+    by_head = _by_key_head(q * width**-0.5, key_heads), *(_by_key_head(x, key_heads)[:, 0] for x in (k, v))
+    repeated = None if of_rows is None else jnp.repeat(of_rows, key_heads, axis=0)
+    out = _each_head(attend, (*by_head, repeated), group * length * k.shape[1])
+    return out.reshape(batch, -1, length, width).swapaxes(1, 2)
 
 
 def tree_attention(
@@ -98,26 +85,34 @@ def tree_attention(
     The prompt is plainly causal, so it takes the flash kernel and no mask grows with its square.
     """
     length = prompt_visible.shape[1]
-    within = self_attention(q[:, :length], k[:, :length], v[:, :length], causal=True, kernel=kernel)
-    prompt_kv = as_prompt_kv(k[:, :length], v[:, :length])
-    nodes = node_attention(q[:, length:], k[:, length:], v[:, length:], prompt_kv, prompt_visible, ends, depth)
+    with jax.named_scope("prompt_attention"):
+        within = self_attention(q[:, :length], k[:, :length], v[:, :length], causal=True, kernel=kernel)
+    with jax.named_scope("node_attention"):
+        numbers = jnp.arange(ends.shape[1])
+        among = jax.vmap(sees, (None, None, 0))(numbers[:, None], numbers, ends)
+        visible = jnp.concatenate([jnp.repeat(prompt_visible[:, None], len(numbers), axis=1), among], axis=2)
+        if (nodes := masked_flash_attention(q[:, length:], k, v, visible, kernel)) is None:
+            nodes = _plain_among_nodes(q[:, length:], k, v, prompt_visible, ends, depth)
     return jnp.concatenate([within, nodes], axis=1)
 
 
-def node_attention(
+@jax.named_scope("plain")
+def _plain_among_nodes(
     q: Float[Array, "prompts nodes heads width"],
-    k: Float[Array, "prompts nodes key_heads width"],
-    v: Float[Array, "prompts nodes key_heads width"],
-    prompt_kv: PromptKV,
+    k: Float[Array, "prompts row key_heads width"],
+    v: Float[Array, "prompts row key_heads width"],
     prompt_visible: Bool[Array, "prompts length"],
     ends: Int[Array, "prompts nodes"],
-    depth: int | None = None,
+    depth: int | None,
 ) -> Float[Array, "prompts nodes heads width"]:
     """Each node of a tree sees the prompt, its ancestors and itself. No node may have more than `depth` ancestors.
 
     In depth-first order, whatever a run of nodes sees before itself is an ancestor of its first node. So the work
     grows with the nodes times the depth, and not with the square of the nodes.
     """
+    length = prompt_visible.shape[1]
+    prompt_kv = k[:, :length].transpose(0, 2, 3, 1), v[:, :length].swapaxes(1, 2)
+    k, v = k[:, length:], v[:, length:]
     prompts, nodes, key_heads, width = k.shape
     blocks = _blocks(nodes, _NODE_BLOCK)
     most = min(depth or nodes, blocks.size - blocks.shape[1])  # The second is where the last block starts.
@@ -136,7 +131,7 @@ def node_attention(
 
     heads = _by_key_head(q * width**-0.5, key_heads), *(_by_key_head(x, key_heads)[:, 0] for x in (k, v))
     shared = *map(_merge_heads, prompt_kv), *(jnp.repeat(x, key_heads, axis=0) for x in (prompt_visible, ends, above))
-    scores = q.shape[2] // key_heads * nodes * (prompt_visible.shape[1] + most + blocks.shape[1])
+    scores = q.shape[2] // key_heads * nodes * (length + most + blocks.shape[1])
     return _each_head(attend, (*heads, *shared), scores).reshape(prompts, -1, nodes, width).swapaxes(1, 2)
 
 
@@ -188,5 +183,5 @@ def _attend(
 ) -> Float[Array, "group queries width"]:
     rows = jax.lax.collapse(q, 0, 2)
     scores = matmul(rows, k) if k.dtype == jnp.float32 else float32_product("qd,dk->qk", rows, k)
-    scores = jnp.where(jnp.tile(visible, (len(q), 1)) if visible.ndim else visible, scores, _HIDDEN)
+    scores = jnp.where(jnp.tile(visible, (len(q), 1)) if visible.ndim else visible, scores, HIDDEN)
     return matmul(jax.nn.softmax(scores).astype(v.dtype), v).reshape(q.shape)

@@ -4,6 +4,8 @@ import re
 
 from oddgrid.vlm.config import DecoderConfig, ModelConfig, VisionConfig
 
+MOST_PIXELS = 4096 * 4096  # Of an image, as their processors have it.
+
 _SMALL_TOWER = VisionConfig(1024, 4096, 24, 16, 16, 2, 48, temporal_patch=2, deepstack=(5, 11, 17))
 _LARGE_TOWER = VisionConfig(1152, 4304, 27, 16, 16, 2, 48, temporal_patch=2, deepstack=(8, 16, 24))
 

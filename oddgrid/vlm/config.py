@@ -21,11 +21,6 @@ class DecoderConfig:
     qk_norm: bool = False
     mrope_sections: tuple[int, ...] = ()  # Frequencies for time, row and column; empty for 1-D RoPE.
 
-    @property
-    def cached_values(self) -> int:
-        """The numbers that one token adds to a KV cache."""
-        return 2 * self.layers * self.key_heads * self.head_width
-
 
 @dataclass(frozen=True)
 class VisionConfig:
@@ -76,6 +71,7 @@ class Compute:
     dtype: str = "float32"
     remat: bool = False
     attention: str = "plain"  # Or a flash kernel: "splash" (TPU), "cudnn" (GPU) or "interpret" (splash, emulated).
+    shards: int = 1  # The devices among which the decoder's heads and MLP columns are divided, for inference.
 
 
 @dataclass(frozen=True)
@@ -87,6 +83,11 @@ class ModelConfig:
     stop_tokens: tuple[int, ...] = ()
     lora: Lora | None = None
     compute: Compute = Compute()
+
+    @property
+    def levels(self) -> int:
+        """Of an image token's features: the one that takes its place, and DeepStack's."""
+        return 1 + len(self.vision.deepstack)
 
     def adapters(self, part: str) -> Lora | None:
         """Those of one of `PARTS`, if it has any."""

@@ -1,30 +1,21 @@
 """The language model that every family shares."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from oddgrid.distributed.sharding import SHARDS, gathered
+from oddgrid.vlm import mixers
 from oddgrid.vlm.config import DecoderConfig, Lora, ModelConfig
-from oddgrid.vlm.layers import (
-    Linear,
-    RMSNorm,
-    Rotation,
-    cast,
-    kept,
-    rotate,
-    rotation,
-    scan_layers,
-    weight,
-)
+from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, layer_at, rotate, rotation, scan_layers, weight
+from oddgrid.vlm.mixers import Cache, Chunk, Hidden, Mixer, Rows, Trees
 from oddgrid.vlm.products import float32_product
 
-# (q, k, v, cache, layer index) -> (attended values, cache). Prefill, decoding and scoring differ only in this.
-Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
+Positions = Int[Array, "batch length 3"]
+Deepstack = Float[Array, "levels batch prefix width"]  # Level i is added to the start of layer i's output.
+Head = Float[Array, "vocabulary width"]
 
 
 class DecoderLayers(nnx.Module):
@@ -45,14 +36,13 @@ class DecoderLayers(nnx.Module):
         self.up = Linear(width, config.mlp_width, stack, lora=lora)
         self.down = Linear(config.mlp_width, width, stack, lora=lora)
 
-    def qkv(self, x: Float[Array, "batch length width"], turn: Rotation) -> tuple[Array, Array, Array]:
-        x = self.attention_norm(x)
+    def qkv(self, x: Hidden, by: Rotation) -> tuple[Array, Array, Array]:
         q, k, v = (project(x).reshape(*x.shape[:2], -1, self.head_width) for project in (self.q, self.k, self.v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        return rotate(q, turn), rotate(k, turn), v
+        return rotate(q, by), rotate(k, by), v
 
-    def mlp(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
+    def mlp(self, x: Hidden) -> Hidden:
         x = self.mlp_norm(x)
         return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
 
@@ -66,40 +56,93 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(decoder.width, decoder.norm_epsilon)
         self.head = None if decoder.tied else weight(decoder.vocabulary, decoder.width)
 
+    @property
+    def mixer(self) -> Mixer:
+        return mixers.mixer_for(self.config)
+
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
-        return self.embedding.get_value()[tokens].astype(self.config.compute.dtype)
+        table, dtype = self.embedding.get_value(), self.config.compute.dtype
+        if not self._has_part_of(table):
+            return table[tokens].astype(dtype)
+        rows = tokens - jax.lax.axis_index(SHARDS) * len(table)
+        is_here = (rows >= 0) & (rows < len(table))
+        return self._summed(jnp.where(is_here[..., None], table[rows], 0).astype(dtype))
 
     @jax.named_scope("decoder")
-    def __call__(
-        self,
-        x: Float[Array, "batch length width"],
-        positions: Int[Array, "batch length 3"],
-        attend: Attend,
-        cache: Any = None,
-        deepstack: Float[Array, "levels batch prefix width"] | None = None,
-    ) -> tuple[Float[Array, "batch length width"], Any]:
-        """Runs the layers. Level i of `deepstack` is added to the start of layer i's output."""
-        turn = rotation(_rope_angles(positions, self.config.decoder))
+    def in_trees(self, x: Hidden, positions: Positions, trees: Trees, deepstack: Deepstack) -> Hidden:
+        by = self._rotation(positions)
 
-        def apply(carry: tuple[Array, Any], layer: DecoderLayers, index: Array) -> tuple[Array, Any]:
-            x, cache = carry
-            attended, cache = attend(*layer.qkv(x, turn), cache, index)
-            x += layer.out(kept(attended.reshape(*x.shape[:2], -1)))
-            x += layer.mlp(x)
-            if deepstack is not None and len(deepstack):
-                level = jnp.where(index < len(deepstack), deepstack[jnp.minimum(index, len(deepstack) - 1)], 0)
-                x += jnp.pad(level, ((0, 0), (0, x.shape[1] - level.shape[1]), (0, 0)))
-            return x, cache
+        def apply(x: Hidden, layer: DecoderLayers, number: Array) -> Hidden:
+            mixed = self.mixer.in_trees(layer, layer.attention_norm(x), by, trees)
+            return _with_level(self._after_mixer(layer, x, mixed), deepstack, number)
 
-        return scan_layers(apply, (x, cache), self.layers, remat=self.config.compute.remat)
+        return scan_layers(apply, x, self.layers, remat=self.config.compute.remat)
+
+    @jax.named_scope("decoder")
+    def in_chunk(self, x: Hidden, positions: Positions, chunk: Chunk, cache: Cache, deepstack: Deepstack) -> Cache:
+        by = self._rotation(positions)
+
+        def apply(number: Array, carry: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
+            (x, cache), layer = carry, layer_at(self.layers, number)
+            mixed, cache = self.mixer.in_chunk(layer, layer.attention_norm(x), by, chunk, cache, number)
+            return _with_level(self._after_mixer(layer, x, mixed), deepstack, number), cache
+
+        return jax.lax.fori_loop(0, self.config.decoder.layers, apply, (x, cache))[1]
+
+    @jax.named_scope("decoder")
+    def in_rows(
+        self, tokens: Int[Array, " rows"], positions: Int[Array, " rows"], rows: Rows, cache: Cache
+    ) -> tuple[Float[Array, "rows width"], Cache]:
+        """The layers are unrolled, since a loop would copy each one's weights at every token. See `for_inference`."""
+
+        @jax.jit  # So that it is traced once, and not once for each layer.
+        def apply(x: Hidden, cache: Cache, layer: DecoderLayers, number: Array) -> tuple[Hidden, Cache]:
+            mixed, cache = self.mixer.in_rows(layer, layer.attention_norm(x), by, rows, cache, number)
+            return self._after_mixer(layer, x, mixed), cache
+
+        x, by = self.embed(tokens[:, None]), self._rotation(jnp.tile(positions[:, None, None], 3))
+        for number in range(self.config.decoder.layers):
+            x, cache = apply(x, cache, layer_at(self.layers, number), np.int32(number))
+        return x[:, 0], cache
+
+    def whole_head(self) -> Head:
+        """For several calls of `logits`, which under FSDP would each gather it."""
+        return gathered(self._head, self.config.compute.dtype)
 
     @jax.named_scope("logits")
-    def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        head = cast(self.embedding if self.head is None else self.head, x)
-        return float32_product("...d,vd->...v", self.norm(x), head)
+    def logits(self, x: Float[Array, "*batch width"], head: Head | None = None) -> Float[Array, "*batch vocabulary"]:
+        head = self._head if head is None else head
+        logits = float32_product("...d,vd->...v", self.norm(x), head.astype(x.dtype))
+        return jax.lax.all_gather(logits, SHARDS, axis=x.ndim - 1, tiled=True) if self._has_part_of(head) else logits
+
+    @property
+    def _head(self) -> Head:
+        return (self.embedding if self.head is None else self.head).get_value()
+
+    def _has_part_of(self, table: Head) -> bool:
+        """Whether other shards hold the rest of the vocabulary."""
+        return self.config.compute.shards > 1 and len(table) < self.config.decoder.vocabulary
+
+    def _rotation(self, positions: Positions) -> Rotation:
+        return rotation(_rope_angles(positions, self.config.decoder))
+
+    def _after_mixer(self, layer: DecoderLayers, x: Hidden, mixed: Hidden) -> Hidden:
+        x += self._summed(mixed)
+        return x + self._summed(layer.mlp(x))
+
+    def _summed(self, x: Array) -> Array:
+        """Over the shards, each of which has only its own heads' or columns' terms."""
+        return jax.lax.psum(x, SHARDS) if self.config.compute.shards > 1 else x
 
 
-def _rope_angles(positions: Int[Array, "batch length 3"], config: DecoderConfig) -> Array:
+def _with_level(x: Hidden, deepstack: Deepstack, number: Array) -> Hidden:
+    if not len(deepstack):
+        return x
+    level = jnp.where(number < len(deepstack), deepstack[jnp.minimum(number, len(deepstack) - 1)], 0)
+    return x + jnp.pad(level, ((0, 0), (0, x.shape[1] - level.shape[1]), (0, 0)))
+
+
+def _rope_angles(positions: Positions, config: DecoderConfig) -> Array:
     """Interleaved M-RoPE: frequencies go in turn to time, row and column, and the leftover ones to time."""
     index = np.arange(config.head_width // 2)
     axis = index % 3

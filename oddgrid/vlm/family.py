@@ -37,6 +37,9 @@ class ImageRules(Protocol):
     def tile(self) -> int:
         """The side of every tile, or 0 if their sizes vary."""
 
+    @property
+    def most_tile_tokens(self) -> int: ...
+
     def layout(self, size: Size) -> tuple[str, list[Size]]:
         """The text that stands for an image of this size, with one placeholder per tile; the tiles' sizes."""
 

@@ -1,4 +1,4 @@
-"""Batched decoding with a KV cache, in which the replies to one prompt share its keys and values."""
+"""Prefill and decoding on a paged cache. The engine schedules these, and `generate` runs them on one fixed batch."""
 
 import functools
 from typing import NamedTuple
@@ -8,17 +8,42 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from oddgrid.distributed.sharding import any_in_lockstep
-from oddgrid.vlm.attention import as_prompt_kv, node_attention, reply_attention, self_attention
+from oddgrid.vlm.mixers import SCRATCH, Cache, Chunk, Rows
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
+from oddgrid.vlm.sampling import Draws, choose
 
-# Every step reads the whole reply cache, so the cache grows through these sizes instead of starting at
-# the limit, which few replies reach.
-_CACHE_SIZES = (32, 256)
+FREE = -1  # In `Running.forced`, where the model chooses the token.
 
-Cache = tuple[Array, ...]  # Keys and values, with the layer first.
-_LENGTH_AXES = -1, -2  # Of a prefix's keys and values.
+
+@struct.dataclass
+class Stretches:
+    """Stretches of prompts, end to end."""
+
+    tokens: Int[Array, " tokens"]
+    positions: Int[Array, "tokens 3"]
+    slots: Int[Array, " tokens"]  # The image feature that goes here, or -1.
+    chunk: Chunk
+
+
+@struct.dataclass
+class Running:
+    """The sequences that are being decoded, a row each."""
+
+    rows: Rows
+    tokens: Int[Array, " rows"]  # The newest, which the cache does not hold yet.
+    positions: Int[Array, " rows"]  # Its position.
+    counts: Int[Array, " rows"]  # The tokens of the reply so far.
+    left: Int[Array, " rows"]  # The most that may be added now. 0 for padding.
+    forced: Int[Array, "rows steps"]  # The next tokens, where they are given.
+    draws: Draws
+
+
+@struct.dataclass
+class Decoded:
+    tokens: Int[Array, "rows steps"]  # Zeros after the end.
+    logp: Float[Array, "rows steps"]
+    lengths: Int[Array, " rows"]
 
 
 @struct.dataclass
@@ -28,52 +53,71 @@ class Replies:
     logp: Float[Array, "prompts replies tokens"]
 
 
-@struct.dataclass
-class Prefix:
-    """All that decoding needs of its prompts."""
-
-    cache: Cache
-    lengths: Int[Array, " prompts"]
-    last_token: Int[Array, " prompts"]
-    last_position: Int[Array, " prompts"]
-
-    @property
-    def rows(self) -> int:
-        return self.lengths.shape[-1]
-
-    @property
-    def length(self) -> int:
-        """Of the cache, padding included."""
-        return self.cache[0].shape[-1]
-
-    @property
-    def visible(self) -> Bool[Array, "prompts length"]:
-        return jnp.arange(self.length) < self.lengths[:, None]
-
-    def widened(self, rows: int, length: int) -> "Prefix":
-        """With a longer cache, and with its last row repeated."""
-        taken, more = jnp.minimum(jnp.arange(rows), self.rows - 1), length - self.length
-        cache = tuple(_longer(x[:, taken], more, axis) for x, axis in zip(self.cache, _LENGTH_AXES, strict=True))
-        return Prefix(cache, self.lengths[taken], self.last_token[taken], self.last_position[taken])
-
-    def with_rows(self, part: "Prefix", start: Int[Array, ""]) -> "Prefix":
-        """The rows from `start` on are those of `part`, whose cache may be shorter."""
-
-        def put(old: Array, new: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=int(old.ndim > 1))
-
-        return jax.tree.map(put, self, part)
+@jax.named_scope("prefill")
+def prefill(model: VLM, cache: Cache, stretches: Stretches, features: Float[Array, "slots levels width"]) -> Cache:
+    is_image = stretches.slots[:, None] >= 0
+    levels = features[stretches.slots].swapaxes(0, 1)
+    embedded = jnp.where(is_image, levels[0], model.decoder.embed(stretches.tokens))
+    deepstack = jnp.where(is_image, levels[1:], 0)
+    return model.decoder.in_chunk(embedded[None], stretches.positions[None], stretches.chunk, cache, deepstack[:, None])
 
 
 class _Loop(NamedTuple):
     step: Int[Array, ""]
-    last: Int[Array, "prompts replies"]
-    running: Bool[Array, "prompts replies"]
-    replies: Replies
+    tokens: Int[Array, " rows"]
+    is_running: Bool[Array, " rows"]
+    decoded: Decoded
+    hidden: Float[Array, "rows width"]
     cache: Cache
 
 
-@functools.partial(jax.jit, static_argnames=("max_tokens", "temperature", "top_p"))
+@jax.named_scope("decode")
+def decode(
+    model: VLM, cache: Cache, running: Running, fewest: Int[Array, ""]
+) -> tuple[Cache, Decoded, Float[Array, "rows width"]]:
+    """Adds tokens for as long as at least `fewest` rows run. Also gives the state that predicted each row's last."""
+    stop_tokens = jnp.array(model.config.stop_tokens, jnp.int32)
+
+    def advance(loop: _Loop) -> _Loop:
+        step, live, so_far = loop.step, loop.is_running, loop.decoded
+        rows = Rows(jnp.where(live[:, None], running.rows.tables, SCRATCH), live * (running.rows.indices + step))
+        hidden, cache = model.decoder.in_rows(loop.tokens, running.positions + step, rows, loop.cache)
+        logp = model.log_probabilities(hidden, running.draws.divisors)
+        forced = running.forced[:, step]
+        tokens = jnp.where(forced == FREE, choose(logp, running.draws, running.counts + step), forced)
+        chosen = jnp.take_along_axis(logp, tokens[:, None], axis=-1)[:, 0]
+        decoded = Decoded(
+            so_far.tokens.at[:, step].set(jnp.where(live, tokens, 0)),
+            so_far.logp.at[:, step].set(jnp.where(live, chosen, 0)),
+            so_far.lengths + live,
+        )
+        has_stopped = jnp.isin(tokens, stop_tokens) & (forced == FREE)
+        goes_on = live & ~has_stopped & (decoded.lengths < running.left)
+        return _Loop(step + 1, tokens, goes_on, decoded, jnp.where(live[:, None], hidden, loop.hidden), cache)
+
+    nothing = jnp.zeros_like(running.forced)
+    start = _Loop(
+        step=jnp.int32(0),
+        tokens=running.tokens,
+        is_running=running.left > 0,
+        decoded=Decoded(nothing, nothing.astype(jnp.float32), nothing[:, 0]),
+        hidden=jnp.zeros((len(nothing), model.config.decoder.width), model.config.compute.dtype),
+        cache=cache,
+    )
+    end = jax.lax.while_loop(lambda loop: loop.is_running.sum() >= fewest, advance, start)
+    return end.cache, end.decoded, end.hidden
+
+
+def copy_pages(model: VLM, cache: Cache, sources: Int[Array, " copies"], targets: Int[Array, " copies"]) -> Cache:
+    """The copies come first, and then padding whose target is the scratch page."""
+
+    def copy(number: Array, cache: Cache) -> Cache:
+        return model.decoder.mixer.copy_page(cache, sources[number], targets[number])
+
+    return jax.lax.fori_loop(0, jnp.sum(targets != SCRATCH), copy, cache)
+
+
+@functools.partial(jax.jit, static_argnames="max_tokens")
 def generate(
     model: VLM,
     prompts: PromptBatch,
@@ -89,141 +133,46 @@ def generate(
     """
     # Cast once, not at every token.
     model = jax.tree.map(lambda weight: weight.astype(model.config.compute.dtype), model)
-    return decode(model, prefill(model, prompts), keys, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
+    (count, length), page_tokens = prompts.tokens.shape, model.decoder.mixer.page_tokens
+    replies = 1 if keys is None else keys.shape[1]
+    rows, for_prompt, for_reply = count * replies, length // page_tokens + 1, max_tokens // page_tokens + 2
+    prompt_pages = 1 + jnp.arange(count * for_prompt).reshape(count, -1)
+    reply_pages = 1 + prompt_pages.size + jnp.arange(rows * for_reply).reshape(rows, -1)
+    cache = model.decoder.mixer.empty_cache(1 + prompt_pages.size + reply_pages.size)
+    cache = _prefill_each(model, cache, prompts, prompt_pages)
 
+    # A reply shares its prompt's full pages, and goes on in a copy of the last one.
+    each_row = functools.partial(jnp.repeat, repeats=replies, axis=0)
+    shared, lengths = each_row(prompt_pages), each_row(prompts.lengths)
+    full, columns = lengths[:, None] // page_tokens, jnp.arange(1 << (for_prompt + for_reply - 1).bit_length())
+    at = functools.partial(jnp.take_along_axis, axis=1, mode="clip")
+    tables = jnp.where(columns < full, at(shared, columns[None]), at(reply_pages, columns - full))
+    cache = copy_pages(model, cache, at(shared, full)[:, 0], reply_pages[:, 0])
 
-@jax.named_scope("prefill")
-def prefill(model: VLM, prompts: PromptBatch, length: int = 0, past: Prefix | None = None) -> Prefix:
-    """Reads the prompts. Prefixes of one `length` share one decoding program, whatever their prompts' buckets.
-
-    With `past`, each prompt goes on from that one's row, and opens with its last token.
-    """
-
-    def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
-        cache = tuple(
-            jax.lax.dynamic_update_slice(old, new[None], (layer, 0, 0, 0, 0))
-            for old, new in zip(cache, as_prompt_kv(k, v), strict=True)
-        )
-        if past is None:
-            return self_attention(q, k, v, causal=True, kernel=model.config.compute.attention), cache
-        chain = jnp.full(q.shape[:2], own_length)  # A tree without branches.
-        return node_attention(q, k, v, (past.cache[0][layer], past.cache[1][layer]), past.visible, chain), cache
-
-    embedded, deepstack = model.embed(prompts)
-    count, own_length = prompts.tokens.shape
-    start = jnp.zeros(count, jnp.int32) if past is None else past.last_position
-    empty = jax.vmap(as_prompt_kv)(*_empty_cache(model, count, max(length, own_length)))
-    cache = model.decoder(embedded, prompts.positions + start[:, None, None], attend, empty, deepstack)[1]
-    own = Prefix(cache, prompts.lengths, prompts.last_token, prompts.last_position + start)
-    return own if past is None else _after(past, own)
-
-
-def _after(past: Prefix, own: Prefix) -> Prefix:
-    """Each row's new keys and values go where its old ones end."""
-
-    def append(old: Array, new: Array, axis: int) -> Array:
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis)
-        return jax.vmap(put, (1, 1, 0), 1)(_longer(old, own.length, axis), new, past.lengths)
-
-    cache = tuple(map(append, past.cache, own.cache, _LENGTH_AXES))
-    return Prefix(cache, past.lengths + own.lengths, own.last_token, own.last_position)
-
-
-def _longer(x: Array, more: int, axis: int) -> Array:
-    return jnp.pad(x, [(0, more * (own == axis)) for own in range(-x.ndim, 0)])
-
-
-@jax.named_scope("decode")
-def decode(
-    model: VLM,
-    prefix: Prefix,
-    keys: Key[Array, "prompts replies"] | None,
-    *,
-    max_tokens: int,
-    temperature: float,
-    top_p: float = 1.0,
-) -> Replies:
-    config = model.config
-    shape = (len(prefix.lengths), 1) if keys is None else keys.shape
-
-    def advance(loop: _Loop) -> _Loop:
-        hidden, cache = _next_state(model, prefix, loop)
-        logp = model.log_probabilities(hidden, temperature)
-        token = _argmax(logp) if keys is None else _draw(keys, loop.step, _nucleus(logp, top_p))
-        chosen = jnp.take_along_axis(logp, token[..., None], axis=-1)[..., 0]
-        replies = Replies(
-            loop.replies.tokens.at[..., loop.step].set(jnp.where(loop.running, token, 0)),
-            loop.replies.lengths + loop.running,
-            loop.replies.logp.at[..., loop.step].set(jnp.where(loop.running, chosen, 0)),
-        )
-        running = loop.running & ~jnp.isin(token, jnp.array(config.stop_tokens, jnp.int32))
-        return _Loop(loop.step + 1, token, running, replies, cache)
-
-    def unfinished(size: int, loop: _Loop) -> Bool[Array, ""]:
-        return (loop.step < size) & any_in_lockstep(loop.running.any(), model)
-
-    tokens = jnp.zeros((*shape, max_tokens), jnp.int32)
-    loop = _Loop(
-        step=jnp.int32(0),
-        last=jnp.broadcast_to(prefix.last_token[:, None], shape),
-        running=jnp.ones(shape, bool),
-        replies=Replies(tokens, tokens[..., 0], tokens.astype(jnp.float32)),
-        cache=_empty_cache(model, *shape, 0),
+    seeds = jnp.zeros((rows, 2), jnp.uint32) if keys is None else jax.random.key_data(keys).reshape(rows, 2)
+    running = Running(
+        Rows(tables, lengths),
+        each_row(prompts.last_token),
+        each_row(prompts.last_position),
+        counts=jnp.zeros(rows, jnp.int32),
+        left=jnp.full(rows, max_tokens),
+        forced=jnp.full((rows, max_tokens), FREE, jnp.int32),
+        draws=Draws(seeds, jnp.full(rows, 0.0 if keys is None else temperature), jnp.full(rows, top_p, jnp.float32)),
     )
-    for size in [*(size for size in _CACHE_SIZES if 2 * size < max_tokens), max_tokens]:
-        more = _empty_cache(model, *shape, size - loop.cache[0].shape[3])
-        loop = loop._replace(cache=jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=3), loop.cache, more))
-        loop = jax.lax.while_loop(functools.partial(unfinished, size), advance, loop)
-    return loop.replies
+    out = jax.tree.map(
+        lambda x: x.reshape(count, replies, *x.shape[1:]), decode(model, cache, running, jnp.int32(1))[1]
+    )
+    return Replies(out.tokens, out.lengths, out.logp)
 
 
-def _empty_cache(model: VLM, *shape: int) -> Cache:
-    decoder = model.config.decoder
-    zeros = jnp.zeros((decoder.layers, *shape, decoder.key_heads, decoder.head_width), model.config.compute.dtype)
-    return zeros, zeros
+def _prefill_each(model: VLM, cache: Cache, prompts: PromptBatch, pages: Int[Array, "prompts pages"]) -> Cache:
+    features, page_tokens = model.encode_images(prompts.images).levels, model.decoder.mixer.page_tokens
+    indices, starts = jnp.arange(prompts.tokens.shape[1]), jnp.arange(pages.shape[1])[None] * page_tokens
 
+    def prefill_one(row: Array, cache: Cache) -> Cache:
+        written = jnp.where(indices < prompts.lengths[row], pages[row, indices // page_tokens], SCRATCH)
+        chunk = Chunk(jnp.zeros_like(indices), indices, written, pages[row], starts)
+        stretches = Stretches(prompts.tokens[row], prompts.positions[row], prompts.slots[row], chunk)
+        return prefill(model, cache, stretches, features[row].swapaxes(0, 1))
 
-def _next_state(model: VLM, prefix: Prefix, loop: _Loop) -> tuple[Array, Cache]:
-    """One token of every reply. A prompt's replies lie along the decoder's sequence axis."""
-    prompt_visible = prefix.visible
-    reply_visible = jnp.arange(loop.cache[0].shape[3])[None, None] <= loop.step
-
-    def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array) -> tuple[Array, Cache]:
-        cache = tuple(
-            jax.lax.dynamic_update_slice(old, new[None, :, :, None], (layer, 0, 0, loop.step, 0, 0))
-            for old, new in zip(cache, (k, v), strict=True)
-        )
-        prompt_kv, reply_kv = ((whole[0][layer], whole[1][layer]) for whole in (prefix.cache, cache))
-        return reply_attention(q[:, :, None], prompt_kv, prompt_visible, reply_kv, reply_visible)[:, :, 0], cache
-
-    positions = jnp.broadcast_to((prefix.last_position + loop.step)[:, None, None], (*loop.last.shape, 3))
-    return model.decoder(model.decoder.embed(loop.last), positions, attend, loop.cache)
-
-
-def _nucleus(logp: Float[Array, "*batch vocabulary"], top_p: float) -> Float[Array, "*batch vocabulary"]:
-    """Rules out all but the fewest likeliest tokens whose probabilities reach `top_p`."""
-    if top_p == 1:
-        return logp
-    ranked = jnp.sort(logp, axis=-1, descending=True)
-    before = jnp.cumsum(jnp.exp(ranked), axis=-1) - jnp.exp(ranked)
-    least = jnp.min(ranked, axis=-1, where=before < top_p, initial=jnp.inf, keepdims=True)
-    return jnp.where(logp >= least, logp, -jnp.inf)
-
-
-def _draw(keys: Key[Array, "prompts replies"], step: Array, logp: Array) -> Int[Array, "prompts replies"]:
-    """Each reply draws from its own key, so it does not depend on its batch or its device."""
-
-    def noise(key: Key[Array, ""]) -> Array:
-        return jax.random.gumbel(jax.random.fold_in(key, step), logp.shape[-1:], logp.dtype)
-
-    return _argmax(jax.vmap(jax.vmap(noise))(keys) + logp)
-
-
-def _argmax(x: Float[Array, "*batch vocabulary"]) -> Int[Array, "*batch"]:
-    """On a CPU, XLA vectorises two plain reductions, but not `argmax` nor anything that it fuses into one."""
-
-    def by_reductions(x: Array) -> Array:
-        x, size = jax.lax.optimization_barrier(x), x.shape[-1]
-        return jnp.where(x < x.max(axis=-1, keepdims=True), size, jnp.arange(size)).min(axis=-1)
-
-    return jax.lax.platform_dependent(x, cpu=by_reductions, default=functools.partial(jnp.argmax, axis=-1))
+    return jax.lax.fori_loop(0, len(pages), prefill_one, cache)

@@ -6,11 +6,13 @@ Weights are cast to their input's dtype where they are used, which is what keeps
 bfloat16 compute.
 """
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
@@ -105,3 +107,22 @@ def scan_layers(
     indices = jnp.arange(jax.tree.leaves(layers)[0].shape[0])
     policy = None if remat else jax.checkpoint_policies.save_only_these_names("kept")
     return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=policy), carry, (layers, indices))[0]
+
+
+def layer_at(layers: Layer, number: int | Int[Array, ""]) -> Layer:
+    """One layer of a module, each of whose weights is a stack or a tuple of layers."""
+    stacks, structure = jax.tree.flatten(layers, is_leaf=lambda node: type(node) is tuple)
+
+    def take(number: Any) -> Layer:
+        return jax.tree.unflatten(structure, [stack[number] for stack in stacks])
+
+    if isinstance(number, int) or not any(isinstance(stack, tuple) for stack in stacks):
+        return take(number)
+    return jax.lax.switch(number, [functools.partial(take, own) for own in range(len(stacks[0]))])
+
+
+def layer_views(stack: Any) -> Any:
+    """On a CPU, a stack as a tuple of layers that share its memory. No other device has such views."""
+    if not isinstance(stack, jax.Array) or [device.platform for device in stack.devices()] != ["cpu"]:
+        return stack
+    return tuple(jax.device_put(list(np.asarray(stack)), stack.sharding, may_alias=True))

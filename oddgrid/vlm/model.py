@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from oddgrid.vlm.config import ModelConfig
-from oddgrid.vlm.decoder import Decoder
+from oddgrid.vlm.decoder import Decoder, Head
 from oddgrid.vlm.prompts import Encoded, Features, Patches, PromptBatch
 from oddgrid.vlm.qwen3_vl import QWEN3_VL
 from oddgrid.vlm.smolvlm import SMOLVLM
@@ -25,6 +26,20 @@ def part_of(name: str, config: ModelConfig) -> str:
     if name.startswith(FAMILIES[config.family].connector):
         return "connector"
     return "encoder" if name.startswith("tower.") else "decoder"
+
+
+def is_decoder_layer(name: str) -> bool:
+    return name.startswith("decoder.layers.")
+
+
+def for_inference(name: str, weight: Any, dtype: str) -> Any:
+    """A weight in the compute dtype, and one of the decoder's stacks as a tuple of its layers.
+
+    Decoding also takes a stack, but XLA may then copy a layer out of it at every token, even by a static slice.
+    """
+    if is_decoder_layer(name):
+        return tuple(layer.astype(dtype) for layer in weight)
+    return weight.astype(dtype)
 
 
 class VLM(nnx.Module):
@@ -73,10 +88,10 @@ class VLM(nnx.Module):
         return jnp.where(is_image, levels[0], self.decoder.embed(prompts.tokens)), jnp.where(is_image, levels[1:], 0)
 
     def log_probabilities(
-        self, hidden: Float[Array, "*batch width"], temperature: float
+        self, hidden: Float[Array, "*batch width"], temperature: ArrayLike, head: Head | None = None
     ) -> Float[Array, "*batch vocabulary"]:
         """The policy's distribution. The sampler and the scorer both use it, so they cannot disagree."""
-        logits = self.decoder.logits(hidden) / temperature
+        logits = self.decoder.logits(hidden, head) / temperature
         banned = jnp.isin(jnp.arange(logits.shape[-1]), jnp.array(self.config.placeholders))
         # Finite, so that entropy and its gradient have no 0 x inf.
         return jax.nn.log_softmax(jnp.where(banned, -1e9, logits))

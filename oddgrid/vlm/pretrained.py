@@ -17,7 +17,7 @@ from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import Json, describe_contents, read_object, read_text, resolve, staged_folder, write_json
 from oddgrid.io.paths import PathLike, digest
 from oddgrid.vlm.config import Compute, ModelConfig
-from oddgrid.vlm.family import ImageOptions
+from oddgrid.vlm.family import ImageOptions, ImageRules
 from oddgrid.vlm.lora import merge_lora
 from oddgrid.vlm.model import FAMILIES, VLM, Weights
 from oddgrid.vlm.peft import write_adapter
@@ -122,6 +122,13 @@ def peek_config(name: PathLike) -> ModelConfig:
     stored = _supported_config(_locate(name, ["config.json"]), name)
     with _naming(name):
         return FAMILIES[stored["model_type"]].read_config(stored)
+
+
+def peek_image_rules(name: PathLike, images: ImageOptions) -> ImageRules:
+    """How the model would tile images, with no weight fetched."""
+    config, stored = peek_config(name), _image_settings(_locate(_export_of(name), list(_SMALL_FILES)))
+    with _naming(name):
+        return FAMILIES[config.family].image_rules(stored, config, images)
 
 
 def _export_of(name: PathLike) -> PathLike:

@@ -15,7 +15,7 @@ from oddgrid.io.images import to_rgb
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.family import ImageRules, Size
 from oddgrid.vlm.messages import Conversation, Message, as_messages, offered_tools
-from oddgrid.vlm.prompts import Bucket, Prompt
+from oddgrid.vlm.prompts import Bucket, Prompt, Tile
 
 # Stands for a reply while the template is rendered. No text holds it, since `_defuse` replaces lone surrogates.
 _REPLY = "\ud800"
@@ -41,10 +41,15 @@ class Processor:
         """The size of the prompt that `encode` would make, without reading a pixel."""
         return self._expand(text, image_sizes)[1]
 
-    def encode(self, text: Conversation, images: Sequence[Image.Image] = ()) -> Prompt:
-        """The prompt for the assistant's next message."""
+    def encode(
+        self, text: Conversation, images: Sequence[Image.Image] = (), tiles: Sequence[Tile] | None = None
+    ) -> Prompt:
+        """The prompt for the assistant's next message. `tiles` are those of the images, if they are known already."""
         tokens, size = self._expand(text, [image.size for image in images])
-        return Prompt(tokens, tuple(tile for image in images for tile in self.image_rules.tiles(to_rgb(image))), size)
+        return Prompt(tokens, tuple(tiles or (tile for image in images for tile in self.tiles(image))), size)
+
+    def tiles(self, image: Image.Image) -> list[Tile]:
+        return [Tile(pixels) for pixels in self.image_rules.tiles(to_rgb(image))]
 
     def encode_reply(self, text: str) -> np.ndarray:
         """The tokens that the model would generate to give this reply, the stop token included."""

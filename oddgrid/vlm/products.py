@@ -7,9 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
+def _precision(x: Array) -> jax.lax.Precision | None:
+    """Left to themselves, a TPU multiplies float32 in bfloat16, and a GPU in TF32."""
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
+def _product(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, precision=_precision(a))
+
+
 def float32_product(subscripts: str, a: Array, b: Array) -> Array:
     """`einsum` with a float32 result, whatever the operands' dtype."""
-    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
+    product = functools.partial(jnp.einsum, subscripts, precision=_precision(a), preferred_element_type=jnp.float32)
     if a.dtype == jnp.float32:
         return product(a, b)
     # On a CPU, XLA lacks a mixed product for some shapes and instruction sets. Widening first gives the same values.
@@ -25,18 +34,18 @@ def matmul(x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs output
     The kernel's gradient sums over the rows of both its factors. XLA's CPU backend has only a slow routine for that,
     so the narrower factor is transposed in memory first.
     """
-    return x @ kernel
+    return jnp.matmul(x, kernel, precision=_precision(x))
 
 
 @matmul.defjvp
 def _matmul_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (x, kernel), (dx, dkernel) = primals, tangents
-    y, rows = x @ kernel, x.reshape(-1, len(kernel))
+    y, rows = matmul(x, kernel), x.reshape(-1, len(kernel))
     if len(kernel) <= kernel.shape[1]:
-        own = jnp.einsum("ir,io->ro", transposed(rows), dkernel)
+        own = _product("ir,io->ro", transposed(rows), dkernel)
     else:  # The backward pass transposes the cotangent of `y` here.
-        own = _in_memory(jnp.einsum("oi,ri->or", _in_memory(dkernel.T), rows)).T
-    return y, dx @ kernel + own.reshape(y.shape)
+        own = _in_memory(_product("oi,ri->or", _in_memory(dkernel.T), rows)).T
+    return y, jnp.matmul(dx, kernel, precision=_precision(x)) + own.reshape(y.shape)
 
 
 def transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:

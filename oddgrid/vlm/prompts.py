@@ -28,10 +28,10 @@ class Bucket(NamedTuple):
         return cls(*map(max, zip(*sizes, strict=True)))
 
 
-def round_up(count: int, least: int) -> int:
-    """The first of least x (1, 2, 3, 4, 6, 8, 12, ...) that is at least `count`."""
+def round_up(count: int, least: int, steps: int = 2) -> int:
+    """To a multiple of `least`, with `steps` sizes to each doubling. With two, those are 1, 2, 3, 4, 6, 8, 12, ..."""
     units = max(-(-count // least), 1)
-    step = 2 ** max(units.bit_length() - 2, 0)
+    step = 2 ** max(units.bit_length() - steps.bit_length(), 0)
     return -(-units // step) * step * least
 
 
@@ -42,16 +42,36 @@ def bucket_for(size: Bucket, buckets: Sequence[Bucket], padded: Callable[[int], 
     return next((bucket for bucket in buckets if bucket.holds(size)), usual)
 
 
+def tile_size(tokens: int, buckets: Sequence[Bucket], padded: Callable[[int], int]) -> int:
+    """What the tokens of one tile are padded to, for a pass of the vision tower."""
+    return min([padded(tokens), *(bucket.image_tokens for bucket in buckets if bucket.image_tokens >= tokens)])
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A resized image, or a piece of one."""
+
+    pixels: UInt8[np.ndarray, "height width 3"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pixels.shape
+
+    @functools.cached_property
+    def key(self) -> bytes:
+        """Equal for equal tiles."""
+        return hashlib.sha256(str(self.shape).encode() + self.pixels.tobytes()).digest()
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: Int[np.ndarray, " tokens"]
-    tiles: tuple[UInt8[np.ndarray, "height width 3"], ...]  # Resized images, or their pieces, in order.
+    tiles: tuple[Tile, ...]  # In order.
     size: Bucket
 
-    @functools.cached_property
+    @property
     def tile_keys(self) -> tuple[bytes, ...]:
-        """Equal for equal tiles."""
-        return tuple(hashlib.sha256(str(tile.shape).encode() + tile.tobytes()).digest() for tile in self.tiles)
+        return tuple(tile.key for tile in self.tiles)
 
 
 @struct.dataclass
@@ -139,7 +159,7 @@ def collate(
     return PromptBatch(tokens, positions, slots, lengths, last_token, last_position, shown)  # type: ignore[arg-type]
 
 
-def collate_patches(rows_of_tiles: Sequence[Sequence[np.ndarray]], config: ModelConfig, image_tokens: int) -> Patches:
+def collate_patches(rows_of_tiles: Sequence[Sequence[Tile]], config: ModelConfig, image_tokens: int) -> Patches:
     patch, merge = config.vision.patch, config.vision.merge
     shape = (len(rows_of_tiles), image_tokens * merge**2)
     pixels = np.zeros((*shape, patch * patch * 3), np.uint8)
@@ -155,7 +175,7 @@ def collate_patches(rows_of_tiles: Sequence[Sequence[np.ndarray]], config: Model
         for number, tile in enumerate(own, 1):
             rows, columns = tile.shape[0] // patch, tile.shape[1] // patch
             span = row, slice(start, start + rows * columns)
-            pixels[span] = in_token_order(tile, patch)
+            pixels[span] = in_token_order(tile.pixels, patch)
             cells[span] = in_token_order(np.indices((rows, columns)).transpose(1, 2, 0), 1)
             extents[span], tiles[span] = (rows, columns), number
             start += rows * columns

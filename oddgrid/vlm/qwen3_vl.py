@@ -19,6 +19,7 @@ from oddgrid.vlm.prompts import Patches, round_up
 from oddgrid.vlm.vision import PatchEmbedding, VisionLayers
 
 _VISION_ROPE_BASE = 10_000.0
+_LARGE_IMAGE = 4096  # Tokens.
 
 
 class Merger(nnx.Module):
@@ -52,11 +53,11 @@ class QwenTower(nnx.Module):
         x += self._learned_positions(patches).astype(x.dtype)
         quarter = vision.width // vision.heads // 4
         frequencies = np.float32(_VISION_ROPE_BASE ** (-np.arange(quarter) / quarter))
-        turn = rotation((patches.cells[..., None] * frequencies).reshape(*x.shape[:2], -1))
+        by = rotation((patches.cells[..., None] * frequencies).reshape(*x.shape[:2], -1))
         tapped = np.array(vision.deepstack, np.int32).reshape(-1, 1, 1, 1)
 
         def apply(carry: tuple[Array, Array], layer: VisionLayers, index: Array) -> tuple[Array, Array]:
-            x = layer(carry[0], turn, patches.tiles)
+            x = layer(carry[0], by, patches.tiles)
             return x, jnp.where(tapped == index, x, carry[1])
 
         taps = jnp.zeros((len(tapped), *x.shape), x.dtype)
@@ -97,6 +98,10 @@ class QwenImageRules:
     placeholder: str = "<|image_pad|>"
     tile: int = 0
 
+    @property
+    def most_tile_tokens(self) -> int:
+        return max(self.max_pixels // self.token_side**2, 1)
+
     def layout(self, size: Size) -> tuple[str, list[Size]]:
         unit, area = self.token_side, size[0] * size[1]
         sides = [round(side / unit) for side in size]
@@ -110,7 +115,9 @@ class QwenImageRules:
         return [np.asarray(image.resize(size, self.resample)) for size in self.layout(image.size)[1]]
 
     def padded(self, image_tokens: int) -> int:
-        return image_tokens and round_up(image_tokens, least=16)
+        """A large image costs more to pad than to compile for, so large sizes have eight steps to a doubling."""
+        steps = 8 if image_tokens > _LARGE_IMAGE else 2
+        return image_tokens and round_up(image_tokens, least=16, steps=steps)
 
     def settings(self) -> Json:
         return {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}

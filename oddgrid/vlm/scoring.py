@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from oddgrid.vlm.attention import tree_attention
+from oddgrid.vlm.mixers import Trees
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.prompts import PromptBatch
 from oddgrid.vlm.trees import TokenTree
@@ -27,18 +27,14 @@ def node_states(model: VLM, prompts: PromptBatch, tree: TokenTree) -> Float[Arra
     inputs = jnp.where(tree.depths == 0, prompts.last_token[:, None], tree.inputs)
     later, in_a_row = tree.interleaved, prompts.last_position[:, None] + tree.depths
     positions = later.positions if later else jnp.repeat(in_a_row[..., None], 3, axis=-1)
-    prompt_visible = jnp.arange(length) < prompts.lengths[:, None]
-
-    def attend(q: Array, k: Array, v: Array, cache: None, _: Array) -> tuple[Array, None]:
-        return tree_attention(q, k, v, prompt_visible, tree.ends, model.config.compute.attention, tree.depth), cache
-
+    trees = Trees(jnp.arange(length) < prompts.lengths[:, None], tree.ends, tree.depth)
     if later:
         tokens, slots = jnp.concatenate([prompts.tokens, inputs], 1), jnp.concatenate([prompts.slots, later.slots], 1)
         embedded, deepstack = model.embed(dataclasses.replace(prompts, tokens=tokens, slots=slots))
     else:
         embedded, deepstack = model.embed(prompts)
         embedded = jnp.concatenate([embedded, model.decoder.embed(inputs)], axis=1)
-    hidden, _ = model.decoder(embedded, jnp.concatenate([prompts.positions, positions], 1), attend, deepstack=deepstack)
+    hidden = model.decoder.in_trees(embedded, jnp.concatenate([prompts.positions, positions], 1), trees, deepstack)
     return jnp.take_along_axis(hidden[:, length:], later.scored[..., None], axis=1) if later else hidden[:, length:]
 
 
@@ -46,14 +42,14 @@ def score_tree(
     model: VLM, prompts: PromptBatch, tree: TokenTree, temperature: float = 1.0
 ) -> tuple[PerToken, PerToken]:
     """Each reply token's log-probability, and the entropy of the distribution that it came from."""
-    hidden = node_states(model, prompts, tree)
+    hidden, head = node_states(model, prompts, tree), model.decoder.whole_head()
     count, nodes, width = hidden.shape
     blocks = -(-nodes // LOGIT_BLOCK)
     size, rows = -(-nodes // blocks), jnp.arange(count)[:, None, None]
 
     def block(first: Array | int, hidden: Float[Array, "prompts size width"]) -> tuple[PerToken, PerToken]:
         """Zeros for the tokens that other blocks predict."""
-        logp = model.log_probabilities(hidden, temperature)
+        logp = model.log_probabilities(hidden, temperature, head)
         entropy = jax.lax.stop_gradient(-jnp.sum(jnp.exp(logp) * logp, axis=-1))
         places = jnp.clip(tree.paths - first, 0, size - 1)
         own = places == tree.paths - first
@@ -73,12 +69,3 @@ def score(
 ) -> tuple[PerToken, PerToken]:
     """`score_tree` for replies in an array. Their padding is scored like any other token."""
     return score_tree(model, prompts, TokenTree.unshared(replies), temperature)
-
-
-def likeliest_first_tokens(
-    model: VLM, prompts: PromptBatch, count: int
-) -> tuple[Float[Array, "prompts count"], Int[Array, "prompts count"]]:
-    """Their log-probabilities and ids, best first. One pass, with no cache."""
-    roots = TokenTree.unshared(jnp.zeros((len(prompts.tokens), 1, 1), jnp.int32))
-    logp, tokens = jax.lax.top_k(model.log_probabilities(node_states(model, prompts, roots)[:, 0], 1.0), count)
-    return logp, tokens

@@ -67,6 +67,10 @@ class SmolImageRules:
     native: bool  # Whether tiles have the size that the encoder was trained on.
     placeholder: str = "<image>"
 
+    @property
+    def most_tile_tokens(self) -> int:
+        return (self.tile // self.token_side) ** 2
+
     def _stages(self, size: Size) -> tuple[Size, Size]:
         """The two sizes that transformers resizes through. Skipping the first would change the pixels."""
         width, height = size
@@ -112,7 +116,7 @@ class SmolImageRules:
 
     def exported(self) -> tuple[Json, Json]:
         sizes = {"size": {"longest_edge": self.longest}, "max_image_size": {"longest_edge": self.tile}}
-        return {"do_image_splitting": self.split, **sizes}, {"image_seq_len": (self.tile // self.token_side) ** 2}
+        return {"do_image_splitting": self.split, **sizes}, {"image_seq_len": self.most_tile_tokens}
 
 
 def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> SmolImageRules:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ import safetensors.numpy
 
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import describe_contents, read_object, usual_mode, write_json
+from oddgrid.io.threads import cores, map_ahead
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.model import FAMILIES, VLM
 
 _INDEX = "model.safetensors.index.json"
 _PATCH_KERNEL = "tower.patches.kernel"
 _SHARD_BYTES = 4 * 2**30
+_STRIP = 64  # Columns of a matrix that are transposed at a time, so that they stay in the CPU's cache.
 
 
 def _their_names(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list[list[str]]:
@@ -78,13 +80,24 @@ def read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.nd
     """Yields each weight of the model, in the dtype that it was stored in."""
     files = locate_tensors(folder, config)
     for name, wanted in VLM(config).weights().items():
-        # Reopened for each weight: a mapping that stayed open would keep all that was read resident.
-        opened = functools.cache(_open)
-        layers = [
-            _to_ours(config, name, np.concatenate([opened(files[key]).get_tensor(key) for key in keys]))
-            for keys in _their_names(config, name, wanted.shape)
-        ]
-        yield name, np.ascontiguousarray(np.stack(layers)).reshape(wanted.shape)
+        layers = _their_names(config, name, wanted.shape)
+        read = functools.partial(_read_layer, config, name, files)
+        yield name, np.stack(list(map_ahead(read, layers, workers=cores(), ahead=len(layers)))).reshape(wanted.shape)
+
+
+def _read_layer(config: ModelConfig, name: str, files: Mapping[str, Path], keys: Sequence[str]) -> np.ndarray:
+    # Reopened for each tensor: a mapping that stayed open would keep all that was read resident.
+    tensor = _to_ours(config, name, np.concatenate([_open(files[key]).get_tensor(key) for key in keys]))
+    return _contiguous(tensor) if name.endswith(".kernel") else tensor
+
+
+def _contiguous(tensor: np.ndarray) -> np.ndarray:
+    """It is copied as whole numbers, which NumPy does quickly and without the GIL. It has no such loop for bfloat16."""
+    bits = tensor.view(f"u{tensor.itemsize}")
+    ours = np.empty(bits.shape, bits.dtype)
+    for start in range(0, bits.shape[-1], _STRIP):
+        ours[..., start : start + _STRIP] = bits[..., start : start + _STRIP]
+    return ours.view(tensor.dtype)
 
 
 def as_theirs(config: ModelConfig, name: str, weight: Any, *, is_shared: bool = False) -> dict[str, np.ndarray]:

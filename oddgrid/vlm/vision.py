@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from oddgrid.vlm.attention import self_attention
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, cast, kept, rotate, weight
+from oddgrid.vlm.products import matmul
 
 
 class PatchEmbedding(nnx.Module):
@@ -23,7 +24,7 @@ class PatchEmbedding(nnx.Module):
         mean, std = (np.tile(np.array(values, np.float32), vision.patch**2) for values in (vision.mean, vision.std))
         x = ((pixels.astype(jnp.float32) / 255 - mean) / std).astype(self.config.compute.dtype)
         # A still image fills every frame of a temporal patch, so the frames' kernels can be summed first.
-        return x @ cast(self.kernel, x).sum(axis=0) + cast(self.bias, x)
+        return matmul(x, cast(self.kernel, x).sum(axis=0)) + cast(self.bias, x)
 
 
 class VisionLayers(nnx.Module):
@@ -44,12 +45,14 @@ class VisionLayers(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "batch patches width"],
-        turn: Rotation | None = None,
+        by: Rotation | None = None,
         segments: Int[Array, "batch patches"] | None = None,
     ) -> Float[Array, "batch patches width"]:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
         q, k, v = jnp.split(qkv, 3, axis=2)
-        if turn is not None:
-            q, k = rotate(q, turn), rotate(k, turn)
-        x += self.out(kept(self_attention(q, k, v, segments=segments, kernel=self.attention).reshape(x.shape)))
+        if by is not None:
+            q, k = rotate(q, by), rotate(k, by)
+        with jax.named_scope("vision_attention"):
+            attended = self_attention(q, k, v, segments=segments, kernel=self.attention)
+        x += self.out(kept(attended.reshape(x.shape)))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))

@@ -45,9 +45,9 @@ class Assistant:
         require(temperature or (n == 1 and top_p == 1), "n and top_p need a temperature above 0.")
         shown = _shown(prompt, images)
         samplings = [Sampling(temperature, seed << 20 | number, top_p) if temperature else None for number in range(n)]
-        return [
-            reply.text for reply in self.model.answer([Request(*shown, max_tokens, False, one) for one in samplings])
-        ]
+        replies = self.model.answer([Request(*shown, max_tokens, False, one) for one in samplings])
+        require(not replies[0].error, str(replies[0].error))
+        return [reply.text for reply in replies]
 
     def rank(self, prompt: Any, candidates: Sequence[str], images: Images = ()) -> list[Ranked]:
         """The candidate replies, likeliest first. A candidate's log-probability does not depend on the others."""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -82,16 +83,15 @@ class VqaBenchmark:
     def _group(self, record: Record) -> str:
         return next(iter(self._labels[record.id].values()), "")
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
-        for batch in batches:
-            shared = {
-                record.id: self._episode(record)
-                for record in {id(r): r for r in map(self._records.get, batch) if r}.values()
-            }
-            yield [
-                dataclasses.replace(shared[self._records[name].id], id=name, sampling=self._draws(name))
-                for name in batch
-            ]
+    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
+        yield self._episodes(name for batch in batches for name in batch)
+
+    def _episodes(self, names: Iterable[str]) -> Iterator[Episode]:
+        """The samples of one record are consecutive, and are copies of one episode, so they share its prompt."""
+        for _, group in itertools.groupby(names, lambda name: self._records[name].id):
+            own = list(group)
+            episode = self._episode(self._records[own[0]])
+            yield from (dataclasses.replace(episode, id=name, sampling=self._draws(name)) for name in own)
 
     def _episode(self, record: Record) -> Episode:
         """An agent zooms into one image for one question. Any other record is put to the model as it is."""

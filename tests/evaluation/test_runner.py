@@ -1,9 +1,9 @@
+import contextlib
 import dataclasses
 import json
 import math
 
 import jax
-import numpy as np
 import pytest
 
 from oddgrid import UserError
@@ -21,7 +21,7 @@ from oddgrid.evaluation import (
     single_call,
 )
 from oddgrid.evaluation.benchmark import collect_predictions
-from oddgrid.rollout import IMAGE, Message, Sampling
+from oddgrid.rollout import Sampling
 from oddgrid.vlm import collate, score
 from tests.bench.oracle import odd_cell
 from tests.helpers import noise_image, read_rows, write_icons
@@ -117,26 +117,13 @@ def test_a_limit_is_seeded_and_even(data):
     assert first == again != other and {int(id.rpartition("-")[2]) % 7 for id in first} == {*range(7)}
 
 
-def test_a_jax_model_replies_the_same_in_any_batch(tiny):
-    model = JaxModel.load(tiny, "tiny", batch_size=1, max_tokens=6)
-    requests = [Request("Which one is odd?"[n:], (noise_image(16 + 8 * n, 24, n),), 99) for n in range(6)]
-    replies = model.answer(requests)
-    assert replies == [model.answer([request])[0] for request in requests]
-    assert len({reply.text for reply in replies}) > 1 and max(reply.reply_tokens for reply in replies) == 6
-    assert model.settings["images"]["size"] == {"shortest_edge": 64, "longest_edge": 16384}
-
-
-def test_a_sampled_reply_depends_on_its_seed_alone_and_keeps_its_tokens(tiny):
-    model, image = JaxModel.load(tiny, "tiny", batch_size=1), (noise_image(16, 24),)
-    chat = (Message("system", "Be brief."), Message("user", ("Which ", IMAGE)))
-    requests = [Request(chat, image, 5, sampling=Sampling(1.5, seed)) for seed in (0, 1, 2**63, 0)]
-    replies = model.answer(requests)
+def test_a_jax_model_caps_its_replies_and_gives_a_sampled_one_its_prompt(tiny):
+    model, image = JaxModel.load(tiny, "tiny", batch_size=1, max_tokens=6), (noise_image(16, 24),)
+    replies = model.answer([Request("Which?", image, 99, sampling=Sampling(1.5, seed)) for seed in (0, 1, 2**63, 0)])
     assert replies[0] == replies[3] and len({reply.tokens for reply in replies}) == 3
-    assert model.answer(requests[::-1]) == replies[::-1] and len({id(reply.prompt) for reply in replies}) == 1
-    reply = replies[2]
-    assert (reply.finish_reason, tiny.processor.decode(np.array(reply.tokens))) == ("length", reply.text)
-    scored = jax.jit(score)(tiny.model(), collate([reply.prompt], tiny.config), np.array([[reply.tokens]]), 1.5)[0]
-    np.testing.assert_allclose(reply.logp, scored[0, 0], atol=1e-4)
+    assert len({id(reply.prompt) for reply in replies}) == 1 and model.batch_size == 4
+    assert (replies[2].finish_reason, replies[2].reply_tokens) == ("length", 6)
+    assert model.settings["images"]["size"] == {"shortest_edge": 64, "longest_edge": 16384}
 
 
 def test_sampled_copies_of_an_episode_are_drawn_once_and_answered_each():
@@ -150,14 +137,6 @@ def test_sampled_copies_of_an_episode_are_drawn_once_and_answered_each():
     episode = Episode("a", Call("ask", "?", ("all",), 4), single_call, drawn.append, "scene")
     copies = [dataclasses.replace(episode, sampling=Sampling(seed=seed)) for seed in (5, 7, 9)]
     assert [outcome.response for outcome in run_episodes(copies, Seeds())] == [*"579"] and drawn == ["all"]
-
-
-def test_a_model_too_large_for_a_device_is_sharded_and_replies_the_same(tiny, monkeypatch):
-    requests = [Request("Which one is odd?"[n:], (noise_image(16, 24, n),), 6) for n in range(4)]
-    whole = JaxModel.load(tiny, "tiny").answer(requests)
-    monkeypatch.setattr("oddgrid.distributed.chips.memory", lambda device: 500_000)
-    model = JaxModel.load(tiny, "tiny")
-    assert model.placement.strategy == "fsdp" and model.answer(requests) == whole
 
 
 def test_the_first_tokens_odds_agree_with_greedy_decoding(tiny):
@@ -226,3 +205,39 @@ def test_a_response_that_is_not_text_is_read_rightly_or_refused(stored, text):
     else:
         with pytest.raises(UserError, match="line 1: the reply must be text"):
             collect_predictions(*arguments)
+
+
+def test_a_question_is_saved_when_it_ends_and_a_later_turn_does_not_wait_for_the_others(tmp_path):
+    class Slow:
+        """Each step answers the shortest request in flight."""
+
+        batch_size, settings, has_room = 9, {"name": "slow"}, True  # noqa: RUF012
+
+        def __init__(self):
+            self.in_flight, self.log = {}, []
+
+        def stream(self):
+            return contextlib.nullcontext(self)
+
+        def submit(self, requests):
+            self.in_flight |= requests
+
+        def step(self):
+            name = min(self.in_flight, key=lambda name: self.in_flight[name].max_tokens)
+            self.log.append((self.in_flight.pop(name).prompt, len(read_rows(tmp_path / "samples.jsonl"))))
+            return {name: Reply("")}
+
+    class Two:
+        ids = ("long", "short")
+
+        def episode(self, id):
+            def step(turn, _):
+                return turn + 1, "done" if turn == 2 else (Call("ask", f"{id} {turn}", (), 9 if id == "long" else 1),)
+
+            return Episode(id, 0, step, None)
+
+        def score(self, id, response):
+            return 1
+
+    evaluate(Two(), model := Slow(), tmp_path)
+    assert model.log == [("short 0", 0), ("short 1", 0), ("long 0", 1), ("long 1", 1)]

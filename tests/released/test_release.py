@@ -14,14 +14,18 @@ from oddgrid.train import Settings
 from tests.helpers import read_rows
 from tests.released import surface
 
-RELEASE = Path(__file__).with_name("c751111")
-FROZEN = json.loads((RELEASE / "surface.json").read_text())
+FIRST, SECOND = RELEASES = "c751111", "506f723"
+FROZEN = json.loads((Path(__file__).with_name(FIRST) / "surface.json").read_text())
+
+
+def stored_by(*releases):
+    return pytest.mark.parametrize("commands", releases, indirect=True)
 
 
 @pytest.fixture
-def commands(tmp_path, monkeypatch):
+def commands(request, tmp_path, monkeypatch):
     """The arguments that made the stored folders, which are now in the working directory."""
-    with tarfile.open(RELEASE / "stored.tar.gz") as archive:
+    with tarfile.open(Path(__file__).with_name(request.param) / "stored.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return json.loads((tmp_path / "commands.json").read_text())
@@ -51,8 +55,9 @@ def test_every_config_key_is_there_and_each_presets_old_definition_is_known(pres
     expected = Settings().to_config() | {"task": {"ranges": {}, **built_in}}
     for key, value in released.items():
         config_file.put(expected, key, value)
+    expected["parallel"] = today["parallel"]  # These may change when a run is resumed.
     known = [json.loads(json.dumps(config)) for config in [today, *presets.earlier_configs(today, ())]]
-    assert json.loads(json.dumps(expected)) in known
+    assert json.loads(json.dumps(expected)) in [config | {"parallel": today["parallel"]} for config in known]
 
 
 def test_a_value_that_a_users_file_sets_is_not_taken_for_the_presets():
@@ -72,6 +77,7 @@ def assert_goes_on_as_released(found, expected):
             assert row[key] == close, (key, row)
 
 
+@stored_by(FIRST)
 def test_an_interrupted_run_is_found_by_its_command_and_goes_on_under_its_old_preset(commands, tmp_path, capsys):
     before = sorted((tmp_path / "runs").iterdir())
     train.main(commands["finished"])
@@ -82,6 +88,16 @@ def test_an_interrupted_run_is_found_by_its_command_and_goes_on_under_its_old_pr
     assert_goes_on_as_released(resumed, tmp_path / "finished")
 
 
+@stored_by(SECOND)
+@pytest.mark.parametrize(("run", "step"), [("finished", 3), pytest.param("zoom", 2, marks=pytest.mark.slow)])
+def test_an_interrupted_run_of_the_second_release_is_found_and_goes_on(commands, tmp_path, capsys, run, step):
+    train.main(commands[run])
+    assert f"Resuming at step {step} of grpo" in capsys.readouterr().out
+    (resumed,) = (path.parent for path in tmp_path.glob("runs/*/export"))
+    assert_goes_on_as_released(resumed, tmp_path / run)
+
+
+@stored_by(FIRST, pytest.param(SECOND, marks=pytest.mark.slow))
 def test_an_interrupted_lora_run_goes_on(commands, tmp_path):
     train.main(commands["lora"])
     (resumed,) = (path.parent for path in tmp_path.glob("runs/*/export"))
@@ -89,12 +105,14 @@ def test_an_interrupted_lora_run_goes_on(commands, tmp_path):
 
 
 @pytest.mark.slow
+@stored_by(*RELEASES)
 def test_a_run_that_was_stopped_in_its_warm_up_goes_on_from_a_copy_of_the_old_config(commands, tmp_path, capsys):
     train.main(["--config=copied_config.py", *commands["finished"][1:], "--workdir=stopped_in_warmup"])
     assert "Resuming at step 20 of warmup" in capsys.readouterr().out
     assert_goes_on_as_released(tmp_path / "stopped_in_warmup", tmp_path / "finished")
 
 
+@stored_by(FIRST)
 def test_a_finished_run_whose_metrics_were_cut_short_takes_more_steps(commands, tmp_path, capsys):
     path = tmp_path / "finished/metrics.jsonl"
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:64])[:-5])
@@ -105,6 +123,7 @@ def test_a_finished_run_whose_metrics_were_cut_short_takes_more_steps(commands, 
 
 
 @pytest.mark.parametrize("folder", ["grid_scores", "map_scores", "search_scores"])
+@stored_by(*RELEASES)
 def test_an_evaluation_resumes_to_the_same_results(commands, tmp_path, folder):
     rows, results = read_rows(tmp_path / folder / "samples.jsonl"), (tmp_path / folder / "results.json").read_text()
     kept = rows[:-1] if folder == "grid_scores" else rows
@@ -117,17 +136,20 @@ def test_an_evaluation_resumes_to_the_same_results(commands, tmp_path, folder):
     assert read_rows(tmp_path / folder / "samples.jsonl")[-1]["response"] == rows[-1]["response"]
 
 
+@stored_by(FIRST)
 def test_a_trace_of_the_first_search_says_so_where_that_made_up_its_answer(commands, capsys):
     map_agent.main(["replay", "search_scores"])
     assert capsys.readouterr().out.count("was made by version 1 of the agent") == 2
 
 
 @pytest.mark.parametrize(("folder", "count"), [("asked", 1), ("map_scores", 2)])
+@stored_by(*RELEASES)
 def test_stored_traces_replay(commands, capsys, folder, count):
     map_agent.main(["replay", folder])
     assert f"{count} trace(s) replayed" in capsys.readouterr().out
 
 
+@stored_by(*RELEASES)
 def test_prepared_data_is_read_and_not_built_again(commands, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tfds/**/*array_record*")}
     data = OddGridTask(data="grids", data_dir="tfds").load()

@@ -54,7 +54,7 @@ class Trainer:
     ):
         grpo = {"prompts": 8 * updates, "updates": updates, "max_reply_tokens": 12, "temperature": 0.7}
         settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
-        base = open_pretrained(folder, compute=settings.model.compute("cpu"))
+        base = open_pretrained(folder, compute=settings.model.compute(jax.devices()))
         if stops:
             base = dataclasses.replace(base, config=dataclasses.replace(base.config, stop_tokens=tuple(stops)))
         placement = STRATEGIES[strategy](jax.devices()[:devices])

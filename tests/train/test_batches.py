@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from oddgrid import UserError
 from oddgrid.train import Curriculum, Settings
 from oddgrid.train.batching import BatchSplit
-from oddgrid.train.buckets import choose_buckets
+from oddgrid.train.buckets import choose_buckets, node_bucket, partition
 from oddgrid.vlm import Bucket
 
 
@@ -78,3 +78,21 @@ def test_an_impossible_split_is_refused(prompts, message):
 def test_bad_settings_are_refused(config, message):
     with pytest.raises(UserError, match=message):
         Settings.from_config(config)
+
+
+@given(st.integers(1, 5000), st.integers(0, 3000))
+def test_a_tree_is_padded_by_at_most_an_eighth_of_its_work(nodes, prompt_cost):
+    assert 0 <= node_bucket(nodes, prompt_cost) - nodes <= max((prompt_cost + nodes) / 8, 8)
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5))), min_size=1, max_size=3), st.integers(1, 4))
+def test_every_tree_of_every_host_is_in_one_of_as_few_micro_batches_as_hold_them(hosts, rows):
+    batches = partition([np.reshape(own, (-1, 2)) for own in hosts], rows)
+    assert len(batches) == -(-max(map(len, hosts)) // rows)
+    for host, own in enumerate(hosts):
+        assert sorted(index for batch in batches for index in batch[host]) == [*range(len(own))]
+        assert all(len(batch[host]) <= rows for batch in batches)
+
+
+def test_long_replies_share_a_micro_batch_whatever_their_prompts():
+    assert partition([np.array([[5, 1], [4, 9], [4, 1], [5, 9]])], 2) == [[[3, 1]], [[0, 2]]]

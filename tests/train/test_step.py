@@ -1,11 +1,13 @@
 import dataclasses
+import re
 
 import jax
 import numpy as np
 import pytest
 
-from oddgrid.rollout.features import FeatureStore
-from oddgrid.vlm import Bucket
+from oddgrid.distributed.placement import STRATEGIES, Spread
+from oddgrid.train.features import FeatureStore
+from oddgrid.vlm import VLM, Bucket, TinySize, collate, create_tiny, score
 from oddgrid.vlm.model import part_of
 from oddgrid.vlm.prompts import Encoded
 from tests.train.runs import Trainer, assert_same_gradients, groups
@@ -17,12 +19,9 @@ UNEVEN = range(20, 60)  # So many stop tokens that a random model's replies end 
 @pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
 def test_one_device_and_four_make_the_same_update(tiny_folder, strategy, monkeypatch):
     options = {"updates": 2, "objective": {"clip_low": 0.999, "clip_high": 1.001}, "grpo": {"learning_rate": 1e-4}}
-    # Too little memory for a gathered copy, so that FSDP decodes from shards. test_methods.py has the other way.
-    monkeypatch.setattr("oddgrid.distributed.chips.memory", lambda device: 1)
     monkeypatch.setattr("oddgrid.train.batching.node_bucket", lambda *_: 36)  # One compilation.
     one = Trainer(tiny_folder, Lengths(), stops=UNEVEN, **options)
     four = Trainer(tiny_folder, Lengths(), devices=4, micro_batch=1, strategy=strategy, stops=UNEVEN, **options)
-    assert four.policy.on_host.strategy == strategy
     for part in (four.state.trainable, four.state.reference, four.state.optimizer[0].nu):
         held = sum(weight.addressable_shards[0].data.size for weight in part.values())
         assert held / sum(weight.size for weight in part.values()) == pytest.approx(
@@ -50,9 +49,9 @@ def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_fold
     jax.monitoring.register_event_duration_secs_listener(count)
     rows = [trainer.step(step) for step in range(8)]
     jax.monitoring.unregister_event_duration_listener(count)
-    # Reference and gradient for each bucket; prefill for one or both; decode, zeros and update; and perhaps reward,
-    # keys and advantages.
-    assert 8 <= len(compiled) <= 12
+    # Reference and gradient for each bucket; the engine's five, with the tower and prefill in up to two sizes; zeros
+    # and update; and perhaps reward, keys and advantages.
+    assert 11 <= len(compiled) <= 16
     assert all(row["clipped"] == 0 and row["sampler_gap"] < 1e-4 and row["skipped_updates"] == 0 for row in rows)
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-9) and rows[-1]["kl"] > 0
 
@@ -129,3 +128,27 @@ def test_a_chat_of_two_turns_is_trained_on_the_tokens_that_it_sampled(warm):
     assert all(row["sampler_gap"] < 1e-4 for row in rows)
     assert rows[0]["reward"] == pytest.approx(rows[0]["reward_first"] + rows[0]["reward_second"])
     assert rows[-1]["reward_first"] > rows[0]["reward_first"] + 0.2 and rows[-1]["reward"] > rows[0]["reward"] + 0.3
+
+
+def test_fsdp_samples_from_replicas_that_are_sharded_by_heads_where_a_copy_has_no_room(tmp_path, monkeypatch):
+    create_tiny(tmp_path, ["a"], TinySize(width=32, layers=1, vision_layers=1, patch=8))
+    monkeypatch.setattr("oddgrid.train.budget.choose_shards", lambda *_: 2)
+    trainer = Trainer(
+        tmp_path, Lengths(), devices=4, micro_batch=2, strategy="fsdp", stops=UNEVEN, objective={"kl_weight": 0}
+    )
+    row = trainer.step(0)
+    assert trainer.policy.on_host.replicas == 2 and row["sampler_gap"] < 1e-4 and 0 < row["cut_off"] < 1
+
+
+def test_fsdp_gathers_the_head_once_however_many_blocks_of_logits_there_are(tiny, monkeypatch):
+    monkeypatch.setattr("oddgrid.vlm.scoring.LOGIT_BLOCK", 4)
+    placement, config = STRATEGIES["fsdp"](jax.devices()), tiny.config
+    inputs = collate([tiny.processor.encode("Which?")] * 4, config), np.ones((4, 2, 8), np.int32)
+
+    def scores(weights, inputs):
+        return score(VLM.with_weights(config, weights), *inputs)[0]
+
+    program = placement.program(scores, [Spread.SHARED, Spread.BATCH], Spread.BATCH)
+    text = program.lower(placement.shapes(VLM(config).weights()), placement.split(inputs)).compile().as_text()
+    (gather,) = re.findall(rf"f32\[{config.decoder.vocabulary},{config.decoder.width}\]\S* all-gather.*", text)
+    assert "while" not in gather

@@ -1,13 +1,15 @@
 """Conversations of several turns, trained as one token tree."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
 
+from oddgrid.planning.training import dry_run
 from oddgrid.train import Settings, batching
-from oddgrid.train.plan import dry_run
 from tests.train.runs import Trainer, assert_same_gradients, groups
-from tests.train.tasks import Glances
+from tests.train.tasks import Glances, Lengths
 
 UNEVEN = range(20, 90)  # So many stop tokens that a random model's replies end at uneven lengths.
 
@@ -49,3 +51,22 @@ def test_a_plan_holds_every_turn_and_crop(tiny):
         return dry_run(tiny.config, settings, jax.devices()).flops
 
     assert np.divide(flops(2), flops(0)) > 4
+
+
+@pytest.mark.parametrize("env", [Glances, Lengths])
+def test_a_group_that_is_too_large_for_a_device_is_split_and_learns_the_same(tiny_folder, monkeypatch, env):
+    options = {"stops": UNEVEN, "objective": {"kl_weight": 0}, "grpo": {"replies": 4, "max_reply_tokens": 4}}
+    trainer = Trainer(
+        tiny_folder, env(), task={"name": Glances.NAME} if env is Glances else {"name": "oddgrid"}, **options
+    )
+    rollouts, start = trainer.collect(0), jax.tree.map(jax.numpy.copy, trainer.state)
+    whole, moments = trainer.learn(rollouts), trainer.moments()
+    most, planned, plan = max(tree.nodes for tree in groups(rollouts)) // 2, [], batching.plan_micro_batches
+    monkeypatch.setattr("oddgrid.train.budget.Budget.holds", lambda self, prompts, shown, nodes: nodes <= most)
+    monkeypatch.setattr(
+        "oddgrid.train.step.plan_micro_batches", lambda own, *rest: planned.extend(own) or plan(own, *rest)
+    )
+    trainer.state = start
+    assert trainer.learn(rollouts) == pytest.approx(whole, rel=1e-3, abs=1e-5)
+    assert len(planned) > len(groups(rollouts)) and all(one.nodes <= most or len(one.branches) == 1 for one in planned)
+    assert_same_gradients(trainer, types.SimpleNamespace(moments=lambda: moments))

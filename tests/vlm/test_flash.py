@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from oddgrid.vlm import VLM, Bucket, Compute, Prompt, TokenTree, collate, score, score_tree
-from oddgrid.vlm.attention import self_attention, tree_attention
+from oddgrid.vlm import VLM, Bucket, Compute, Prompt, TokenTree, collate, generate, score, score_tree
+from oddgrid.vlm.attention import masked_attention, self_attention, tree_attention
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.flash import flash_attention, kernel_for
 from tests.helpers import noise_image
@@ -19,11 +19,14 @@ KERNELS = [("interpret", jnp.float32, 1e-4), pytest.param("cudnn", jnp.bfloat16,
 _SEGMENTS = np.arange(150) // np.array([[70], [200]])
 _VISIBLE = np.arange(102) < np.array([[102], [40]])
 _REAL = np.pad(_VISIBLE, ((0, 0), (0, 48)), constant_values=True)[..., None, None]
+_ENDS = np.array([np.arange(48) // 16 * 16 + 16, np.full(48, 48)])
+_MASK = (np.random.default_rng(0).random((2, 37, 150)) < 0.5) & (np.arange(150) < 131)
 CASES = {
     "tower": lambda *qkv, kernel: self_attention(*qkv, segments=_SEGMENTS, kernel=kernel),
     "tiles": lambda *qkv, kernel: self_attention(*qkv, kernel=kernel),
     "prefill": lambda *qkv, kernel: self_attention(*qkv, causal=True, kernel=kernel),
-    "tree": lambda *qkv, kernel: tree_attention(*qkv, _VISIBLE, np.full((2, 48), 48), kernel) * _REAL,
+    "chunk": lambda q, *kv, kernel: masked_attention(q[:, :37], *kv, _MASK, kernel),
+    "tree": lambda *qkv, kernel: tree_attention(*qkv, _VISIBLE, _ENDS, kernel) * _REAL,
 }
 
 
@@ -37,7 +40,7 @@ def test_values_and_gradients_match_plain_attention(case, kernel, dtype, toleran
 
     def run(kernel):
         out, back = jax.vjp(lambda *qkv: CASES[case](*qkv, kernel=kernel), q, k, v)
-        return out, *back(weights.astype(out.dtype))
+        return out, *back(weights[:, : out.shape[1]].astype(out.dtype))
 
     for found, expected in zip(jax.jit(lambda: run(kernel))(), jax.jit(lambda: run("plain"))(), strict=True):
         np.testing.assert_allclose(np.float32(found), np.float32(expected), atol=tolerance, rtol=tolerance)
@@ -59,7 +62,7 @@ def emulated_cudnn(monkeypatch):
     assert set(calls) == {"cudnn"}
 
 
-@pytest.mark.parametrize("case", ["tower", "tree"])
+@pytest.mark.parametrize("case", ["tower", "chunk", "tree"])
 def test_the_calls_for_cudnn_give_plain_attentions_values_and_gradients(emulated_cudnn, case):
     test_values_and_gradients_match_plain_attention(case, "cudnn", jnp.float32, 1e-4)
 
@@ -71,9 +74,22 @@ def test_a_kernel_that_refuses_leaves_the_work_to_plain_attention():
 @pytest.mark.parametrize(
     ("card", "kernel"), [("7.0", "plain"), ("7.5", "plain"), ("gfx942", "plain"), ("12.0", "cudnn")]
 )
-def test_cudnn_is_only_for_cards_that_have_it(monkeypatch, card, kernel):
-    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=card)])
-    assert kernel_for("gpu") == kernel
+def test_cudnn_is_only_for_cards_that_have_it(card, kernel):
+    assert kernel_for([types.SimpleNamespace(platform="gpu", compute_capability=card)]) == kernel
+
+
+def test_splash_skips_the_blocks_between_images_and_gives_the_same(monkeypatch):
+    monkeypatch.setattr("oddgrid.vlm.flash._BLOCKS", (128,))
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 384, 1, 64))
+    segments = np.arange(384)[None] // np.array([[100]])
+
+    def run(kernel, v):
+        return jax.vjp(lambda *qkv: self_attention(*qkv, segments=segments, kernel=kernel), q, k, v)
+
+    (found, back), (expected, true_back) = run("interpret", v), run("plain", v)
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-4), (found, back(q)), (expected, true_back(q)))
+    # A block that is only masked still multiplies its values by 0.
+    assert np.isfinite(run("interpret", v.at[:, 256:].set(jnp.nan))[0][:, :128]).all()
 
 
 def test_the_largest_overview_lowers_for_cuda_with_nothing_as_large_as_its_patches_square(monkeypatch):
@@ -106,3 +122,14 @@ def test_a_trees_gradient_lowers_for_a_tpu_with_kernels_and_nothing_as_large_as_
     gradient = jax.jit(jax.grad(lambda model: score_tree(model, batch, tree)[0].sum()))
     program = gradient.trace(VLM(config)).lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in program and not re.search(r"[<x][78]\d{3}x[78]\d{3}x", program)
+
+
+def test_the_engines_programs_lower_for_a_tpu_with_kernels_and_float32_keeps_its_precision():
+    config = dataclasses.replace(known_config("Qwen/Qwen3-VL-2B-Instruct"), compute=Compute(attention="splash"))
+    config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, layers=2))
+    batch = collate([Prompt(np.zeros(2, np.int32), (), Bucket(0, 2))], config, Bucket(64, 300))
+    with jax.default_matmul_precision(None):
+        program = generate.trace(VLM(config), batch, max_tokens=8).lower(lowering_platforms=("tpu",)).as_text()
+    assert "paged_flash_attention" in program and program.count("splash_mha") >= 2
+    products = re.findall(r"stablehlo.dot_general.*", program)
+    assert products and all("precision = [HIGHEST, HIGHEST]" in product for product in products)

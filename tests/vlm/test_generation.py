@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from oddgrid.vlm import VLM, Bucket, Compute, collate, generate, open_pretrained, score
-from oddgrid.vlm.attention import reply_attention, self_attention
-from oddgrid.vlm.generation import _draw
+from oddgrid.vlm.attention import self_attention
 from tests.helpers import noise_image
 
 jit_score = jax.jit(score, static_argnames="temperature")
@@ -41,7 +40,7 @@ def test_padding_and_batch_mates_change_nothing(model, prompts):
     np.testing.assert_allclose(together[1:, :, :4], alone, atol=1e-4)
 
 
-def test_sampler_and_scorer_agree_at_any_temperature_while_the_cache_grows(model, prompts):
+def test_sampler_and_scorer_agree_at_any_temperature_over_several_pages(model, prompts):
     batch = collate(prompts, model.config)
     model = VLM.with_weights(dataclasses.replace(model.config, stop_tokens=(213,)), model.weights())
     replies = generate(model, batch, keys(2, 4), max_tokens=80, temperature=1.7)
@@ -51,12 +50,6 @@ def test_sampler_and_scorer_agree_at_any_temperature_while_the_cache_grows(model
     assert len({tuple(reply) for reply in replies.tokens.reshape(8, -1).tolist()}) == 8
     for reply, length in zip(replies.tokens.reshape(8, -1), replies.lengths.ravel(), strict=True):
         assert length == 80 or (reply[length - 1] in model.config.stop_tokens and not reply[length:].any())
-
-
-def test_tokens_are_those_that_jax_would_draw():
-    logp = jnp.log(jnp.array([0, 0.3, 0.01, 0.09, 0, 0.2, 0.15, 0.05, 0.2]))
-    expected = jax.vmap(lambda key: jax.random.categorical(jax.random.fold_in(key, 5), logp))(keys(500))
-    np.testing.assert_array_equal(jax.jit(_draw)(keys(500)[None], 5, jnp.tile(logp, (1, 500, 1)))[0], expected)
 
 
 def test_placeholders_are_never_sampled_even_by_a_model_that_wants_them(model, prompts):
@@ -69,15 +62,6 @@ def test_placeholders_are_never_sampled_even_by_a_model_that_wants_them(model, p
     assert not np.isin(replies.tokens, model.config.placeholders).any()
     forced = jit_score(eager, batch, replies.tokens.at[..., 0].set(image), 1.7)
     assert (forced[0][..., 0] < -1e8).all() and np.isfinite(forced).all()
-
-
-def test_bfloat16_decodes_at_a_shape_that_xla_has_no_mixed_product_for():
-    q, k, v, own = (
-        jnp.ones(shape, jnp.bfloat16)
-        for shape in [(2, 1, 1, 9, 64), (2, 3, 64, 127), (2, 3, 127, 64), (2, 1, 32, 3, 64)]
-    )
-    out = jax.jit(reply_attention)(q, (k, v), np.ones((2, 127), bool), (own, own), np.ones((1, 1, 32), bool))
-    np.testing.assert_allclose(np.float32(out), 1, atol=0.02)
 
 
 def test_bfloat16_asks_a_cpu_for_no_mixed_product(model, prompts):

@@ -189,7 +189,7 @@ def test_smolvlm_preprocessing(size, split):
     theirs = smol_inputs(pretrained.folder, "Where?", images, do_image_splitting=split)
     ours = pretrained.processor.encode("Where?", images)
     assert ours.tokens.tolist() == theirs["input_ids"][0].tolist()
-    pixels = np.stack(ours.tiles).transpose(0, 3, 1, 2) / 127.5 - 1
+    pixels = np.stack([tile.pixels for tile in ours.tiles]).transpose(0, 3, 1, 2) / 127.5 - 1
     np.testing.assert_allclose(pixels, theirs["pixel_values"][0], atol=1e-6)
 
 

@@ -55,6 +55,7 @@ class Scores(NamedTuple):
 
 class Method(abc.ABC):
     samples: ClassVar[bool] = False
+    may_split: ClassVar[bool] = True  # Whether the loss is a sum over replies, so that a group can be taken in parts.
     metrics: ClassVar[tuple[str, ...]]  # The keys of what `loss` gives. The gradient is that of "loss".
 
     def __init__(self, settings: Settings, env: Env, processor: Processor) -> None:

@@ -21,6 +21,7 @@ _LEAST_OTHER = 1e-6
 
 
 class Exact(Method):
+    may_split = False
     metrics = ("reward", "accuracy", "legal_share", "loss", "kl", "entropy")
 
     def check(self, examples: Sequence[Example]) -> None:

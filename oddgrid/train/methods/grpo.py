@@ -94,6 +94,7 @@ class Grpo(Method):
             "accuracy": grades.accuracies,
             "flat_groups": sampled.tied,
             "reply_tokens": [sum(turn.reply.reply_tokens for turn in outcome.turns) for outcome in outcomes],
+            "cut_off": [any(turn.reply.is_cut_off for turn in outcome.turns) for outcome in outcomes],
         }
         samples = [
             {"id": example.id, "target": example.target, "reply": outcome.response, "reward": round(reward, 4)}

@@ -1,5 +1,6 @@
 """A stand-in task and processor for `--plan`, which reads no data. They give the largest prompts and replies."""
 
+import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,20 +10,19 @@ from PIL import Image
 
 from oddgrid.io.files import Json
 from oddgrid.rollout import Call, Episode, Message, Outcome
-from oddgrid.train.settings import Settings
 from oddgrid.train.task import Example, TaskData
-from oddgrid.vlm import Bucket, ModelConfig, Prompt
+from oddgrid.vlm import Bucket, ImageOptions, ModelConfig, Prompt
 from oddgrid.vlm.model import FAMILIES
+from oddgrid.vlm.prompts import Tile
 
-_TEXT_TOKENS = 256  # A prompt is taken to have at most this much text beside its image.
+TEXT_TOKENS = 256  # A prompt is taken to have at most this much text beside its image.
 LEGAL_REPLIES, LEGAL_REPLY_TOKENS = 81, 12  # For the exact method: the largest grid of OddGridBench.
 
 
-def prompt_sizes(config: ModelConfig, settings: Settings) -> tuple[Bucket, Bucket]:
-    """The smallest and the largest."""
-    limit = settings.grpo.max_prompt_tokens
-    least, most = FAMILIES[config.family].image_tokens(config, settings.model.images, limit - 1)
-    return Bucket(least, least + 1), Bucket(most, max(min(most + _TEXT_TOKENS, limit), most + 1))
+def prompt_sizes(config: ModelConfig, images: ImageOptions, limit: int) -> tuple[Bucket, Bucket]:
+    """The smallest and the largest, of up to `limit` tokens."""
+    least, most = FAMILIES[config.family].image_tokens(config, images, limit - 1)
+    return Bucket(least, least + 1), Bucket(most, max(min(most + TEXT_TOKENS, limit), most + 1))
 
 
 @dataclass(frozen=True)
@@ -57,25 +57,25 @@ class StandInEnv:
 
 
 class StandInProcessor:
-    """It also stands for its image rules."""
+    """It also stands for its image rules. No two of its images are equal, so prompts share nothing."""
 
     def __init__(self, config: ModelConfig, size: Bucket, max_reply_tokens: int) -> None:
-        side = config.vision.token_side
-        tile = np.zeros((config.vision.tile or side, config.vision.tile or side * size.image_tokens, 3), np.uint8)
-        tokens = np.where(
-            np.arange(size.tokens) < size.image_tokens, config.placeholders[0], config.placeholders[0] - 1
-        )
-        self._prompt = Prompt(tokens, (tile,) * (size.image_tokens * side**2 // tile[..., 0].size), size)
-        self._max_reply_tokens, self.image_rules, self.config = max_reply_tokens, self, config
+        side, image = config.vision.token_side, config.placeholders[0]
+        self.most_tile_tokens = config.vision.tile_tokens or size.image_tokens
+        height = config.vision.tile or side
+        self._pixels = np.zeros((height, self.most_tile_tokens * side**2 // height, 3), np.uint8)
+        self._tokens = np.where(np.arange(size.tokens) < size.image_tokens, image, image - 1)
+        self._size, self._max_reply_tokens, self.image_rules, self.config = size, max_reply_tokens, self, config
 
-    def encode(self, chat: Sequence[Message], _: object) -> Prompt:
+    def encode(self, chat: Sequence[Message], *_: object) -> Prompt:
         """Each reply is followed by as much again as the first prompt has, with an image of its own."""
-        first, replies = self._prompt, [np.array(one.tokens, np.int32) for one in chat if one.tokens]
-        tiles = [tile.copy() for _ in replies for tile in first.tiles]
-        for number, tile in enumerate(tiles):
-            tile.flat[:8] = np.array([replies[number // len(first.tiles)][0], number], np.int32).view(np.uint8)
-        tokens = np.concatenate([first.tokens, *(part for reply in replies for part in (reply, first.tokens))])
-        return Prompt(tokens, (*first.tiles, *tiles), Bucket(first.size.image_tokens * (len(replies) + 1), len(tokens)))
+        replies = [np.array(one.tokens, np.int32) for one in chat if one.tokens]
+        tokens = np.concatenate([self._tokens, *(part for reply in replies for part in (reply, self._tokens))])
+        names = [(chat[0].text, *(reply[0] for reply in replies[:turn])) for turn in range(len(replies) + 1)]
+        tiles = [
+            self._tile((name, n)) for name in names for n in range(self._size.image_tokens // self.most_tile_tokens)
+        ]
+        return Prompt(tokens, tuple(tiles), Bucket(self._size.image_tokens * len(names), len(tokens)))
 
     def encode_reply(self, text: str) -> np.ndarray:
         """An empty text is a target for SFT, and a number is a legal reply."""
@@ -90,3 +90,8 @@ class StandInProcessor:
 
     def settings(self) -> Json:
         return {}
+
+    def _tile(self, name: object) -> Tile:
+        tile = Tile(self._pixels)
+        vars(tile)["key"] = hashlib.sha256(repr(name).encode()).digest()  # Where `Tile.key` keeps its value.
+        return tile

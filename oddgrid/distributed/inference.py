@@ -1,0 +1,85 @@
+"""The placement for inference: replicas of the model, each on one device or sharded over a few."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from oddgrid.distributed import sharding
+from oddgrid.distributed.placement import Gives, Placement, Program, Spread, announced, jitted
+from oddgrid.distributed.sharding import AXIS, SHARDS
+
+_GPU_OPTIONS = {
+    # XLA would join the matrices that share an input, which copies them at every token.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # It counts the donated cache twice, finds the device full, and computes things again to no gain.
+    "xla_disable_hlo_passes": "rematerialization",
+}
+
+
+class Replicas(Placement):
+    """One host's devices. A replica's `shards` each hold some of the decoder's heads and MLP columns.
+
+    A `BATCH` value has an axis of replicas first, and may be given to a program as NumPy arrays.
+    """
+
+    def __init__(self, devices: Sequence[jax.Device] | None = None, shards: int = 1) -> None:
+        super().__init__(devices)
+        self.shards = shards
+        self._mesh = Mesh(np.array(self.devices).reshape(-1, shards), (AXIS, SHARDS))
+
+    @property
+    def replicas(self) -> int:
+        return len(self.devices) // self.shards
+
+    def describe(self) -> str:
+        each = f", each sharded over {self.shards}" if self.shards > 1 else ""
+        return f"{self.replicas} replica(s) on {len(self.devices)} x {self.devices[0].device_kind}{each}"
+
+    def split(self, batch: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x.reshape(self.replicas, len(x) // self.replicas, *x.shape[1:]), batch)
+
+    def join(self, batch: PyTree) -> PyTree:
+        return jax.tree.map(np.concatenate, self.fetch(batch))
+
+    def program(
+        self, function: Callable[..., Any], takes: Sequence[Spread], gives: Gives, donate: Sequence[int] = ()
+    ) -> Program:
+        def on_device(*arguments: Any) -> Any:
+            own = jax.tree.map(functools.partial(_if_batch, lambda x: x[0]), tuple(takes), arguments)
+            return jax.tree.map(functools.partial(_if_batch, lambda x: x[None]), gives, announced(function)(*own))
+
+        @functools.wraps(function, updated=())
+        def placed(*arguments: Any) -> Any:
+            where = jax.tree.map(lambda spread, value: self.shardings(value, spread), tuple(takes), arguments)
+            in_specs, out_specs = jax.tree.map(lambda one: one.spec, where), jax.tree.map(_SPECS.__getitem__, gives)
+            return jax.shard_map(on_device, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(
+                *arguments
+            )
+
+        given = tuple(None if one is Spread.SHARED else NamedSharding(self._mesh, _SPECS[one]) for one in takes)
+        made = jax.tree.map(lambda spread: NamedSharding(self._mesh, _SPECS[spread]), gives)
+        options: dict[str, Any] = {"in_shardings": given, "out_shardings": made, "donate_argnums": donate}
+        options["compiler_options"] = _GPU_OPTIONS if self.devices[0].platform == "gpu" else None
+        return jitted(placed, self.devices, communicates=self.shards > 1, **options)
+
+    def _spec(self, spread: Spread, path: jax.tree_util.KeyPath, shape: Sequence[int]) -> PartitionSpec:
+        if spread is not Spread.SHARED:
+            return _SPECS[spread]
+        name = jax.tree_util.keystr(path[:1], simple=True)
+        return sharding.spec(sharding.inference_axis(name, shape, self.shards), len(shape), SHARDS)
+
+
+_SPECS = {
+    Spread.WHOLE: PartitionSpec(),
+    Spread.BATCH: PartitionSpec(AXIS),
+    Spread.LOCAL: PartitionSpec((AXIS, SHARDS)),
+}
+
+
+def _if_batch(change: Callable[[jax.Array], jax.Array], spread: Spread, value: PyTree) -> PyTree:
+    return jax.tree.map(change, value) if spread is Spread.BATCH else value

@@ -1,0 +1,1 @@
+"""`--plan`: what a run or an evaluation would need of a machine that is not at hand."""

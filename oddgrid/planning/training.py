@@ -1,0 +1,97 @@
+"""Takes a training step on devices that are only described, and compiles the programs that it launched."""
+
+import functools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import jax
+
+from oddgrid.distributed import chips
+from oddgrid.distributed.chips import Chip
+from oddgrid.distributed.described import DescribedReplicas, Ledger, described
+from oddgrid.planning.estimate import trained_config
+from oddgrid.planning.programs import DECODE, Plan, compile_all, decoding_traffic, engine_seconds
+from oddgrid.planning.stand_ins import StandInEnv, StandInProcessor, prompt_sizes
+from oddgrid.rollout.engine.sizes import sharded
+from oddgrid.train.budget import Budget, is_trainable
+from oddgrid.train.env import most_turns
+from oddgrid.train.methods import METHODS
+from oddgrid.train.methods.base import Slot
+from oddgrid.train.optimizer import main_optimizer
+from oddgrid.train.policy import Policy
+from oddgrid.train.run import batch_splits
+from oddgrid.train.settings import Settings
+from oddgrid.train.speed import step_flops
+from oddgrid.train.step import Step
+from oddgrid.vlm import VLM, ModelConfig
+from oddgrid.vlm.memory import Memory
+
+_SHORTEST_REPLY = 8
+
+
+def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, chip: Chip) -> Plan:
+    """Needs no weights, and for the Qwen3-VL checkpoints no network."""
+    config, grpo = trained_config(settings, settings.model.compute(devices).attention), settings.grpo
+    step, flops, ledger = dry_run(config, settings, devices)
+    needs, method, policy = compile_all(ledger), step.method, step.policy
+    smallest, largest = prompt_sizes(config, settings.model.images, grpo.max_prompt_tokens)
+    usage, replicas = policy.model.engine.usage, policy.on_host.replicas
+    memory, rate = Memory(sharded(config, policy.on_host.shards)), len(devices) * chip.peak
+    traffic, sampling = None, 0.0
+    notes = [
+        f"Compiled for prompts of {largest.tokens:,} tokens ({largest.image_tokens:,} of them image) and replies of "
+        f"{grpo.max_reply_tokens:,} that share no token, with {step.split.micro_batch} prompt(s) on each device."
+    ]
+    if method.samples:
+        traffic = decoding_traffic(ledger.launches[DECODE], needs[DECODE].compiled, memory, usage, replicas)
+        sampling = engine_seconds(usage, memory, largest, chip, replicas)
+        notes.append(
+            f"Sampling them takes {usage.chunks:,} chunks of prefill and {usage.steps:,} serial decoding steps, by "
+            f"{policy.on_host.describe()}."
+        )
+    shortest = min(_SHORTEST_REPLY, grpo.max_reply_tokens)
+    each = step_flops(config, settings, method.samples, method.has_reference, smallest, shortest, shortest / 2)
+    # Sampling is timed apart, so its forward pass is taken out of the step's arithmetic.
+    tree = largest, grpo.replies * grpo.max_reply_tokens, grpo.max_reply_tokens / 2
+    without, whole = (step_flops(config, settings, one, method.has_reference, *tree) for one in (False, method.samples))
+    seconds = sampling + flops * without / whole / rate
+    notes += [
+        f"At the roofline such a step takes {seconds:.1f} s, of which sampling takes {sampling:.1f} s.",
+        f"With the smallest prompts and replies of {shortest} tokens it takes {grpo.prompts * each / rate:.1f} s, and "
+        f"the run's steps take {timedelta(seconds=round(grpo.steps * grpo.prompts * each / rate))}.",
+    ]
+    title = f"{settings.model.name} on {name}: {policy.placement.strategy} over {len(devices)} x {chip.kind}"
+    return Plan(title, chip.memory, needs, traffic, usage, notes)
+
+
+class DryRun(NamedTuple):
+    step: Step
+    flops: float
+    ledger: Ledger
+
+
+def dry_run(config: ModelConfig, settings: Settings, devices: Sequence[jax.Device]) -> DryRun:
+    """Takes one step of the main phase as the first host would."""
+    ledger, grpo = Ledger(), settings.grpo
+    strategy = Budget(config, settings, len(devices), len(devices), chips.memory(devices[0])).strategy
+    placement = described(strategy, devices, ledger)
+    largest, shapes = prompt_sizes(config, settings.model.images, grpo.max_prompt_tokens)[1], VLM(config).weights()
+    trainable = placement.put({name: x for name, x in shapes.items() if is_trainable(name, config, settings.model)})
+    frozen = placement.put(
+        {name: x.update(dtype=config.compute.dtype) for name, x in shapes.items() if name not in trainable}
+    )
+    env = StandInEnv(grpo.prompts, most_turns(settings.task))
+    processor: Any = StandInProcessor(config, largest, grpo.max_reply_tokens)
+    step = Step(
+        Policy(config, processor, frozen, placement, settings, [largest], functools.partial(DescribedReplicas, ledger)),
+        METHODS[settings.objective.name](settings, env, processor),
+        main_optimizer(grpo, settings.optimizer),
+        batch_splits(settings, len(devices))[1],
+    )
+    examples, state = env.load().train, step.programs.start(trainable)
+    dealt = step.split.deal([largest] * len(examples), *placement.host)
+    slots = [[Slot(place, examples[place]) for place in update] for update in dealt]
+    ledger.launches.clear()  # Those of the start, which needs less than any step.
+    step.learn(state, rollouts := step.collect(trainable, 0, slots, lambda place, _: examples[place]))
+    return DryRun(step, rollouts.meter.flops * placement.host[1], ledger)

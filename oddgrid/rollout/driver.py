@@ -1,0 +1,167 @@
+"""Makes the calls of many episodes. An episode takes its next turn as soon as its own replies are in."""
+
+import contextlib
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from oddgrid.io.errors import UserError
+from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, with_tokens
+from oddgrid.rollout.models import Model, Reply, Request, Sampling
+from oddgrid.rollout.streams import Stream, open_stream
+from oddgrid.vlm.messages import Message
+
+
+@dataclass
+class _Running:
+    number: int
+    episode: Episode
+    state: Any
+    turns: list[Turn] = field(default_factory=list)
+    awaited: list[Turn | None] = field(default_factory=list)  # One for each of its latest calls.
+
+
+class _Listener(NamedTuple):
+    running: _Running
+    place: int  # In `awaited`.
+
+
+@dataclass(eq=False)
+class _Job:
+    """A call that is to be made, and the episodes that wait for it."""
+
+    episode: Episode
+    call: Call
+    prompt: str | tuple[Message, ...]  # The call's, with the tokens of the episode's own replies.
+    sampling: Sampling | None
+    listeners: list[_Listener] = field(default_factory=list)
+    began: float = 0.0  # On the driver's clock.
+    turn: Turn | None = None
+
+
+class Driver:
+    """`add` episodes at any time, and `step` until it `is_idle`.
+
+    An episode is begun, and a call's views are drawn, only when the model has room. Later turns go before new episodes.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._count = stream, 0
+        self._sources: deque[Iterator[Episode]] = deque()
+        self._unsent: dict[Hashable, list[_Job]] = {}  # Sampled copies of one call are listed, and drawn, together.
+        self._in_flight = 0
+        self._shared: dict[Hashable, _Job] = {}  # Greedy calls about a scene, each of which is made once.
+        self._ended: list[tuple[int, Outcome]] = []
+        self._clock = 0.0  # Seconds for each call in flight.
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._sources or self._unsent or self._in_flight or self._ended)
+
+    def add(self, episodes: Iterable[Episode]) -> None:
+        self._sources.append(iter(episodes))
+
+    def step(self) -> list[tuple[int, Outcome]]:
+        """The episodes that have ended, each with its number in the order in which they were added."""
+        began = time.perf_counter()
+        while self._stream.has_room:
+            # One call more than is sent, so that the copies of an episode have all joined theirs.
+            while len(self._unsent) < 2 and self._begin_next():
+                pass
+            if not self._unsent:
+                break
+            self._send(self._unsent.pop(next(iter(self._unsent))))
+        if self._in_flight:
+            replies: dict[Any, Reply] = self._stream.step()
+            self._clock += (time.perf_counter() - began) / self._in_flight
+            self._in_flight -= len(replies)
+            for job, reply in replies.items():
+                self._finish(job, reply)
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _begin_next(self) -> bool:
+        while self._sources:
+            if (episode := next(self._sources[0], None)) is not None:
+                self._count += 1
+                self._advance(_Running(self._count - 1, episode, episode.state))
+                return True
+            self._sources.popleft()
+        return False
+
+    def _advance(self, running: _Running) -> None:
+        """Tells the agent its replies, for as long as it has them all."""
+        episode = running.episode
+        while None not in running.awaited:
+            latest = [turn for turn in running.awaited if turn]
+            running.turns += latest
+            if error := next((turn.reply.error for turn in latest if turn.reply.error), None):
+                self._ended.append((running.number, Outcome(episode.id, None, tuple(running.turns), error)))
+                return
+            running.state, wanted = episode.step(running.state, tuple(turn.observation for turn in latest))
+            if isinstance(wanted, str) or not wanted:
+                response = wanted if isinstance(wanted, str) else None
+                outcome = Outcome(episode.id, response, tuple(running.turns), state=running.state)
+                self._ended.append((running.number, outcome))
+                return
+            running.awaited = [self._ask(_Listener(running, place), call) for place, call in enumerate(wanted)]
+
+    def _ask(self, listener: _Listener, call: Call) -> Turn | None:
+        """The turn, if an identical call has been answered already."""
+        episode, turns = listener.running.episode, listener.running.turns
+        sampling = episode.sampling
+        sampling = sampling and dataclasses.replace(sampling, seed=sampling.seed + len(turns) + listener.place)
+        job = new = _Job(episode, call, with_tokens(call, turns), sampling)
+        if episode.scene and not sampling:
+            job = self._shared.setdefault((episode.scene, call, job.prompt), job)
+        if job is new:
+            self._unsent.setdefault((id(episode.draw), call, job.prompt) if sampling else job, []).append(job)
+        if not job.turn:
+            job.listeners.append(listener)
+        return job.turn
+
+    def _send(self, jobs: Sequence[_Job]) -> None:
+        episode, call, prompt = jobs[0].episode, jobs[0].call, jobs[0].prompt
+        for job in jobs:
+            job.began = self._clock
+        try:
+            images = tuple(map(episode.draw, call.views))
+        except UserError as error:
+            for job in jobs:
+                self._finish(job, Reply("", error=str(error)))
+            return
+        recurs = bool(episode.recurs and call.views and episode.recurs(call.views[0]))
+        request = Request(prompt, images, call.max_tokens, bool(call.choices), None, call.choices, recurs)
+        self._stream.submit({job: dataclasses.replace(request, sampling=job.sampling) for job in jobs})
+        self._in_flight += len(jobs)
+
+    def _finish(self, job: _Job, reply: Reply) -> None:
+        """The first episode that asked is charged the time."""
+        turn, job.turn = Turn(job.call, reply, self._clock - job.began), Turn(job.call, reply, 0.0)
+        listeners, job.listeners = job.listeners, []
+        for running, place in listeners:
+            running.awaited[place], turn = turn, job.turn
+            self._advance(running)
+
+
+@contextlib.contextmanager
+def driving(model: Model) -> Iterator[Driver]:
+    with open_stream(model) as stream:
+        yield Driver(stream)
+
+
+def stream_episodes(episodes: Iterable[Episode], model: Model) -> Iterator[tuple[int, Outcome]]:
+    """Each episode's number and outcome, as it ends. `episodes` is read only as fast as the model takes calls."""
+    with driving(model) as driver:
+        driver.add(episodes)
+        while not driver.is_idle:
+            yield from driver.step()
+
+
+def run_episodes(episodes: Iterable[Episode], model: Model) -> list[Outcome]:
+    """Runs the episodes side by side, and gives their outcomes in order."""
+    outcomes = dict(stream_episodes(episodes, model))
+    return [outcomes[number] for number in range(len(outcomes))]

@@ -1,0 +1,158 @@
+"""Mixers: how a layer's tokens see earlier ones, in a prompt, in a decoding step and in a tree.
+
+A mixer owns its kind of cache, and lays it out in pages. The engine only hands out the pages' numbers, and promises:
+
+- a sequence's tokens fill its pages in order, and a page is written by one sequence at a time;
+- a sequence goes on from a page that others hold only at the last token that was written there, and from a copy if
+  that page is not full;
+- page `SCRATCH` takes the writes of padding, and no real token reads it.
+
+So a page may hold a key and a value for each of its tokens, or a recurrent state as it was after its last token.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from oddgrid.vlm.attention import masked_attention, tree_attention
+from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.layers import Rotation, kept
+from oddgrid.vlm.paged import Pages, paged_attention
+
+SCRATCH = 0
+ABSENT = 2**30  # In `Chunk.starts`, for a page that is not one of the sequence's.
+
+Hidden = Float[Array, "batch length width"]
+Cache = PyTree
+
+
+@struct.dataclass
+class Trees:
+    """Rows that each hold a padded prompt, and then the nodes of its `TokenTree`."""
+
+    prompt_visible: Bool[Array, "prompts length"]
+    ends: Int[Array, "prompts nodes"]
+    depth: int = struct.field(pytree_node=False)
+
+
+@struct.dataclass
+class Chunk:
+    """One row that holds a stretch of each of several sequences, end to end."""
+
+    sequences: Int[Array, " tokens"]  # Whose each token is.
+    indices: Int[Array, " tokens"]  # Its place in that sequence.
+    pages: Int[Array, " tokens"]  # Where it is written.
+    context: Int[Array, " context"]  # The pages of all the sequences up to here. One that they share is listed once.
+    starts: Int[Array, "sequences context"]  # The index of each page's first token in each sequence, or `ABSENT`.
+
+
+@struct.dataclass
+class Rows:
+    """One new token of each sequence."""
+
+    tables: Int[Array, "rows table"]  # Each sequence's pages, in order.
+    indices: Int[Array, " rows"]  # The new token's place in its sequence.
+
+
+class Mixer(Protocol):
+    """Each method takes a layer's weights and its normalised input. `number` counts the layers from 0."""
+
+    @property
+    def page_tokens(self) -> int:
+        """A power of two."""
+
+    def empty_cache(self, pages: int) -> Cache:
+        """For all the layers, on one device."""
+
+    def copy_page(self, cache: Cache, source: Int[Array, ""], target: Int[Array, ""]) -> Cache: ...
+
+    def in_trees(self, layer: Any, x: Hidden, rotation: Rotation, trees: Trees) -> Hidden: ...
+
+    def in_chunk(
+        self, layer: Any, x: Hidden, rotation: Rotation, chunk: Chunk, cache: Cache, number: Array
+    ) -> tuple[Hidden, Cache]: ...
+
+    def in_rows(
+        self, layer: Any, x: Hidden, rotation: Rotation, rows: Rows, cache: Cache, number: Array
+    ) -> tuple[Hidden, Cache]: ...
+
+
+KeysAndValues = tuple[Pages, Pages]  # One layer's pages follow another's, so that no program slices a layer out.
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Grouped-query softmax attention with rotary positions."""
+
+    config: ModelConfig
+    page_tokens: int = 64
+
+    def empty_cache(self, pages: int) -> KeysAndValues:
+        decoder, compute = self.config.decoder, self.config.compute
+        shape = decoder.key_heads // compute.shards, decoder.layers * pages, self.page_tokens, decoder.head_width
+        return jnp.zeros(shape, compute.dtype), jnp.zeros(shape, compute.dtype)
+
+    def copy_page(self, cache: KeysAndValues, source: Int[Array, ""], target: Int[Array, ""]) -> KeysAndValues:
+        heads, firsts = _heads(cache), self._first_page(cache, jnp.arange(self.config.decoder.layers))
+        keys, values = (x.at[heads, firsts + target].set(x[heads, firsts + source]) for x in cache)
+        return keys, values
+
+    def in_trees(self, layer: Any, x: Hidden, rotation: Rotation, trees: Trees) -> Hidden:
+        attended = tree_attention(*layer.qkv(x, rotation), trees.prompt_visible, trees.ends, self._kernel, trees.depth)
+        return layer.out(kept(attended.reshape(*x.shape[:2], -1)))
+
+    def in_chunk(
+        self, layer: Any, x: Hidden, rotation: Rotation, chunk: Chunk, cache: KeysAndValues, number: Array
+    ) -> tuple[Hidden, KeysAndValues]:
+        q, k, v = layer.qkv(x, rotation)
+        first = self._first_page(cache, number)
+        cache = self._write(cache, first + chunk.pages, chunk.indices, k[0], v[0])
+        with jax.named_scope("prompt_attention"):
+            k, v = (
+                jax.lax.collapse(pages[_heads(cache), first + chunk.context], 1, 3).swapaxes(0, 1) for pages in cache
+            )
+            key_indices = chunk.starts[chunk.sequences][..., None] + jnp.arange(self.page_tokens)
+            visible = jax.lax.collapse(key_indices, 1, 3) <= chunk.indices[:, None]
+            attended = masked_attention(q, k[None], v[None], visible[None], self._kernel)
+        return layer.out(attended.reshape(*x.shape[:2], -1)), cache
+
+    def in_rows(
+        self, layer: Any, x: Hidden, rotation: Rotation, rows: Rows, cache: KeysAndValues, number: Array
+    ) -> tuple[Hidden, KeysAndValues]:
+        q, k, v = (one[:, 0] for one in layer.qkv(x, rotation))
+        tables = self._first_page(cache, number) + rows.tables
+        cache = self._write(cache, tables[jnp.arange(len(x)), rows.indices // self.page_tokens], rows.indices, k, v)
+        with jax.named_scope("decoding_attention"):
+            attended = paged_attention(q, *cache, tables, rows.indices + 1, self._kernel)
+        return layer.out(attended.reshape(len(x), 1, -1)), cache
+
+    @property
+    def _kernel(self) -> str:
+        return self.config.compute.attention
+
+    def _first_page(self, cache: KeysAndValues, layer: Array) -> Array:
+        return layer * (cache[0].shape[1] // self.config.decoder.layers)
+
+    def _write(
+        self,
+        cache: KeysAndValues,
+        pages: Int[Array, " tokens"],
+        indices: Int[Array, " tokens"],
+        *new: Float[Array, "tokens key_heads width"],
+    ) -> KeysAndValues:
+        at = _heads(cache), pages, indices % self.page_tokens
+        keys, values = (old.at[at].set(own.swapaxes(0, 1)) for old, own in zip(cache, new, strict=True))
+        return keys, values
+
+
+def _heads(cache: KeysAndValues) -> Int[Array, "key_heads 1"]:
+    """An index in place of a slice. With a slice before the pages' axis, XLA would transpose the whole pool."""
+    return jnp.arange(len(cache[0]))[:, None]
+
+
+def mixer_for(config: ModelConfig) -> Mixer:
+    return Attention(config)
