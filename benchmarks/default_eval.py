@@ -1,6 +1,6 @@
 """Times `eval.py --bench=uhr_micro`, as a newcomer first runs it, beside the same command at an earlier commit.
 
-    python benchmarks/default_eval.py [--baseline=c751111]
+    python benchmarks/default_eval.py [--baseline=506f723]
 
 Each side starts with an empty cache of data and compiled programs. The models must have been downloaded already.
 Replies are compared on the calls that both sides make. Run it in a clone, and run nothing else meanwhile.
@@ -14,6 +14,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from workload import checkout
 
 from oddgrid.io.journal import read_journal
 
@@ -33,11 +35,9 @@ def _evaluate(code: Path) -> tuple[float, dict[str, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--baseline", default="c751111", metavar="COMMIT")
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["git", "clone", "--quiet", "--no-checkout", _ROOT, folder], check=True)
-        subprocess.run(["git", "checkout", "--quiet", parser.parse_args().baseline], cwd=folder, check=True)
-        (before, old), (now, new) = _evaluate(Path(folder)), _evaluate(_ROOT)
+    parser.add_argument("--baseline", default="506f723", metavar="COMMIT")
+    with checkout(parser.parse_args().baseline) as folder:
+        (before, old), (now, new) = _evaluate(folder), _evaluate(_ROOT)
     shared = old.keys() & new.keys()
     figures = {
         "share_of_the_time": now / before,

@@ -22,8 +22,8 @@ from oddgrid.vlm import ImageOptions, open_pretrained
 Answer = Callable[[Sequence[tuple[str, Image.Image]]], list[str]]
 
 
-def _ours(batch: int, tokens: int) -> Answer:
-    model = JaxModel.load(open_pretrained(SMOLVLM, ImageOptions(split_images=False)), SMOLVLM, batch_size=batch)
+def _ours(tokens: int) -> Answer:
+    model = JaxModel.load(open_pretrained(SMOLVLM, ImageOptions(split_images=False)), SMOLVLM)
     return lambda asked: [
         reply.text for reply in model.answer([Request(text, (image,), tokens) for text, image in asked])
     ]
@@ -53,7 +53,7 @@ def main() -> None:
     flags = parser.parse_args()
     asked, seconds, replies = grids(2 * flags.batch), {}, {}
     for name, answer in {
-        "oddgrid": _ours(flags.batch, flags.tokens),
+        "oddgrid": _ours(flags.tokens),
         "transformers": _transformers(flags.tokens),
     }.items():
         answer(asked[: flags.batch])

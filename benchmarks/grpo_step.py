@@ -1,6 +1,7 @@
 """Times a whole GRPO step (sampling, reference, update) beside TRL's GRPOTrainer.
 
     python benchmarks/grpo_step.py --replies=8 --out=step.json
+    python benchmarks/grpo_step.py --long --prompts=4 --replies=4 --tokens=256 --out=step.json
     python benchmarks/grpo_step.py --alone --prompts=8 --replies=3 --out=step.json    # Qwen3-VL-2B's size
 
 By default both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit
@@ -8,12 +9,16 @@ images and prompts, with every reply exactly `--tokens` long. Every step has new
 its own, with the same allocator. A side's figure is its fastest step. TRL gets the fastest settings that fit in
 memory: no recomputation, and as many replies at a time as fit. With `--policy`, our trees differ in size from step to
 step, so give more `--steps` or each may include a compilation.
+
+With `--long` the prompts are those of long_replies.py, and replies end where the model ends them. Steps then differ in
+length, so a side's figure is the mean of its timed steps, with whatever ours compile in them.
 """
 
 import argparse
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from workload import SMOLVLM, grids
+from workload import SMOLVLM, add_photo_flag, grids, photos
 
 from oddgrid.distributed import process
 
@@ -49,6 +54,11 @@ def _settings(flags: argparse.Namespace) -> Any:
     )
 
 
+def _asked(flags: argparse.Namespace) -> list[Any]:
+    count = flags.prompts * (flags.steps + 2)
+    return photos(flags.images, count) if flags.long else grids(count)
+
+
 def _ours(flags: argparse.Namespace) -> Json:
     process.configure()  # As train.py does.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -62,8 +72,10 @@ def _ours(flags: argparse.Namespace) -> Json:
         base, asked = random_large(settings, [text for text, _ in grids(8)], flags.layers), grids(flags.prompts)
     else:
         base = open_pretrained(flags.policy or SMOLVLM, settings.model.images)
-        asked = grids(flags.prompts * (flags.steps + 2))
-    return time_step(base, settings, asked, flags.steps, flags.profile, may_stop=bool(flags.policy))
+        asked = _asked(flags)
+    figures = time_step(base, settings, asked, flags.steps, flags.profile, may_stop=flags.long or bool(flags.policy))
+    means = {key: statistics.fmean(step[key] for step in figures["steps"]) for key in figures["steps"][0]}
+    return figures | means if flags.long else figures
 
 
 def _trl(flags: argparse.Namespace) -> Json:
@@ -76,7 +88,7 @@ def _trl(flags: argparse.Namespace) -> Json:
     import trl
 
     name, settings, clock = flags.policy or SMOLVLM, _settings(flags), their_step.Clock()
-    asked = grids(flags.prompts * (flags.steps + 2))[flags.prompts :]  # Those of our timed steps.
+    asked = _asked(flags)[flags.prompts :]  # Those of our timed steps.
     rows = [{"prompt": [{"role": "user", "content": text}], "image": image} for text, image in asked]
     adapters = peft.LoraConfig(
         r=_LORA_RANK, lora_alpha=settings.model.lora_alpha, target_modules=r".*text_model.*_proj"
@@ -87,7 +99,7 @@ def _trl(flags: argparse.Namespace) -> Json:
             folder,
             per_device_train_batch_size=flags.at_a_time,
             gradient_accumulation_steps=flags.prompts * flags.replies // flags.at_a_time,
-            generation_kwargs={"min_new_tokens": 0 if flags.policy else flags.tokens},
+            generation_kwargs={"min_new_tokens": 0 if flags.policy or flags.long else flags.tokens},
             shuffle_dataset=False,
         )
         trainer = trl.GRPOTrainer(
@@ -106,7 +118,7 @@ def _trl(flags: argparse.Namespace) -> Json:
         except torch.OutOfMemoryError:
             sys.exit(_OUT_OF_MEMORY)
     return {
-        "seconds": min(clock.seconds),
+        "seconds": (statistics.fmean if flags.long else min)(clock.seconds),
         "reply_tokens": trainer.state.log_history[0]["completions/mean_length"],
         "at_a_time": flags.at_a_time,
         "device_peak_gb": torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else 0,
@@ -133,7 +145,7 @@ def _in_own_process(*arguments: str) -> Json | None:
 
 def _compare(flags: argparse.Namespace) -> Json:
     ours = _in_own_process("--side=ours") or sys.exit("Our side does not fit in memory.")
-    figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens", "lora", "policy")}
+    figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens", "lora", "policy", "long")}
     figures |= {"model": "Qwen3-VL-2B's shapes, random weights" if flags.alone else SMOLVLM, "layers": flags.layers}
     figures |= {"share_of_peak_rate": ours["flops"] / ours["seconds"] / ours["peak_rate"], "oddgrid": ours}
     if flags.alone:
@@ -157,6 +169,8 @@ def main() -> None:
     add("--tokens", type=int, default=16, help="in every reply")
     add("--steps", type=int, default=2, help="timed on each side, after one of ours that compiles")
     add("--micro_batch", type=int, default=1, help="our prompts on a device at a time")
+    add("--long", action="store_true", help="open questions about photos, with replies of up to --tokens")
+    add_photo_flag(parser)
     add("--lora", action="store_true", help="adapters on the decoder, and a frozen encoder and connector")
     add("--policy", metavar="DIR", help="the export of a trained SmolVLM, whose replies end where it ends them")
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")

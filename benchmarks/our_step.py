@@ -10,19 +10,23 @@ import jax
 from PIL import Image
 
 from oddgrid.distributed import chips
-from oddgrid.distributed.placement import choose_placement
+from oddgrid.distributed.placement import STRATEGIES
 from oddgrid.io.files import Json
+from oddgrid.rollout.engine import Usage
+from oddgrid.rollout.engine.sizes import sharded
 from oddgrid.train import Example, Settings
 from oddgrid.train.batching import BatchSplit
 from oddgrid.train.buckets import choose_buckets, measure
+from oddgrid.train.budget import Budget
 from oddgrid.train.env import TaskEnv
 from oddgrid.train.methods import Grpo
 from oddgrid.train.methods.base import Slot
 from oddgrid.train.optimizer import main_optimizer
-from oddgrid.train.policy import Policy, load_weights, state_bytes
+from oddgrid.train.policy import Policy, load_weights
 from oddgrid.train.step import Step
 from oddgrid.vlm import Pretrained, TinySize, create_tiny, open_pretrained
 from oddgrid.vlm.catalogue import known_config
+from oddgrid.vlm.memory import Memory
 from oddgrid.vlm.tiny import random_weights
 
 LARGE_SETTINGS = {"dtype": "bfloat16", "remat": True, "min_pixels": 262_144, "max_pixels": 1_048_576}
@@ -72,10 +76,13 @@ def time_step(
 
     The steps take the prompts in turn. With `profile`, one more step is recorded in that folder, and is not timed.
     """
-    compute = settings.model.compute(jax.default_backend())
+    compute = settings.model.compute(jax.local_devices())
     stop_tokens = base.config.stop_tokens if may_stop else ()
     base = dataclasses.replace(base, config=dataclasses.replace(base.config, compute=compute, stop_tokens=stop_tokens))
-    placement = choose_placement("auto", state_bytes(base.config, settings))
+    devices = jax.local_devices()
+    placement = STRATEGIES[
+        Budget(base.config, settings, len(devices), len(devices), chips.memory(devices[0])).strategy
+    ]()
     config, frozen, trainable = load_weights(base, settings, placement)
     examples = [Example(str(n), text, (image.copy,), (image.size,), "") for n, (text, image) in enumerate(prompts)]
     sizes = measure(examples, base.processor, 4096)
@@ -87,25 +94,35 @@ def time_step(
     state = step.programs.start(trainable)
     del trainable
 
+    memory, compiling = Memory(sharded(config, policy.on_host.shards)), []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiling.append(seconds * event.endswith("backend_compile_duration"))
+    )
+
     def take(number: int) -> Json:
         nonlocal state
         first = number * count % len(examples)
         updates = split.deal(sizes[first : first + count], *placement.host)
         slots = [[Slot(place, examples[first + place]) for place in update] for update in updates]
-        began = time.perf_counter()
+        usage = policy.model.engine.usage = Usage()
+        began, compiled = time.perf_counter(), len(compiling)
         rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[first + place])
         state, metrics = step.learn(state, rollouts)
-        return metrics | rollouts.metrics | {"seconds": time.perf_counter() - began, "flops": rollouts.meter.flops}
+        cache = usage.attended * memory.page // memory.page_tokens // policy.on_host.replicas
+        work = {"flops": rollouts.meter.flops, "decoding_bytes": usage.steps * memory.decoding_weights + cache}
+        times = {"seconds": time.perf_counter() - began, "compile_seconds": sum(compiling[compiled:])}
+        return metrics | rollouts.metrics | work | times
 
     first, *timed = map(take, range(1 + steps))
     if profile:
         with jax.profiler.trace(profile, create_perfetto_trace=True):
             take(1 + steps)
     best, device = min(timed, key=lambda row: row["seconds"]), placement.own_devices[0]
-    kept = ("reply_tokens", "padding", "flops", "sampler_gap", "skipped_updates")
+    kept = ("reply_tokens", "padding", "flops", "decoding_bytes", "sampler_gap", "skipped_updates")
     return {
         **{key: value for key, value in best.items() if key.endswith("seconds") or key in kept},
-        "compile_seconds": first["seconds"] - best["seconds"],
+        "first_step_seconds": first["seconds"],
+        "steps": [{key: row[key] for key in ("seconds", "compile_seconds", "reply_tokens")} for row in timed],
         "peak_rate": chips.peak_rate(device, compute.dtype) * len(placement.devices),
         "device_peak_gb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
         "placement": placement.describe(),

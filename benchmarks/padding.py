@@ -1,14 +1,20 @@
-"""The share of FLOPs that padding takes over a whole run of the paper preset, from its real batch plan.
+"""The share of FLOPs that padding takes in the paper preset's updates, by the trainer's own plan of micro-batches.
 
-    python benchmarks/padding.py [--devices=16]
+    python benchmarks/padding.py [--devices 1 8 32]
 
-The baseline pads every prompt to the largest. No pixel is drawn and no model is run. A prompt is taken to have 80
-tokens of text, and a reply 12, of which it shares none.
+No pixel is drawn and no model is run. Prompts have the sizes of the generated grids and 80 tokens of text. Replies
+share no token, and their lengths are drawn: 12 tokens; 12, but about 300 for one in twenty; or about 500. "About" is
+log-normal with a deviation of 0.6 in the logarithm, cut off at the preset's limit.
 """
 
 import argparse
+import functools
 import json
+import types
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 from oddgrid.configs.grpo_curriculum import get_config
 
 from oddgrid.bench import difficulty
@@ -17,47 +23,67 @@ from oddgrid.bench.ranges import PAPER
 from oddgrid.bench.sampling import draw
 from oddgrid.io.threads import in_groups
 from oddgrid.train import Curriculum, Settings
-from oddgrid.train.buckets import choose_buckets, node_bucket
+from oddgrid.train.batching import Branch, Group, plan_micro_batches
+from oddgrid.train.buckets import choose_buckets
 from oddgrid.train.run import batch_splits
 from oddgrid.train.speed import step_flops
-from oddgrid.vlm import Bucket
+from oddgrid.vlm import Bucket, Prompt
 from oddgrid.vlm.catalogue import known_config
+from oddgrid.vlm.prompts import bucket_for
 from oddgrid.vlm.qwen3_vl import QwenImageRules
 
-_TEXT, _REPLY = 80, 12
+_TEXT, _SHORT, _SPREAD = 80, 12, 0.6
+
+
+def _about(mean: int, random: np.random.Generator) -> float:
+    return mean * random.lognormal(-(_SPREAD**2) / 2, _SPREAD)
+
+
+_LENGTHS: dict[str, Callable[[np.random.Generator], float]] = {
+    "12 tokens": lambda _: _SHORT,
+    "5% about 300": lambda random: _about(300, random) if random.random() < 0.05 else _SHORT,
+    "about 500": functools.partial(_about, 500),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", type=int, nargs="+", default=[8, 16, 32])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--devices", type=int, nargs="+", default=[1, 8, 16, 32])
+    parser.add_argument("--micro_batch", type=int, help="default: the preset's")
     parser.add_argument("--images", type=int, default=6000)
-    flags = parser.parse_args()
-    settings = Settings.from_config(get_config("paper"))
+    parser.add_argument("--every", type=int, default=10, help="steps")
+    flags, preset = parser.parse_args(), get_config("paper").to_dict()
+    preset["parallel"]["micro_batch"] = flags.micro_batch or preset["parallel"]["micro_batch"]
+    settings = Settings.from_config(preset)
     config, grpo, icons = known_config(settings.model.name), settings.grpo, IconSet().split("test")
     assert config is not None
     records = [draw(icons, PAPER, 0, "train", index)[0] for index in range(flags.images)]
     rules = QwenImageRules(32, settings.model.min_pixels, settings.model.max_pixels)
-    tiles = [rules.layout(record.image_size or (0, 0))[1][0] for record in records]
-    sizes = [Bucket(width * height // 32**2, width * height // 32**2 + _TEXT) for width, height in tiles]
+    shown = (config.vision.tokens(rules.layout(record.image_size or (0, 0))[1][0]) for record in records)
+    sizes = [Bucket(tokens, tokens + _TEXT) for tokens in shown]
     order = Curriculum.three_stage([difficulty(record, PAPER) for record in records], grpo.stage_steps, (0, 1))
     buckets = choose_buckets(sizes, settings.parallel.buckets)
+    bucket = functools.partial(bucket_for, buckets=buckets, padded=rules.padded)
+    flops = functools.partial(step_flops, config, settings, True, True)
 
-    def flops(size: Bucket, nodes: int) -> float:
-        return step_flops(config, settings, True, True, size, nodes, _REPLY / 2)
+    def group(size: Bucket, length: Callable[[], float]) -> Group:
+        lengths = (int(np.clip(length(), 1, grpo.max_reply_tokens)) for _ in range(grpo.replies))
+        return Group("", Prompt(np.zeros(0), (), size), [Branch((n,) * count) for n, count in enumerate(lengths)])
 
-    steps = [[sizes[n] for n in order.batch(step, grpo.prompts)] for step in range(grpo.steps)]
-    nodes = node_bucket(grpo.replies * _REPLY, "tpu")
-    useful = sum(flops(size, grpo.replies * _REPLY) for step in steps for size in step)
-    figures = {
-        "buckets": len(buckets),
-        "baseline": 1 - useful / (grpo.steps * grpo.prompts * flops(buckets[-1], nodes)),
-    }
-    for devices in flags.devices:
-        split = batch_splits(settings, devices)[1]
-        updates = [[step[place] for place in places] for step in steps for places in split.deal(step, 0, 1)]
-        largest = [rows[-1] for update in updates for rows in in_groups(update, devices * split.micro_batch)]
-        padded = sum(flops(next(bucket for bucket in buckets if bucket.holds(size)), nodes) for size in largest)
-        figures[f"{devices} devices"] = 1 - useful / (padded * devices * split.micro_batch)
+    figures: dict[str, Any] = {}
+    for name, length in _LENGTHS.items():
+        drawn, steps = functools.partial(length, np.random.default_rng(0)), range(0, grpo.steps, flags.every)
+        groups = [group(sizes[index], drawn) for step in steps for index in order.batch(step, grpo.prompts)]
+        useful = sum(flops(one.prompt.size, one.nodes, 0) for one in groups)
+        for devices in flags.devices:
+            policy: Any = types.SimpleNamespace(
+                bucket=bucket, placement=types.SimpleNamespace(own_devices=range(devices))
+            )
+            split, updates = batch_splits(settings, devices)[1], in_groups(groups, grpo.prompts // grpo.updates)
+            plan = [batch for update in updates for batch in plan_micro_batches(update, split, policy, grpo, flops)]
+            padded = sum(len(rows) * flops(shape.bucket, shape.nodes, 0) for rows, shape in plan)
+            own = {"padding": round(1 - useful / padded, 3), "shapes": len({shape for _, shape in plan})}
+            figures.setdefault(name, {})[f"{devices} device(s)"] = own
     print(json.dumps(figures, indent=1))
 
 

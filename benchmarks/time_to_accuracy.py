@@ -35,7 +35,7 @@ def _config(seed: int, steps: int, base: Path | None, method: str = "grpo") -> A
         config.model.name, config.warmup.steps = str(base), 0
         config.optimizer.update(weight_decay=0.0)  # TRL spares some weights the decay, and we spare none.
         config.grpo.update(prompts=16, learning_rate=5e-4, schedule="constant", validate_every=_EVERY)
-        config.parallel.update(micro_batch=16, sample_batch=16)
+        config.parallel.update(micro_batch=16)
     return config
 
 
@@ -91,7 +91,7 @@ def _trl(config: Any) -> Json:
     class Validation(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             if state.global_step % _EVERY == 0:
-                batches = in_groups(data.validation, settings.parallel.validation_batch)
+                batches = in_groups(data.validation, 64)
                 accuracy = statistics.fmean(score for batch in batches for score in scores(batch))
                 curve.append([time.perf_counter() - began, accuracy])
 

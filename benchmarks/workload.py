@@ -1,13 +1,50 @@
 """What both sides of a comparison are given."""
 
+import argparse
+import contextlib
 import importlib.resources
+import os
 import shutil
+import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+_ROOT = Path(__file__).resolve().parents[1]
+_QUESTIONS = (
+    "Describe this image.",
+    "What kind of place is this?",
+    "Which objects can you see, and where are they?",
+    "How many vehicles, ships or aircraft are there? Explain.",
+)
+
+
+@contextlib.contextmanager
+def checkout(commit: str) -> Iterator[Path]:
+    """The code as it was, in a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", _ROOT, folder], check=True)
+        subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
+        yield Path(folder)
+
+
+def add_photo_flag(parser: argparse.ArgumentParser) -> None:
+    default = Path(os.environ.get("ODDGRID_SHARED", _ROOT.parent / "shared"), "data/aerial/nwpu/images")
+    parser.add_argument("--images", type=Path, default=default, metavar="DIR", help="photos (default: NWPU VHR-10's)")
+
+
+def photos(folder: Path, count: int) -> list[tuple[str, Image.Image]]:
+    """Taken evenly from the folder, with four open questions in turn."""
+    paths = sorted(path for path in folder.glob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    if len(paths) < count:
+        sys.exit(f"{folder} has {len(paths)} images, and {count} are needed. Name a folder of photos by --images.")
+    taken = paths[:: len(paths) // count][:count]
+    return [(_QUESTIONS[n % len(_QUESTIONS)], Image.open(path).convert("RGB")) for n, path in enumerate(taken)]
 
 
 def grids(count: int) -> list[tuple[str, Image.Image]]:

@@ -38,7 +38,7 @@ def _config(model: Path, warmup_steps: int, steps: int) -> Any:
     config.optimizer.update(name="muon" if warmup_steps else "adamw")
     config.grpo.update(steps=steps, prompts=8, learning_rate=1e-5, schedule="constant", max_reply_tokens=40)
     config.grpo.update(curriculum=False)
-    config.parallel.update(micro_batch=8, sample_batch=8, validation_batch=8)
+    config.parallel.update(micro_batch=8)
     return config
 
 

@@ -47,9 +47,10 @@ class Estimate:
 
     def table(self) -> terminal.Table:
         rows = [[name, *(f"{size / 1e9:.1f}" for size in (*need, sum(need)))] for name, need in self.phases.items()]
-        verdict = "should fit" if self.peak <= _SURELY_FITS * self.limit else "may just fit"
+        is_sure = self.peak <= _SURELY_FITS * self.limit
+        verdict = "should fit" if is_sure else "may just fit" if self.fits else "should not fit"
         notes = [
-            f"A run may use {self.limit / 1e9:.1f} GB of each device, so this {verdict if self.fits else 'should not fit'}.",
+            f"A run may use {self.limit / 1e9:.1f} GB of each device, so this {verdict}.",
             "Held is the weights, and in training the optimiser's state and the gradients. Working is the activations, "
             "and while decoding the cache of one longest sequence.",
             f"The cache takes what is free, up to what its rows can use: {self.cache_tokens:,} tokens on each replica.",

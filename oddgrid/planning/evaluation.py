@@ -14,8 +14,8 @@ from oddgrid.rollout.engine.sizes import choose_shards, sharded
 from oddgrid.vlm import VLM, Bucket, ImageOptions, ModelConfig
 from oddgrid.vlm.catalogue import MOST_PIXELS, known_config
 from oddgrid.vlm.memory import Memory
-from oddgrid.vlm.model import for_inference
 from oddgrid.vlm.pretrained import peek_image_rules
+from oddgrid.vlm.unstacked import for_inference
 
 _HUGE_SIDE = 100_000  # Pixels.
 _POOLS = 2  # It asks enough to fill the cache this many times, or the rows if those run out first.

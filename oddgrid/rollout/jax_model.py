@@ -27,9 +27,9 @@ from oddgrid.rollout.models import Reply, Request
 from oddgrid.vlm import Bucket, ModelConfig, Pretrained, Processor
 from oddgrid.vlm.memory import Memory
 from oddgrid.vlm.messages import as_messages
-from oddgrid.vlm.model import for_inference
 from oddgrid.vlm.prompts import Tile, collate_patches, tile_size
 from oddgrid.vlm.trees import Tokens
+from oddgrid.vlm.unstacked import for_inference
 
 _RECURRING_IMAGES = 4  # How many keep their tiles and hashes.
 

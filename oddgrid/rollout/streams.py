@@ -10,7 +10,7 @@ from oddgrid.rollout.models import Model, Reply, Request
 class Stream(Protocol):
     @property
     def has_room(self) -> bool:
-        """Whether more requests now would keep the model busier. Holding the others back bounds the pixels in memory."""
+        """Whether more requests now would keep the model busier. Holding others back bounds the pixels held."""
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         """Takes requests that differ only in their `sampling`, each under a name of the caller's."""

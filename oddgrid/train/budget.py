@@ -10,7 +10,8 @@ from oddgrid.train.settings import ModelSettings, Settings
 from oddgrid.vlm import Bucket, ModelConfig
 from oddgrid.vlm.lora import is_adapter
 from oddgrid.vlm.memory import FLOAT32, Memory
-from oddgrid.vlm.model import is_decoder_layer, part_of
+from oddgrid.vlm.model import part_of
+from oddgrid.vlm.unstacked import is_unstacked
 
 # Of a device's memory, what a state may take and still leave room to compute.
 _ROOM_FOR_STATE = 0.6
@@ -40,7 +41,7 @@ class Budget:
 
     @property
     def strategy(self) -> str:
-        """For "auto", pmap where the state fits one device, since pmap communicates once an update and not once a layer."""
+        """For "auto", pmap where the state fits one device, since it communicates once an update, not once a layer."""
         if (named := self.given_strategy or self.settings.parallel.strategy) != "auto":
             return named
         return (
@@ -76,7 +77,7 @@ class Budget:
 
     def unstacks(self, name: str) -> bool:
         """Whether a weight that needs no cast is copied all the same, for decoding, where there is room for that."""
-        return is_decoder_layer(name) and self._has_room_to_unstack
+        return is_unstacked(name) and self._has_room_to_unstack
 
     def in_gradient(self, prompts: int, shown: Bucket, nodes: int) -> int:
         """What a micro-batch's gradient takes beside the state. `shown` has the image tokens of later turns too."""

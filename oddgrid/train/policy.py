@@ -16,8 +16,9 @@ from oddgrid.train.features import FeatureStore
 from oddgrid.train.settings import Settings
 from oddgrid.vlm import Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, collate
 from oddgrid.vlm.lora import new_adapters
-from oddgrid.vlm.model import Weights, for_inference
+from oddgrid.vlm.model import Weights
 from oddgrid.vlm.prompts import bucket_for
+from oddgrid.vlm.unstacked import for_inference
 
 
 class Policy:

@@ -17,7 +17,8 @@ from oddgrid.train.run import open_base
 from oddgrid.train.workdir import Workdir
 from oddgrid.vlm import Compute, ImageOptions, Processor, open_pretrained
 from oddgrid.vlm.flash import kernel_for
-from oddgrid.vlm.model import FAMILIES, for_inference
+from oddgrid.vlm.model import FAMILIES
+from oddgrid.vlm.unstacked import for_inference
 
 
 def load_model(

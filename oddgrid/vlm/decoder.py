@@ -9,9 +9,10 @@ from jaxtyping import Array, Float, Int
 from oddgrid.distributed.sharding import SHARDS, gathered
 from oddgrid.vlm import mixers
 from oddgrid.vlm.config import DecoderConfig, Lora, ModelConfig
-from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, layer_at, rotate, rotation, scan_layers, weight
+from oddgrid.vlm.layers import Linear, RMSNorm, Rotation, rotate, rotation, scan_layers, weight
 from oddgrid.vlm.mixers import Cache, Chunk, Hidden, Mixer, Rows, Trees
 from oddgrid.vlm.products import float32_product
+from oddgrid.vlm.unstacked import run_layers
 
 Positions = Int[Array, "batch length 3"]
 Deepstack = Float[Array, "levels batch prefix width"]  # Level i is added to the start of layer i's output.
@@ -82,27 +83,25 @@ class Decoder(nnx.Module):
     def in_chunk(self, x: Hidden, positions: Positions, chunk: Chunk, cache: Cache, deepstack: Deepstack) -> Cache:
         by = self._rotation(positions)
 
-        def apply(number: Array, carry: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
-            (x, cache), layer = carry, layer_at(self.layers, number)
+        def apply(carry: tuple[Hidden, Cache], layer: DecoderLayers, number: Array) -> tuple[Hidden, Cache]:
+            x, cache = carry
             mixed, cache = self.mixer.in_chunk(layer, layer.attention_norm(x), by, chunk, cache, number)
             return _with_level(self._after_mixer(layer, x, mixed), deepstack, number), cache
 
-        return jax.lax.fori_loop(0, self.config.decoder.layers, apply, (x, cache))[1]
+        return run_layers(apply, (x, cache), self.layers, unroll=False)[1]
 
     @jax.named_scope("decoder")
     def in_rows(
         self, tokens: Int[Array, " rows"], positions: Int[Array, " rows"], rows: Rows, cache: Cache
     ) -> tuple[Float[Array, "rows width"], Cache]:
-        """The layers are unrolled, since a loop would copy each one's weights at every token. See `for_inference`."""
+        by = self._rotation(jnp.tile(positions[:, None, None], 3))
 
-        @jax.jit  # So that it is traced once, and not once for each layer.
-        def apply(x: Hidden, cache: Cache, layer: DecoderLayers, number: Array) -> tuple[Hidden, Cache]:
+        def apply(carry: tuple[Hidden, Cache], layer: DecoderLayers, number: Array) -> tuple[Hidden, Cache]:
+            x, cache = carry
             mixed, cache = self.mixer.in_rows(layer, layer.attention_norm(x), by, rows, cache, number)
             return self._after_mixer(layer, x, mixed), cache
 
-        x, by = self.embed(tokens[:, None]), self._rotation(jnp.tile(positions[:, None, None], 3))
-        for number in range(self.config.decoder.layers):
-            x, cache = apply(x, cache, layer_at(self.layers, number), np.int32(number))
+        x, cache = run_layers(apply, (self.embed(tokens[:, None]), cache), self.layers, unroll=True)
         return x[:, 0], cache
 
     def whole_head(self) -> Head:

@@ -147,7 +147,7 @@ def _splash_row(kernel: Any, q: Array, k: Array, v: Array, segment_ids: Any = No
 
 
 def _within_segments(kernel: Any, segments: Int[Array, " length"], block: int) -> Any:
-    """A kernel with a full mask, made to skip each pair of blocks that share no segment. By itself it only masks them."""
+    """Makes a kernel with a full mask skip the pairs of blocks that share no segment. By itself it only masks them."""
     by_block = ranks(segments[None]).reshape(-1, block)
     first, last = by_block[:, 0], by_block[:, -1]
     overlap = (first[:, None] <= last) & (first <= last[:, None])

@@ -6,19 +6,18 @@ Weights are cast to their input's dtype where they are used, which is what keeps
 bfloat16 compute.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from oddgrid.vlm.config import Lora
 from oddgrid.vlm.products import matmul
+from oddgrid.vlm.unstacked import OneOf
 
 Stack = tuple[int, ...]
 Carry = TypeVar("Carry")
@@ -49,7 +48,11 @@ class Linear(nnx.Module):
         self.lora_scale = lora.alpha / lora.rank if lora else 0.0
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = matmul(x, cast(self.kernel, x))
+        def times(kernel: Array) -> Array:
+            return matmul(x, kernel.astype(x.dtype))
+
+        kernel = self.kernel.get_value()
+        y = kernel.apply(times) if isinstance(kernel, OneOf) else times(kernel)
         if self.lora_a is not None and self.lora_b is not None:
             y += matmul(matmul(x, cast(self.lora_a, x)) * self.lora_scale, cast(self.lora_b, x))
         return kept(y if self.bias is None else y + cast(self.bias, x))
@@ -107,22 +110,3 @@ def scan_layers(
     indices = jnp.arange(jax.tree.leaves(layers)[0].shape[0])
     policy = None if remat else jax.checkpoint_policies.save_only_these_names("kept")
     return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=policy), carry, (layers, indices))[0]
-
-
-def layer_at(layers: Layer, number: int | Int[Array, ""]) -> Layer:
-    """One layer of a module, each of whose weights is a stack or a tuple of layers."""
-    stacks, structure = jax.tree.flatten(layers, is_leaf=lambda node: type(node) is tuple)
-
-    def take(number: Any) -> Layer:
-        return jax.tree.unflatten(structure, [stack[number] for stack in stacks])
-
-    if isinstance(number, int) or not any(isinstance(stack, tuple) for stack in stacks):
-        return take(number)
-    return jax.lax.switch(number, [functools.partial(take, own) for own in range(len(stacks[0]))])
-
-
-def layer_views(stack: Any) -> Any:
-    """On a CPU, a stack as a tuple of layers that share its memory. No other device has such views."""
-    if not isinstance(stack, jax.Array) or [device.platform for device in stack.devices()] != ["cpu"]:
-        return stack
-    return tuple(jax.device_put(list(np.asarray(stack)), stack.sharding, may_alias=True))

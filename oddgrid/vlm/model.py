@@ -28,20 +28,6 @@ def part_of(name: str, config: ModelConfig) -> str:
     return "encoder" if name.startswith("tower.") else "decoder"
 
 
-def is_decoder_layer(name: str) -> bool:
-    return name.startswith("decoder.layers.")
-
-
-def for_inference(name: str, weight: Any, dtype: str) -> Any:
-    """A weight in the compute dtype, and one of the decoder's stacks as a tuple of its layers.
-
-    Decoding also takes a stack, but XLA may then copy a layer out of it at every token, even by a static slice.
-    """
-    if is_decoder_layer(name):
-        return tuple(layer.astype(dtype) for layer in weight)
-    return weight.astype(dtype)
-
-
 class VLM(nnx.Module):
     """A pytree, so it passes through `jit` and `grad`. `VLM(config)` has shapes but no values."""
 

@@ -211,7 +211,7 @@ def test_a_question_is_saved_when_it_ends_and_a_later_turn_does_not_wait_for_the
     class Slow:
         """Each step answers the shortest request in flight."""
 
-        batch_size, settings, has_room = 9, {"name": "slow"}, True  # noqa: RUF012
+        batch_size, settings, has_room = 9, {"name": "slow"}, True
 
         def __init__(self):
             self.in_flight, self.log = {}, []

@@ -25,7 +25,7 @@ PAPER = "--config=configs/grpo_curriculum.py"
     ("strategy", "name", "model"),
     [("fsdp", "grpo", {}), ("pmap", "exact", {"lora_rank": 2, "train_vision": False, "connector": {"train": "whole"}})],
 )
-def test_a_plan_launches_the_programs_that_a_step_runs(warm, monkeypatch, strategy, name, model):  # noqa: F811
+def test_a_plan_launches_the_programs_that_a_step_runs(warm, monkeypatch, strategy, name, model):
     ran = set()
 
     def recording(program):
@@ -50,7 +50,7 @@ def test_a_plan_launches_the_programs_that_a_step_runs(warm, monkeypatch, strate
     assert really + gradients <= launches["update"].held < 1.5 * (really + gradients)
 
 
-def test_a_plan_says_what_fits_and_which_attention_has_no_kernel(warm):  # noqa: F811
+def test_a_plan_says_what_fits_and_which_attention_has_no_kernel(warm):
     settings = Settings.from_config({"model": {"name": warm}, "objective": {"name": "sft"}, "grpo": GRPO})
     made = plan_training(settings, jax.devices(), "four", Chip("cpu", 10**9, 1e9, 1e9))
     assert made.fits and [row[0] for row in made.table().rows] == ["zeros", "gradient", "update"]

@@ -16,8 +16,8 @@ from oddgrid.rollout import IMAGE, JaxModel, Message, Request, Sampling, one_que
 from oddgrid.rollout.driver import stream_episodes
 from oddgrid.vlm import VLM, ImageOptions, Lora, TinySize, collate, create_tiny, mixers, open_pretrained, score
 from oddgrid.vlm.lora import is_adapter, new_adapters
-from oddgrid.vlm.model import for_inference
 from oddgrid.vlm.tiny import random_weights
+from oddgrid.vlm.unstacked import for_inference
 from oddgrid.vqa import Assistant
 from tests.helpers import SMOLVLM, noise_image
 

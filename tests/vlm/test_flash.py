@@ -25,7 +25,7 @@ CASES = {
     "tower": lambda *qkv, kernel: self_attention(*qkv, segments=_SEGMENTS, kernel=kernel),
     "tiles": lambda *qkv, kernel: self_attention(*qkv, kernel=kernel),
     "prefill": lambda *qkv, kernel: self_attention(*qkv, causal=True, kernel=kernel),
-    "chunk": lambda q, *kv, kernel: masked_attention(q[:, :37], *kv, _MASK, kernel),
+    "chunk": lambda q, *kv, kernel: masked_attention(q[:, :37], *kv, jnp.asarray(_MASK), kernel),
     "tree": lambda *qkv, kernel: tree_attention(*qkv, _VISIBLE, _ENDS, kernel) * _REAL,
 }
 

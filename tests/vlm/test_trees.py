@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from oddgrid.vlm import VLM, Compute, TokenTree, collate, score, score_tree
 from oddgrid.vlm.attention import tree_attention
+from oddgrid.vlm.mixers import Trees
 from oddgrid.vlm.trees import count_nodes, sees
 from tests.helpers import noise_image
 
@@ -67,10 +69,13 @@ def alone(model, batch, row, reply):
     later = np.repeat(batch.last_position[row] + np.arange(len(reply))[:, None], 3, axis=1)
     positions = np.concatenate([batch.positions[row, :length], later])
 
-    def attend(q, k, v, cache, _):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), cache
+    def causal(q, k, v, *_):
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
 
-    hidden, _ = model.decoder(x[None], positions[None], attend, deepstack=deepstack[:, row, None, :length])
+    with mock.patch("oddgrid.vlm.mixers.tree_attention", causal):
+        hidden = model.decoder.in_trees(
+            x[None], positions[None], Trees(None, None, 0), deepstack[:, row, None, :length]
+        )
     return model.log_probabilities(hidden[0, length:], 1.0)[jnp.arange(len(reply)), reply]
 
 

@@ -16,11 +16,11 @@ from oddgrid.rollout.engine.sizes import STEPS, Sizes, sequences_in
 from oddgrid.rollout.models import TOP_TOKENS, Sampling
 from oddgrid.vlm import VLM, ModelConfig, generation
 from oddgrid.vlm.generation import FREE, Decoded, Running, Stretches
-from oddgrid.vlm.layers import layer_views
 from oddgrid.vlm.mixers import ABSENT, SCRATCH, Cache, Chunk, Rows
-from oddgrid.vlm.model import Weights, is_decoder_layer
+from oddgrid.vlm.model import Weights
 from oddgrid.vlm.prompts import Encoded, Features, Patches, Tile
 from oddgrid.vlm.sampling import Draws
+from oddgrid.vlm.unstacked import is_unstacked, layer_views
 
 SHARED, BATCH, LOCAL = Spread.SHARED, Spread.BATCH, Spread.LOCAL
 
@@ -68,8 +68,8 @@ class Runner:
 
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         self._tower = {name: x for name, x in weights.items() if name.startswith("tower.")}
-        self._decoder = {name: x for name, x in weights.items() if name not in self._tower}
-        self._unrolled = {name: layer_views(x) if is_decoder_layer(name) else x for name, x in self._decoder.items()}
+        others = {name: x for name, x in weights.items() if name not in self._tower}
+        self._decoder = {name: layer_views(x) if is_unstacked(name) else x for name, x in others.items()}
         self.free()
 
     def free(self) -> None:
@@ -97,7 +97,7 @@ class Runner:
             self._cache = self._copy_pages(self._cache, copies)
         table = self._sizes.table(max(len(one.pages) for batch in batches for one in batch.sequences))
         running = _stacked([_running(batch, rows, table) for batch in batches])
-        self._cache, decoded, self._hidden = self._decode(self._unrolled, self._cache, running, np.int32(fewest))
+        self._cache, decoded, self._hidden = self._decode(self._decoder, self._cache, running, np.int32(fewest))
         return self._placement.fetch(decoded)
 
     def likeliest(self) -> tuple[Int[np.ndarray, "replicas rows top"], Float[np.ndarray, "replicas rows top"]]:

@@ -56,7 +56,7 @@ def sequences_in(chunk: int) -> int:
 def choose_sizes(
     memory: Memory, platform: str, limit: int | None, held: int, largest_tile: int, row_tokens: int | None
 ) -> Sizes:
-    """`held` of the device's `limit` in bytes are taken. `row_tokens` is the most that a sequence is expected to have, if known."""
+    """Of a device's `limit` in bytes, `held` are taken. `row_tokens` is a sequence's expected most, if known."""
     rows, chunks, patches = chips.busy_sizes(platform)
     if memory.values() < _SMALL_MODEL:
         rows, chunks = (32, 256), chunks[-1:]

@@ -11,7 +11,7 @@ from oddgrid.rollout.engine.engine import Engine
 from oddgrid.rollout.engine.sequences import Opening, Sequence
 from oddgrid.rollout.models import Reply, Request
 
-# How a request is answered: it yields one or more sequences, goes on when they have all finished, and returns the answer.
+# Answers a request: it yields one or more sequences, goes on when they have all finished, and returns the answer.
 Recipe = Generator[list[Sequence], None, Any]
 
 _PREPARED_AHEAD = 8  # Prompts. It is not taken from the machine, because it changes the order of the batches.
