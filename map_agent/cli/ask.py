@@ -78,7 +78,7 @@ def run(flags: argparse.Namespace) -> None:
 def _inputs(flags: argparse.Namespace) -> tuple[list[str], list[str]]:
     """The first argument names images, and so do those after it that exist or end like an image's name."""
     names, questions = [flags.image], list(flags.question)
-    while questions and (os.path.exists(questions[0]) or questions[0].lower().endswith(SUFFIXES)):
+    while questions and (os.path.exists(questions[0]) or questions[0].lower().endswith(SUFFIXES)):  # noqa: PTH110
         names.append(questions.pop(0))
     if flags.questions:
         questions += [

@@ -16,10 +16,8 @@ from typing import Any
 from map_agent.serving.completions import Completion, Limits
 from map_agent.uhr_micro.agents import Agent
 from oddgrid.io.errors import UserError, first_line, require
-from oddgrid.rollout import Model, Outcome, run_episodes
+from oddgrid.rollout import EndpointModel, Model, Outcome, run_episodes
 from oddgrid.rollout.driver import driving
-
-_CLIENTS_FAULTS = ("the image is damaged", "has room for")
 
 
 @dataclass(eq=False)
@@ -50,6 +48,7 @@ class Server(http.server.ThreadingHTTPServer):
             raise UserError(f"Cannot listen on {host}:{port} ({first_line(error)}). Choose another --port.") from error
         self.agent, self.key, self.limits = agent, key, limits
         self.name, self.url = str(model.settings.get("name")), f"http://{host}:{self.server_port}/v1"
+        self.is_proxy = isinstance(model, EndpointModel)  # A local model fails a call only for what was asked.
         self.room = threading.Semaphore(limits.queue)
         self._model, self._jobs = model, queue.SimpleQueue[_Job | None]()
         threading.Thread(target=self._work, daemon=True).start()
@@ -157,7 +156,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._refuse(500, first_line(error), is_read=True)
             return
         if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
-            self._refuse(400 if any(words in failure for words in _CLIENTS_FAULTS) else 502, failure, is_read=True)
+            is_upstream = self.server.is_proxy and "the image is damaged" not in failure
+            self._refuse(502 if is_upstream else 400, failure, is_read=True)
         elif completion.is_streamed:
             text = json.dumps(completion.response(outcomes, self.server.name))
             self._send(200, f"data: {text}\n\ndata: [DONE]\n\n", "text/event-stream")

@@ -25,7 +25,6 @@ from map_agent.uhr_micro.protocols import PROTOCOLS, Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM, Sam, sam_is_installed
 from map_agent.uhr_micro.scoring import judge, judge_leniently
 from map_agent.uhr_micro.tasks import TASKS, Kind
-from oddgrid.distributed import chips
 from oddgrid.evaluation import Section, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.io import files, terminal
@@ -35,7 +34,7 @@ from oddgrid.io.paths import PathLike, digest
 from oddgrid.rollout import Episode, Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
-_OPEN_SHARE = 1 / 8  # Of the host's memory, for the scenes that are decoded at one time. A larger one is decoded alone.
+_OPEN_PIXELS = 680_000_000  # The most pixels decoded at one time (2 GB). A larger scene is decoded alone.
 
 
 class UhrMicroBenchmark:
@@ -223,11 +222,11 @@ class UhrMicroBenchmark:
 
 def _within_memory(questions: Sequence[Question]) -> Iterator[list[Question]]:
     """Consecutive questions whose scenes fit in memory, or in the temporary folder, together."""
-    most, part, pixels = _OPEN_SHARE * chips.host_memory() / 3, list[Question](), 0
+    part, pixels = list[Question](), 0
     for _, group in itertools.groupby(questions, lambda question: question.image):
         own = list(group)
         scene = math.prod(own[0].size or _UNKNOWN_SIZE)
-        if part and pixels + scene > most:
+        if part and pixels + scene > _OPEN_PIXELS:
             yield part
             part, pixels = [], 0
         part += own

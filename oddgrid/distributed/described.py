@@ -36,6 +36,10 @@ class Ledger:
     variants: collections.Counter[str] = field(default_factory=collections.Counter)  # How many shapes each had.
     _alive: weakref.WeakValueDictionary[int, _Absent] = field(default_factory=weakref.WeakValueDictionary)
 
+    @property
+    def held(self) -> int:
+        return _bytes(list(self._alive.values()))
+
     def allocate(self, shapes: PyTree) -> PyTree:
         arrays = jax.tree.map(lambda x: _Absent(x.shape, x.dtype, sharding=x.sharding), shapes)
         self._alive.update((id(array), array) for array in jax.tree.leaves(arrays))
@@ -51,7 +55,7 @@ class Ledger:
         self, name: str, lowered: jax.stages.Lowered, arguments: Any, results: PyTree, donated: PyTree
     ) -> PyTree:
         sent = sum(x.nbytes for x in jax.tree.leaves(arguments) if not isinstance(x, _Absent))
-        new = Launch(lowered, _bytes(list(self._alive.values())), _bytes(results) + sent, _shapes(arguments))
+        new = Launch(lowered, self.held, _bytes(results) + sent, _shapes(arguments))
         if (old := self.launches.get(name)) is None or new.held + new.size > old.held + old.size:
             self.launches[name] = new
         for array in jax.tree.leaves(donated):
@@ -89,6 +93,9 @@ class _Described(Placement):
             return self._ledger.launch(title(function), known[key], arguments, results, [arguments[n] for n in donate])
 
         return Program(run, lower)
+
+    def bytes_in_use(self) -> int:
+        return self._ledger.held
 
     def put(self, tree: PyTree) -> PyTree:
         return self._ledger.allocate(self.shapes(tree))

@@ -61,11 +61,21 @@ class Replicas(Placement):
                 *arguments
             )
 
-        given = tuple(None if one is Spread.SHARED else NamedSharding(self._mesh, _SPECS[one]) for one in takes)
-        made = jax.tree.map(lambda spread: NamedSharding(self._mesh, _SPECS[spread]), gives)
-        options: dict[str, Any] = {"in_shardings": given, "out_shardings": made, "donate_argnums": donate}
-        options["compiler_options"] = _GPU_OPTIONS if self.devices[0].platform == "gpu" else None
-        return jitted(placed, self.devices, communicates=self.shards > 1, **options)
+        given = tuple(None if one is Spread.SHARED else self._on_mesh(one) for one in takes)
+        options = {"in_shardings": given, "out_shardings": jax.tree.map(self._on_mesh, gives), "donate_argnums": donate}
+        compiler_options = _GPU_OPTIONS if self.devices[0].platform == "gpu" else None
+        program = jitted(
+            placed, self.devices, communicates=self.shards > 1, compiler_options=compiler_options, **options
+        )
+
+        # Among several hosts, JAX divides no NumPy argument by itself, even over one host's devices.
+        def divided(spread: Spread, value: PyTree) -> PyTree:
+            return jax.device_put(value, self._on_mesh(spread)) if spread is Spread.BATCH else value
+
+        return Program(lambda *arguments: program(*map(divided, takes, arguments)), program.lower)
+
+    def _on_mesh(self, spread: Spread) -> NamedSharding:
+        return NamedSharding(self._mesh, _SPECS[spread])
 
     def _spec(self, spread: Spread, path: jax.tree_util.KeyPath, shape: Sequence[int]) -> PartitionSpec:
         if spread is not Spread.SHARED:

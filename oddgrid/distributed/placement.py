@@ -81,6 +81,10 @@ class Placement(abc.ABC):
         """Bytes on one device, where that is known."""
         return chips.memory(self.own_devices[0])
 
+    def bytes_in_use(self) -> int:
+        """On the fullest of this host's devices. 0 where they do not tell."""
+        return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in self.own_devices)
+
     @abc.abstractmethod
     def _spec(self, spread: Spread, path: jax.tree_util.KeyPath, shape: Sequence[int]) -> PartitionSpec: ...
 

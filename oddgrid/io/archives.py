@@ -119,5 +119,5 @@ def embedded_image(value: object) -> tuple[bytes | None, str]:
 
 
 def visible_files(root: Path) -> list[str]:
-    names = glob.iglob("**", root_dir=root, recursive=True)
+    names = glob.iglob("**", root_dir=root, recursive=True)  # noqa: PTH207  `Path.rglob` skips linked folders.
     return [name for name in names if (root / name).is_file()]

@@ -8,7 +8,7 @@ from oddgrid.distributed.chips import Machine
 from oddgrid.io import terminal
 from oddgrid.io.errors import require
 from oddgrid.planning.stand_ins import LEGAL_REPLIES, LEGAL_REPLY_TOKENS, prompt_sizes
-from oddgrid.rollout.engine.sizes import USABLE, Sizes, choose_shards, choose_sizes, sharded, working_bytes
+from oddgrid.rollout.engine.sizes import USABLE, Demand, Sizes, choose_shards, choose_sizes, sharded, working_bytes
 from oddgrid.train.budget import Budget
 from oddgrid.train.env import most_turns
 from oddgrid.train.methods import METHODS
@@ -131,10 +131,10 @@ def _decoding(
     memory: Memory, machine: Machine, held: int, prompt: Bucket, longest: int, row_tokens: int | None
 ) -> tuple[Footprint, Sizes]:
     tile = memory.config.vision.tile_tokens or prompt.image_tokens
-    sizes = choose_sizes(memory, machine.platform, machine.memory, held, tile, row_tokens)
+    sizes = choose_sizes(memory, machine.platform, machine.memory, held, Demand(tile, row_tokens=row_tokens))
     cache = (1 + sizes.pages_for(longest)) * memory.page + memory.features(tile + sizes.chunks[-1])
     return Footprint(held, working_bytes(memory, sizes, tile) + cache), sizes
 
 
 def _pool_tokens(sizes: Sizes) -> int:
-    return max(sizes.pages - 1, 0) * sizes.page_tokens
+    return max(sizes.busy_pages - 1, 0) * sizes.page_tokens

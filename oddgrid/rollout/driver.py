@@ -68,8 +68,7 @@ class Driver:
         """The episodes that have ended, each with its number in the order in which they were added."""
         began = time.perf_counter()
         while self._stream.has_room:
-            # One call more than is sent, so that the copies of an episode have all joined theirs.
-            while len(self._unsent) < 2 and self._begin_next():
+            while self._may_be_joined and self._begin_next():
                 pass
             if not self._unsent:
                 break
@@ -82,6 +81,12 @@ class Driver:
                 self._finish(job, reply)
         ended, self._ended = self._ended, []
         return ended
+
+    @property
+    def _may_be_joined(self) -> bool:
+        """Whether there is no call to send, or the next is one of the newest episode, whose copies may follow."""
+        first = next(iter(self._unsent.values()), None)
+        return first is None or first[-1].listeners[0].running.number == self._count - 1
 
     def _begin_next(self) -> bool:
         while self._sources:

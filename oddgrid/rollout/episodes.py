@@ -42,9 +42,8 @@ class Episode:
     draw: Callable[[Any], Image.Image]  # A view's pixels. `UserError` fails this episode alone.
     scene: str = ""  # In episodes of one scene, equal views are equal images, so a shared call is made only once.
     sampling: Sampling | None = None  # None is greedy. Its n-th call, from 0, draws with this seed plus n.
-    recurs: Callable[[Any], bool] | None = (
-        None  # Whether a view opens many calls, and is drawn as one unchanging image.
-    )
+    # Whether a view opens many calls, as an overview does, and is drawn as one unchanging image.
+    recurs: Callable[[Any], bool] | None = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from oddgrid.io.threads import cores
 from oddgrid.rollout.choices import LEAST_MASS, choice_weights
 from oddgrid.rollout.engine import Engine, Opening, Sequence
 from oddgrid.rollout.engine.runner import Images, Runner
-from oddgrid.rollout.engine.sizes import choose_shards, choose_sizes, sharded
+from oddgrid.rollout.engine.sizes import USABLE, Demand, choose_shards, choose_sizes, sharded, working_bytes
 from oddgrid.rollout.engine.stream import EngineStream, Recipe
 from oddgrid.rollout.models import Reply, Request
 from oddgrid.vlm import Bucket, ModelConfig, Pretrained, Processor
@@ -82,16 +82,22 @@ class JaxModel:
         self._config, self.processor, self.placement = sharded(config, placement.shards), processor, placement
         self._max_tokens, self._raise_limits = max_tokens, raise_limits
         memory, rules = Memory(self._config), processor.image_rules
-        held = memory.weights if held_bytes is None else held_bytes
-        platform, largest_tile = placement.devices[0].platform, rules.padded(rules.most_tile_tokens)
+        held = max(memory.weights, placement.bytes_in_use()) if held_bytes is None else held_bytes
+        demand, limit = Demand(rules.padded(rules.most_tile_tokens), batch_size, row_tokens), placement.memory_limit()
         padded = functools.partial(tile_size, buckets=buckets, padded=rules.padded)
-        sizes = choose_sizes(memory, platform, placement.memory_limit(), held, largest_tile, row_tokens)
+        sizes = choose_sizes(memory, placement.devices[0].platform, limit, held, demand)
         runner = Runner(self._config, placement, images or functools.partial(_pixels, config), padded)
         kept = None if prefix_bytes is None else prefix_bytes // memory.page
-        self.engine = Engine(runner, sizes, placement.replicas, config.stop_tokens, kept)
+
+        def spare_pages() -> int:
+            taken = placement.bytes_in_use() + working_bytes(memory, sizes, demand.largest_tile)
+            return int(USABLE * limit - taken) // memory.page if limit else sizes.most_pages
+
+        self.engine = Engine(runner, sizes, placement.replicas, config.stop_tokens, kept, spare_pages)
+        self.limit_rows(batch_size)
         self._workers, self._lock, self._streams = ThreadPoolExecutor(cores()), threading.RLock(), list[EngineStream]()
         self._recurring: collections.OrderedDict[int, tuple[Image.Image, Future[list[Tile]]]]
-        self.replace_weights(weights, batch_size)
+        self.replace_weights(weights)
 
     @classmethod
     def load(cls, pretrained: Pretrained, name: str, **options: Any) -> "JaxModel":
@@ -102,12 +108,15 @@ class JaxModel:
         identity = {"name": name, "weights": pretrained.fingerprint()}
         return cls(pretrained.config, weights, pretrained.processor, placement, identity=identity, **options)
 
-    def replace_weights(self, weights: Mapping[str, Any], batch_size: int | None = None) -> None:
+    def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """For a model that is being trained. The compiled programs stay, and the cache's memory is freed."""
         self.engine.replace_weights(weights)
+        self._recurring = collections.OrderedDict()
+
+    def limit_rows(self, batch_size: int | None) -> None:
+        """None or 0 is as many as the device can decode at a time."""
         most = self.engine.sizes.rows[-1]
         self.engine.rows = min(batch_size or most, most)
-        self._recurring = collections.OrderedDict()
 
     @property
     def batch_size(self) -> int:

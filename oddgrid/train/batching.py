@@ -120,9 +120,9 @@ def _with_histories(group: Group, prompts: Sequence[Prompt], config: ModelConfig
     return Group(group.example, group.prompt, branches, joined, prompts)
 
 
-def split_to_fit(group: Group, holds: Callable[[Bucket, int], bool], config: ModelConfig) -> list[Group]:
-    """Halves a group's replies until a device `holds` each part's prompt and nodes. Each part has the prompt again."""
-    if len(group.branches) < 2 or holds(group.shown.size, group.nodes):
+def split_to_fit(group: Group, holds: Callable[[Group], bool], config: ModelConfig) -> list[Group]:
+    """Halves a group's replies until a device `holds` each part. Each has the prompt again."""
+    if len(group.branches) < 2 or holds(group):
         return [group]
     prompts = group.asked or [group.prompt] * len(group.branches)
     # In the tree's order, so that the replies which share most stay together.
@@ -208,6 +208,12 @@ def plan_micro_batches(
             own = [g if g.joined else _with_histories(g, [g.prompt] * len(g.branches), policy.config) for g in own]
         planned.append(([*own, *[_PADDING] * (rows - len(own))], shape))
     return planned
+
+
+def largest_shape(group: Group, policy: Policy, settings: GrpoSettings, flops: Flops) -> BatchShape:
+    """What the group's own nodes are padded to, in a micro-batch with the largest prompt."""
+    shape = _shape(_Needs.of(group), policy, settings, flops)
+    return shape._replace(bucket=Bucket.around([shape.bucket, *policy.buckets]))
 
 
 class _Needs(NamedTuple):

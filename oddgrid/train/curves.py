@@ -12,7 +12,6 @@ _HEALTH = {
     "entropy": "entropy per token",
     "flat_groups": "share of zero-variance groups",
     "reply_tokens": "tokens per reply",
-    "cut_off": "share of replies cut off",
     "gradient_norm": "gradient norm",
     "clipped": "share of clipped tokens",
     "legal_share": "probability of a legal reply",

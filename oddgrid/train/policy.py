@@ -39,7 +39,7 @@ class Policy:
     ) -> None:
         """`replicas` makes the placement for sampling. `--plan` gives its own."""
         self.config, self.processor, self.frozen, self.placement = config, processor, frozen, placement
-        self._buckets, counts = buckets, (len(placement.devices), len(placement.own_devices))
+        self.buckets, counts = buckets, (len(placement.devices), len(placement.own_devices))
         self.budget = Budget(config, settings, *counts, placement.memory_limit(), placement.strategy)
         self.on_host = replicas(placement.own_devices, self.budget.sampling_shards)
 
@@ -60,6 +60,7 @@ class Policy:
             {},
             processor,
             self.on_host,
+            batch_size=settings.parallel.sample_batch * settings.grpo.replies,
             max_tokens=settings.grpo.max_reply_tokens,
             buckets=buckets,
             images=self._features.images if self._features else None,
@@ -68,7 +69,7 @@ class Policy:
         )
 
     def bucket(self, size: Bucket) -> Bucket:
-        return bucket_for(size, self._buckets, self.processor.image_rules.padded)
+        return bucket_for(size, self.buckets, self.processor.image_rules.padded)
 
     def collate(self, prompts: Sequence[Prompt], bucket: Bucket) -> PromptBatch:
         """Pads prompts into a batch. If the vision encoder is frozen, image features replace the pixels."""
@@ -82,7 +83,8 @@ class Policy:
         """Every host must take part. The copy of the weights and the cache are freed afterwards. 0 rows is no limit."""
         there = dict(self._features.weights if self._features else {})
         others = {name: weight for name, weight in (self.frozen | trainable).items() if name not in there}
-        self.model.replace_weights(there | self._on_host(others), most_rows)
+        self.model.replace_weights(there | self._on_host(others))
+        self.model.limit_rows(most_rows)
         try:
             yield
         finally:

@@ -177,7 +177,7 @@ class ParallelSettings:
     strategy: str = "auto"
     micro_batch: int = 1  # Prompts on one device at a time, at most.
     sample_batch: int = 0  # Likewise while decoding. 0 is as many as the device's memory holds.
-    validation_batch: int = 0  # Likewise.
+    validation_batch: int = 0  # Likewise, in validation.
     buckets: int = 8  # Prompt sizes to compile for, at most.
     feature_gb: float = 4.0  # Of each host's memory, for a frozen vision encoder's output.
 

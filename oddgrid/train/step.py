@@ -14,7 +14,7 @@ import optax
 from oddgrid.distributed import chips, hosts
 from oddgrid.io.files import Json
 from oddgrid.rollout import run_episodes
-from oddgrid.train.batching import BatchSplit, TrainingBatch, plan_micro_batches, split_to_fit
+from oddgrid.train.batching import BatchSplit, Group, TrainingBatch, largest_shape, plan_micro_batches, split_to_fit
 from oddgrid.train.env import mean_metrics
 from oddgrid.train.methods.base import Method, Rollout, Slot, StepContext
 from oddgrid.train.policy import Policy
@@ -98,8 +98,7 @@ class Step:
         policy, batches = self.policy, []
         flops, groups = self._flops, [group for rollout in rollouts for group in rollout.groups]
         if self.method.may_split:
-            holds = functools.partial(policy.budget.holds, self.split.micro_batch)
-            groups = [part for group in groups for part in split_to_fit(group, holds, policy.config)]
+            groups = [part for group in groups for part in split_to_fit(group, self._holds, policy.config)]
         for own, shape in plan_micro_batches(groups, self.split, policy, self._settings.grpo, flops):
             batches.append(policy.placement.split(TrainingBatch.of(own, shape, policy.collate)))
             for group in own:
@@ -111,6 +110,10 @@ class Step:
                 )
                 meter.work += *useful, flops(shape.bucket, shape.nodes, depth, shape.scored)
         return batches
+
+    def _holds(self, group: Group) -> bool:
+        shape = largest_shape(group, self.policy, self._settings.grpo, self._flops)
+        return self.policy.budget.holds(self.split.micro_batch, shape.bucket, shape.nodes)
 
     def _metrics(self, reports: Sequence[Report]) -> Json:
         totals = {

@@ -1,6 +1,6 @@
 """The one model of a device's memory. It counts bytes from shapes, for the engine, the trainer and `--plan` alike.
 
-The activations' factors were fitted to XLA's figures for a GPU, and tests/plan holds them to those.
+The activations' factors were fitted to XLA's figures for a GPU, and tests/train/test_gpu_plan.py holds them to those.
 """
 
 import functools

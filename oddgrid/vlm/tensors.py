@@ -66,7 +66,7 @@ def locate_tensors(folder: Path, config: ModelConfig) -> dict[str, Path]:
     files, sizes = {}, {}
     for path in weight_files(folder):
         opened = _open(path)
-        for key in opened.keys():
+        for key in opened.keys():  # noqa: SIM118
             files[key], sizes[key] = path, math.prod(opened.get_slice(key).get_shape())
     for name, wanted in VLM(config).weights().items():
         keys = [key for layer in _their_names(config, name, wanted.shape) for key in layer]

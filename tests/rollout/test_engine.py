@@ -45,7 +45,9 @@ def model_of(pretrained, devices=1, shards=1, config=None, weights=None, unstack
     if unstacked:
         weights = {name: for_inference(name, weight, "float32") for name, weight in weights.items()}
     model = JaxModel(config, placement.put(weights), pretrained.processor, placement)
-    model.engine.sizes = dataclasses.replace(model.engine.sizes, **{"rows": (4,), "chunks": (24,), "pages": 99} | sizes)
+    model.engine.sizes = dataclasses.replace(
+        model.engine.sizes, **{"rows": (4,), "chunks": (24,), "pages": 99, "busy_pages": 99} | sizes
+    )
     model.engine.rows = 4
     model.engine.reset()
     return model
@@ -96,13 +98,18 @@ def test_the_same_requests_give_the_same_bits(model, replies):
 
 def test_preempted_replies_go_on_as_they_would_have(tiny, replies, monkeypatch):
     monkeypatch.setattr("oddgrid.rollout.engine.scheduler._HEADROOM", 0)
-    cramped = model_of(tiny, pages=14, most_pages=14)
+    cramped = model_of(tiny, pages=14, busy_pages=14, most_pages=14)
     found = cramped.answer(REQUESTS)
     assert cramped.engine.usage.preemptions > 0 and tokens_of(found) == tokens_of(replies)
     (refused,) = cramped.answer([Request("1" * 200, (), 4)])
     assert "203 tokens, and a device's cache has room for 104. Lower --max_pixels" in refused.error
     with pytest.raises(UserError, match="has room for 104"):
         Assistant(cramped).rank("1" * 200, ["a"])
+
+
+def test_a_prompt_that_the_template_refuses_fails_alone(model, replies):
+    found = model.answer([REQUESTS[0], Request((Message("user", "Zoom.", tools=("{}",)),), (), 4)])
+    assert found[0].tokens == replies[0].tokens and "has no tools" in found[1].error
 
 
 def test_limits_temperatures_and_top_p_compile_nothing(model, replies):

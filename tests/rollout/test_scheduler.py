@@ -1,15 +1,19 @@
 """The engine's host side, with a scripted runner that keeps a real pool: each slot holds the hash of its prefix."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from oddgrid import UserError
 from oddgrid.rollout.engine import Engine, Opening, Sequence
-from oddgrid.rollout.engine.sizes import STEPS, Sizes
+from oddgrid.rollout.engine.sizes import STEPS, Demand, Sizes, choose_sizes
 from oddgrid.vlm import Bucket, Prompt
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.generation import Decoded
+from oddgrid.vlm.memory import Memory
 from oddgrid.vlm.prompts import Tile
 
 CONFIG = known_config("Qwen/Qwen3-VL-2B-Instruct")
@@ -17,7 +21,7 @@ IMAGE = CONFIG.placeholders[0]
 
 
 def sizes(pages, most_pages=None, rows=(2, 4), chunk=16, page_tokens=4, feature_slots=7):
-    return Sizes(rows, (chunk,), 256, page_tokens, pages, most_pages or pages, feature_slots)
+    return Sizes(rows, (chunk,), 256, page_tokens, pages, pages, most_pages or pages, feature_slots)
 
 
 def opening(*parts):
@@ -162,8 +166,10 @@ def test_a_full_pool_makes_requests_wait_and_what_can_never_fit_is_refused():
     engine, _ = engine_of(sizes(12))
     groups = [[Sequence(opening(*[number] * 30), 8)] for number in range(4)]
     assert len(run(engine, groups)) == 4 and engine.usage.preemptions == 0 and engine.usage.steps == 32
-    assert "44 tokens, and a device's cache has room for 44" in engine.refusal(opening(*[1] * 44))
-    assert "An image has 7 tokens" in engine.refusal(opening((0, 7), 1))
+    with pytest.raises(UserError, match="44 tokens, and a device's cache has room for 44"):
+        engine.check(opening(*[1] * 44))
+    with pytest.raises(UserError, match="An image has 7 tokens"):
+        engine.check(opening((0, 7), 1))
     (cut,) = run(engine, [[Sequence(opening(*[1] * 40), 99)]])
     assert (len(cut.tokens), cut.has_stopped) == (4, False)
 
@@ -176,6 +182,22 @@ def test_the_pool_grows_only_for_a_sequence_that_needs_it():
     assert (runner.allocations, runner.sizes.pages) == (2, 16)
 
 
+@pytest.mark.parametrize(("spare", "pages"), [(999, 200), (30, 42), (0, 12)])
+def test_a_small_first_pool_grows_once_requests_wait_as_far_as_the_device_has_room(spare, pages):
+    runner, first = Scripted(), dataclasses.replace(sizes(12, most_pages=200), busy_pages=200)
+    engine = Engine(runner, first, 1, (), spare_pages=lambda: 12 + spare - runner.sizes.pages)
+    run(engine, [[Sequence(opening(*range(20)), 8)]])
+    assert runner.allocations == 1
+    assert len(run(engine, [[Sequence(opening(*[number] * 30), 8)] for number in range(8)])) == 8
+    assert runner.sizes.pages == pages
+
+
+def test_a_laptop_of_16_gb_has_room_for_a_2b_models_prompts(monkeypatch):
+    monkeypatch.setattr("oddgrid.distributed.chips.host_memory", lambda: 16 * 2**30)
+    chosen = choose_sizes(memory := Memory(CONFIG), "cpu", None, memory.weights, Demand(16_384))
+    assert chosen.longest > 15_000 and chosen.pages * memory.page <= 2**31
+
+
 @pytest.mark.parametrize("spread", [0, 0.6])
 def test_a_paper_step_of_500_token_replies_takes_under_6000_serial_steps(spread):
     """With the pool that `--plan=h100` finds for the preset. Lengths are log-normal, and cut off at 1,024."""
@@ -185,4 +207,3 @@ def test_a_paper_step_of_500_token_replies_takes_under_6000_serial_steps(spread)
     run(engine, ([Sequence(own, limit) for limit in row.tolist()] for own, row in zip(prompts, lengths, strict=True)))
     assert lengths.mean() == pytest.approx(500, abs=15) and engine.usage.tokens == lengths.sum()
     assert engine.usage.steps <= 6000 and engine.usage.prefilled < 1.02 * 512 * 1280
-    print(engine.usage)

@@ -8,6 +8,9 @@ import pytest
 
 from oddgrid.planning.training import dry_run
 from oddgrid.train import Settings, batching
+from oddgrid.train.budget import Budget
+from oddgrid.vlm import Bucket, Prompt
+from oddgrid.vlm.catalogue import known_config
 from tests.train.runs import Trainer, assert_same_gradients, groups
 from tests.train.tasks import Glances, Lengths
 
@@ -53,7 +56,7 @@ def test_a_plan_holds_every_turn_and_crop(tiny):
     assert np.divide(flops(2), flops(0)) > 4
 
 
-@pytest.mark.parametrize("env", [Glances, Lengths])
+@pytest.mark.parametrize("env", [Glances, pytest.param(Lengths, marks=pytest.mark.slow)])
 def test_a_group_that_is_too_large_for_a_device_is_split_and_learns_the_same(tiny_folder, monkeypatch, env):
     options = {"stops": UNEVEN, "objective": {"kl_weight": 0}, "grpo": {"replies": 4, "max_reply_tokens": 4}}
     trainer = Trainer(
@@ -62,7 +65,7 @@ def test_a_group_that_is_too_large_for_a_device_is_split_and_learns_the_same(tin
     rollouts, start = trainer.collect(0), jax.tree.map(jax.numpy.copy, trainer.state)
     whole, moments = trainer.learn(rollouts), trainer.moments()
     most, planned, plan = max(tree.nodes for tree in groups(rollouts)) // 2, [], batching.plan_micro_batches
-    monkeypatch.setattr("oddgrid.train.budget.Budget.holds", lambda self, prompts, shown, nodes: nodes <= most)
+    monkeypatch.setattr("oddgrid.train.step.Step._holds", lambda self, group: group.nodes <= most)
     monkeypatch.setattr(
         "oddgrid.train.step.plan_micro_batches", lambda own, *rest: planned.extend(own) or plan(own, *rest)
     )
@@ -70,3 +73,12 @@ def test_a_group_that_is_too_large_for_a_device_is_split_and_learns_the_same(tin
     assert trainer.learn(rollouts) == pytest.approx(whole, rel=1e-3, abs=1e-5)
     assert len(planned) > len(groups(rollouts)) and all(one.nodes <= most or len(one.branches) == 1 for one in planned)
     assert_same_gradients(trainer, types.SimpleNamespace(moments=lambda: moments))
+
+
+def test_the_model_of_memory_says_into_how_many_parts():
+    config = known_config("Qwen/Qwen3-VL-2B-Instruct")
+    settings = Settings.from_config({"model": {"dtype": "bfloat16", "remat": True}, "parallel": {"micro_batch": 2}})
+    budget, prompt = Budget(config, settings, 1, 1, 54 * 10**9), Bucket(1024, 1280)
+    group = batching.Group("", Prompt(np.zeros(2), (), prompt), [batching.Branch((n,) * 1024) for n in range(16)])
+    parts = batching.split_to_fit(group, lambda one: budget.holds(2, prompt, one.nodes), config)
+    assert [len(part.branches) for part in parts] == [4] * 4

@@ -222,7 +222,7 @@ def test_with_no_data_the_command_runs_a_sample_and_says_so(tmp_path, monkeypatc
 
 
 def test_a_batch_holds_only_as_many_scenes_as_fit(data, monkeypatch):
-    monkeypatch.setattr("oddgrid.distributed.chips.host_memory", lambda: 8 * 3 * 20_000_000)
+    monkeypatch.setattr("map_agent.uhr_micro.benchmark._OPEN_PIXELS", 20_000_000)
     chosen = benchmark(data)
     parts = list(chosen.episodes([chosen.ids]))
     assert [len({episode.scene for episode in part}) for part in parts] == [1, 1]

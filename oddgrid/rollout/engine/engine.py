@@ -1,7 +1,8 @@
 """Continuous batching: a row that finishes gives its place to a waiting sequence, while the others go on."""
 
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,11 +42,20 @@ class Engine:
     """`add` sequences while it `is_hungry`, and `step` until it `is_idle`. It takes its memory at the first `add`."""
 
     def __init__(
-        self, runner: Runner, sizes: Sizes, replicas: int, stop_tokens: tuple[int, ...], most_idle_pages: int | None
+        self,
+        runner: Runner,
+        sizes: Sizes,
+        replicas: int,
+        stop_tokens: tuple[int, ...],
+        most_idle_pages: int | None = None,
+        spare_pages: Callable[[], int] = lambda: sys.maxsize,
     ) -> None:
-        """`most_idle_pages` limits what a replica keeps of finished sequences."""
+        """`most_idle_pages` limits what a replica keeps of finished sequences.
+
+        `spare_pages` says by how many the pool could grow now, since others may have taken memory meanwhile.
+        """
         self.sizes, self.usage, self.rows = sizes, Usage(), sizes.rows[-1]
-        self._runner, self._replicas, self._stop_tokens = runner, replicas, stop_tokens
+        self._runner, self._replicas, self._stop_tokens, self._spare_pages = runner, replicas, stop_tokens, spare_pages
         self._most_idle_pages = sizes.most_pages if most_idle_pages is None else most_idle_pages
         self.reset()
 
@@ -67,21 +77,20 @@ class Engine:
     def is_hungry(self) -> bool:
         return not self._schedulers or any(scheduler.is_hungry(self.rows) for scheduler in self._schedulers)
 
-    def refusal(self, opening: Opening) -> str | None:
-        """Why the prompt can never fit, if that is so."""
-        sizes, tile = self.sizes, max((span.stop - span.start for span in opening.spans), default=0)
-        if (tokens := len(opening.content)) >= sizes.longest:
-            cause = f"The prompt has {tokens:,} tokens, and a device's cache has room for {sizes.longest:,}."
-        elif tile >= sizes.feature_slots:
-            cause = f"An image has {tile:,} tokens, and a device has room for {sizes.feature_slots - 1:,}."
-        else:
-            return None
-        return f"{cause} Lower --max_pixels, or model.max_pixels in training."
+    def check(self, opening: Opening) -> None:
+        """Refuses a prompt that can never fit."""
+        tokens, tile = len(opening.content), max((span.stop - span.start for span in opening.spans), default=0)
+        longest, slots = self.sizes.longest, self.sizes.feature_slots - 1
+        remedy = "Lower --max_pixels, or model.max_pixels in training."
+        require(
+            tokens < longest,
+            f"The prompt has {tokens:,} tokens, and a device's cache has room for {longest:,}. {remedy}",
+        )
+        require(tile <= slots, f"An image has {tile:,} tokens, and a device has room for {slots:,}. {remedy}")
 
     def add(self, sequences: list[Sequence]) -> None:
-        """Sequences with one opening, which is prefilled once. A reply is cut off where it would outgrow the pool."""
+        """Sequences with one opening, which has passed `check`. A reply is cut off where it would outgrow the pool."""
         first, *forks = sequences
-        require(not (refusal := self.refusal(first.opening)), str(refusal))
         for sequence in sequences:
             sequence.limit = min(sequence.limit, self.sizes.longest - len(sequence))
         first.forks = forks
@@ -93,17 +102,22 @@ class Engine:
         """One launch on every replica: a chunk of prefill if some row lacks a sequence, and else a few tokens."""
         if any(scheduler.needs_prefill(self.rows) for scheduler in self._schedulers):
             chunks = [scheduler.next_prefill(self.rows) for scheduler in self._schedulers]
+            if any(chunk.is_cramped for chunk in chunks) and self._grow(self.sizes.busy_pages):
+                return []
             if tokens := sum(chunk.tokens for chunk in chunks):
                 self._runner.prefill(chunks)
                 self.usage.chunks += 1
                 self.usage.prefilled += tokens
                 return []
         batches = [scheduler.next_decode(self.rows) for scheduler in self._schedulers]
+        if any(batch.preemptions for batch in batches) and self._grow(self.sizes.busy_pages):
+            return []
         self.usage.preemptions += sum(batch.preemptions for batch in batches)
         if any(batch.sequences for batch in batches):
             self._decode(batches)
         elif not self.is_idle:
-            self._grow()
+            has_grown = self._grow(min(2 * self._pages, self.sizes.most_pages))
+            require(has_grown, "Other arrays have taken the device memory that this prompt's cache needs.")
         return [sequence for scheduler in self._schedulers for sequence in scheduler.retire()]
 
     def _allocate(self) -> None:
@@ -111,14 +125,16 @@ class Engine:
         self._runner.allocate(sizes)
         self._schedulers = [Scheduler(sizes, self._most_idle_pages) for _ in range(self._replicas)]
 
-    def _grow(self) -> None:
-        """For a sequence that the whole pool is too small for."""
-        assert self._pages < self.sizes.most_pages, "`add` refuses what the largest pool cannot hold."
+    def _grow(self, pages: int) -> bool:
+        """Starts again in a larger pool, if that can be had. Sequences keep their tokens, and are prefilled anew."""
+        if pages <= self._pages or (spare := self._spare_pages()) < min(pages - self._pages, self._pages // 2):
+            return False
         sequences = [sequence for scheduler in self._schedulers for sequence in scheduler.drain()]
-        self._pages = min(2 * self._pages, self.sizes.most_pages)
+        self._pages = min(pages, self._pages + spare)
         self._allocate()
         for sequence in sequences:
             self._assign(sequence)
+        return True
 
     def _assign(self, sequence: Sequence) -> None:
         """To the replica that has least to do, counting what it would not have to prefill."""

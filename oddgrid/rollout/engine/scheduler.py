@@ -39,6 +39,7 @@ class Prefill:
     slots: dict[bytes, Slots] = field(default_factory=dict)  # Of each tile that it shows.
     unencoded: list[Tile] = field(default_factory=list)
     tokens: int = 0
+    is_cramped: bool = False  # Whether a sequence had to wait for pages.
 
 
 @dataclass
@@ -92,6 +93,7 @@ class Scheduler:
                     later.append(self.waiting.popleft())  # By the next chunk, more of it will be in the cache.
                     continue
                 if (taken := self._admit(sequence, known, spare)) is None:
+                    chunk.is_cramped = True
                     break
                 spare -= taken
             self._add_stretch(chunk, sequence)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from oddgrid.distributed import chips
 from oddgrid.vlm import ModelConfig
@@ -15,8 +16,9 @@ _LEAST_TABLE = 4096  # Tokens.
 USABLE = 0.95  # Of a device's memory. The rest is for programs' code, and for gaps between arrays.
 _ROOM_FOR_WEIGHTS = 0.6
 _FEATURE_SHARE = 1 / 16  # Of the cache memory.
-_HOST_ROW_TOKENS = 384  # A host's memory is not ours alone, so there the pool starts with this many for each row.
-_SMALL_MODEL = 5_000_000  # Weights. Below this, a launch takes less time than its dispatch, on any device.
+_HOST_ROW_TOKENS = 384  # A host's memory is not ours alone, so there the pool has this many for each row.
+_FIRST_POOL = 2**31  # Bytes. A model that is asked little leaves the rest of its device to others.
+_SMALL_MODEL = 5_000_000  # With fewer parameters, a launch takes less time than its dispatch, on any device.
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,9 @@ class Sizes:
     chunks: tuple[int, ...]  # The tokens of a prefill, rising.
     patches: int  # Of one pass of the vision tower, unless a tile has more.
     page_tokens: int
-    pages: int  # The scratch page included.
-    most_pages: int  # The pool grows to this for a sequence that needs it.
+    pages: int  # Of the pool at first, the scratch page included.
+    busy_pages: int  # It grows to this when requests have to wait for pages,
+    most_pages: int  # and up to this for a sequence that needs it.
     feature_slots: int
 
     @property
@@ -53,25 +56,37 @@ def sequences_in(chunk: int) -> int:
     return max(chunk // 8, 1)
 
 
-def choose_sizes(
-    memory: Memory, platform: str, limit: int | None, held: int, largest_tile: int, row_tokens: int | None
-) -> Sizes:
-    """Of a device's `limit` in bytes, `held` are taken. `row_tokens` is a sequence's expected most, if known."""
+class Demand(NamedTuple):
+    """What is known of the requests to come."""
+
+    largest_tile: int  # In tokens.
+    rows: int | None = None  # The most that are to be decoded at a time.
+    row_tokens: int | None = None  # The most that a sequence is expected to have.
+
+
+def choose_sizes(memory: Memory, platform: str, limit: int | None, held: int, demand: Demand) -> Sizes:
+    """Of a device's `limit` in bytes, `held` are taken."""
     rows, chunks, patches = chips.busy_sizes(platform)
     if memory.values() < _SMALL_MODEL:
         rows, chunks = (32, 256), chunks[-1:]
+    sizes, row_tokens = Sizes(rows, chunks, patches, memory.page_tokens, 0, 0, 0, 0), demand.row_tokens
     if limit is None:
-        limit, row_tokens = chips.host_memory() // 2, min(row_tokens or _HOST_ROW_TOKENS, _HOST_ROW_TOKENS)
-        held = min(held, limit // 2)  # If the weights take more, the host's other half is in use already.
-    sizes = Sizes(rows, chunks, patches, memory.page_tokens, pages=0, most_pages=0, feature_slots=0)
-    room = int(USABLE * limit) - held - working_bytes(memory, sizes, largest_tile)
-    wanted = room // memory.page if row_tokens is None else 1 + rows[-1] * (sizes.pages_for(row_tokens) + 1)
+        room, row_tokens = chips.host_memory() // 4, min(row_tokens or _HOST_ROW_TOKENS, _HOST_ROW_TOKENS)
+    else:
+        room = int(USABLE * limit) - held - working_bytes(memory, sizes, demand.largest_tile)
+    busy_rows = min(demand.rows or rows[-1], rows[-1])
+    wanted = room // memory.page if row_tokens is None else 1 + busy_rows * (sizes.pages_for(row_tokens) + 1)
     share = int(_FEATURE_SHARE * min(room, wanted * memory.page)) // memory.features(1)
-    slots = 1 + max(largest_tile + chunks[-1], share)
+    slots = 1 + max(demand.largest_tile + chunks[-1], share)
     most_pages = max((room - memory.features(slots)) // memory.page, 0)
-    usable_rows = tuple(count for count in rows if count <= max(most_pages, rows[0]))
+    busy_pages = min(wanted, most_pages)
     return dataclasses.replace(
-        sizes, rows=usable_rows, pages=min(wanted, most_pages), most_pages=most_pages, feature_slots=slots
+        sizes,
+        rows=tuple(count for count in rows if count <= max(most_pages, rows[0])),
+        pages=busy_pages if demand.row_tokens else min(busy_pages, _FIRST_POOL // memory.page),
+        busy_pages=busy_pages,
+        most_pages=most_pages,
+        feature_slots=slots,
     )
 
 

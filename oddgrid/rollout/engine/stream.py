@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from oddgrid.io.errors import UserError
 from oddgrid.rollout.engine.engine import Engine
 from oddgrid.rollout.engine.sequences import Opening, Sequence
 from oddgrid.rollout.models import Reply, Request
@@ -84,8 +85,10 @@ class EngineStream:
     def _feed(self, leaving: int) -> None:
         while len(self._preparing) > leaving and self._engine.is_hungry:
             future, requests = self._preparing.popleft()
-            if refusal := self._engine.refusal(opening := future.result()):
-                self._answers |= dict.fromkeys(requests, Reply("", len(opening.content), error=refusal))
+            try:
+                self._engine.check(opening := future.result())
+            except UserError as error:  # It fails alone, and the others go on.
+                self._answers |= dict.fromkeys(requests, Reply("", error=str(error)))
             else:
                 self._advance([_Answering(name, self._recipe(name, one, opening)) for name, one in requests.items()])
 

@@ -1,4 +1,4 @@
-"""Plans on CPU devices. test_gpu.py makes them with the GPU's compiler."""
+"""Plans on CPU devices. test_gpu_plan.py makes them with the GPU's compiler."""
 
 import dataclasses
 
@@ -13,7 +13,6 @@ from oddgrid.io.errors import UserError
 from oddgrid.planning.estimate import estimate_training
 from oddgrid.planning.training import dry_run, plan_training
 from oddgrid.train import Settings
-from tests.train.conftest import warm  # noqa: F401
 from tests.train.runs import Trainer
 from tests.train.tasks import Digits
 
