@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import os
 
 # Before JAX starts: four virtual devices, and no search for a TPU, which would ask a metadata server.
@@ -8,7 +9,9 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 # The tests' models are tiny, so their time goes to tracing and compiling.
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones exit at this flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 from pathlib import Path
 

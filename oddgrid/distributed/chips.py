@@ -51,9 +51,13 @@ TPUS = {
 }
 # No real card has one of these kinds, since a real one tells its own memory.
 GPUS = {
-    "h100": Gpu("H100 (80 GB)", int(79.1 * _GIB * GPU_MEMORY_SHARE), 989e12, 3352e9, (9, 0), 132, 2048, 228, 50, 1.98),
-    "a100": Gpu("A100 (80 GB)", int(79.1 * _GIB * GPU_MEMORY_SHARE), 312e12, 2039e9, (8, 0), 108, 2048, 164, 40, 1.41),
-    "l4": Gpu("L4 (24 GB)", int(21.9 * _GIB * GPU_MEMORY_SHARE), 121e12, 300e9, (8, 9), 58, 1536, 100, 48, 2.04),
+    "h100": Gpu(
+        "NVIDIA H100 (80 GB)", int(79.1 * _GIB * GPU_MEMORY_SHARE), 989e12, 3352e9, (9, 0), 132, 2048, 228, 50, 1.98
+    ),
+    "a100": Gpu(
+        "NVIDIA A100 (80 GB)", int(79.1 * _GIB * GPU_MEMORY_SHARE), 312e12, 2039e9, (8, 0), 108, 2048, 164, 40, 1.41
+    ),
+    "l4": Gpu("NVIDIA L4 (24 GB)", int(21.9 * _GIB * GPU_MEMORY_SHARE), 121e12, 300e9, (8, 9), 58, 1536, 100, 48, 2.04),
 }
 _BY_KIND: dict[str, Chip] = {chip.kind: chip for chip in (*TPUS.values(), *GPUS.values())}
 

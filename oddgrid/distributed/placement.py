@@ -58,7 +58,7 @@ def announced(function: Callable[..., Any]) -> Callable[..., Any]:
 def jitted(
     function: Callable[..., Any], devices: Sequence[jax.Device], *, communicates: bool, **options: Any
 ) -> Program:
-    run = jax.jit(function, keep_unused=True, **options)
+    run = jax.jit(function, **options)
     if communicates and devices[0].platform == "cpu":  # There, a long queue of such programs can deadlock.
         return Program(lambda *arguments: jax.block_until_ready(run(*arguments)), run.lower)
     return Program(run, run.lower)
@@ -245,7 +245,9 @@ class FullySharded(Strategy):
             shardings = jax.tree.map(lambda spread, result: self.shardings(result, spread), gives, results)
             return jax.lax.with_sharding_constraint(results, shardings)
 
-        return jitted(placed, self.devices, communicates=True, donate_argnums=donate)
+        # Arguments tell it its devices. But JAX 0.11's compiler can crash on an unused input of `shard_map`.
+        options = {"donate_argnums": donate, "keep_unused": Spread.BATCH not in takes}
+        return jitted(placed, self.devices, communicates=True, **options)
 
     def _by_device(
         self, function: Callable[..., Any], takes: Sequence[Spread], gives: Gives, arguments: Sequence[Any]
