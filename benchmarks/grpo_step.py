@@ -1,7 +1,7 @@
 """Times a whole GRPO step (sampling, reference, update) beside TRL's GRPOTrainer.
 
     python benchmarks/grpo_step.py --replies=8 --out=step.json
-    python benchmarks/grpo_step.py --long --prompts=4 --replies=4 --tokens=256 --out=step.json
+    python benchmarks/grpo_step.py --long --replies=4 --tokens=256 --steps=3 --out=step.json
     python benchmarks/grpo_step.py --alone --prompts=8 --replies=3 --out=step.json    # Qwen3-VL-2B's size
 
 By default both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit
@@ -11,7 +11,8 @@ memory: no recomputation, and as many replies at a time as fit. With `--policy`,
 step, so give more `--steps` or each may include a compilation.
 
 With `--long` the prompts are those of long_replies.py, and replies end where the model ends them. Steps then differ in
-length, so a side's figure is the mean of its timed steps, with whatever ours compile in them.
+length, so a side's figure is the mean of its timed steps, with whatever ours compile in them. `speedup_compiled`
+leaves out the compiler's time, as a run does once it has met each size.
 """
 
 import argparse
@@ -155,6 +156,7 @@ def _compare(flags: argparse.Namespace) -> Json:
     trl = next(filter(None, tries), None) or sys.exit("TRL does not fit in memory.")
     return {
         "speedup": trl["seconds"] / ours["seconds"],
+        **({"speedup_compiled": trl["seconds"] / (ours["seconds"] - ours["compile_seconds"])} if flags.long else {}),
         "memory_ratio": ours["peak_gb"] / trl["peak_gb"],
         **figures,
         "trl": trl,

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import shapely
@@ -19,7 +19,8 @@ from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import kind_of
 from oddgrid.io.files import Json
 from oddgrid.reading import CutOff, answer_text, read_choice, read_count, read_options
-from oddgrid.rollout import Episode, Model, Outcome, run_episodes
+from oddgrid.rollout import Episode, Model, Outcome
+from oddgrid.rollout.driver import stream_episodes
 
 _QUOTED = 400  # Characters of a reply.
 
@@ -105,10 +106,19 @@ def episode_for(query: Query, agent: Agent) -> Episode:
     return Episode(path, *start, query.shown.draw, scene=scene, recurs=views.is_overview)
 
 
+def answer_each(queries: Sequence[Query], model: Model, agent: Agent) -> Iterator[Answer]:
+    """Works on the queries side by side, and yields each answer as soon as those before it are out."""
+    ended, given = {}, 0
+    for number, outcome in stream_episodes((episode_for(query, agent) for query in queries), model):
+        ended[number] = outcome
+        while given in ended:
+            yield Answer(queries[given], agent, model.settings, ended.pop(given))
+            given += 1
+
+
 def answer_all(queries: Sequence[Query], model: Model, agent: Agent) -> list[Answer]:
-    """Answers the queries in shared batches. A call that several of them make about one picture is made once."""
-    outcomes = run_episodes([episode_for(query, agent) for query in queries], model)
-    return [Answer(query, agent, model.settings, outcome) for query, outcome in zip(queries, outcomes, strict=True)]
+    """Answers the queries side by side. A call that several of them make about one picture is made once."""
+    return list(answer_each(queries, model, agent))
 
 
 def ask(raster: Raster, question: str, model: Model, agent: str = "map", budget: int | None = None) -> Answer:

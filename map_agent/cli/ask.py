@@ -37,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from map_agent.asking import answer_all, feature_collection, folder, geojson
+    from map_agent.asking import answer_each, feature_collection, folder, geojson
 
     images, questions = _inputs(flags)
     agent, total = choose_agent(flags), len(images) * len(questions)
@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> None:
         model = open_model(flags)
         try:
             for image in images:
-                for answer in answer_all(_queries(image, questions, flags), model, agent):
+                for answer in answer_each(_queries(image, questions, flags), model, agent):
                     own = out if total == 1 else out / f"{len(lines) + 1:03}-{_slug(image)}"
                     features += geojson.features(answer) if target else []
                     lines.append({"image": image, "question": answer.query.question, "answer": answer.value})

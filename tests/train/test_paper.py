@@ -39,8 +39,9 @@ def shrunken(published, folder):
 @pytest.mark.slow
 def test_it_trains_and_transformers_gives_the_exports_replies(shared, tmp_path):
     base, icons = shrunken(shared / "checkpoints/qwen3-vl-4b", tmp_path / "base"), write_icons(tmp_path / "icons")
-    keys = {"model.name": base, "grpo.prompts": 8, "grpo.steps": 1, "grpo.max_reply_tokens": 24, "parallel.buckets": 1}
+    keys = {"model.name": base, "grpo.prompts": 8, "grpo.steps": 1, "grpo.max_reply_tokens": 4, "parallel.buckets": 1}
     keys |= {"task.icons": icons, "task.train_images": 14, "task.validation_images": 4}
+    keys |= {"task.ranges.grid": (5, 5)}
     flags = [f"--config.{key}={value}" for key, value in keys.items()]
     train.main(["--config=configs/grpo_curriculum.py:paper", f"--workdir={tmp_path}/run", *flags])
     row = read_rows(tmp_path / "run/metrics.jsonl")[0]
