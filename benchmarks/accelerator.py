@@ -44,8 +44,8 @@ def kernel_errors(kernel: str) -> dict[str, float]:
 
 
 def _error(kernel: str, key_heads: int, width: int, options: dict[str, Any]) -> float:
-    qkv = _heads(key_heads, width)
-    if flash_attention(*qkv, **options, kernel=kernel) is None:
+    q, k, v = qkv = _heads(key_heads, width)
+    if flash_attention(q, k, v, **options, kernel=kernel) is None:
         sys.exit(f"The {kernel} kernel refuses {key_heads} key heads of width {width}.")
     return _largest_error(functools.partial(self_attention, **options), kernel, qkv)
 
@@ -62,10 +62,12 @@ def _node_error(kernel: str) -> float:
 
 def _decoding_error(kernel: str) -> float:
     q = jax.random.normal(jax.random.key(0), (16, 16, 128), jnp.bfloat16)
-    pages = jax.random.normal(jax.random.key(1), (2, 8, 100, 64, 128), jnp.bfloat16)
+    k, v = jax.random.normal(jax.random.key(1), (2, 8, 100, 64, 128), jnp.bfloat16)
     tables, lengths = jax.random.randint(jax.random.key(2), (16, 64), 0, 100), 1 + 250 * jnp.arange(16)
-    expected = paged_attention(q.astype(jnp.float32), *pages.astype(jnp.float32), tables, lengths, "plain")
-    return _relative(paged_attention(q, *pages, tables, lengths, kernel), expected)
+    expected = paged_attention(
+        q.astype(jnp.float32), k.astype(jnp.float32), v.astype(jnp.float32), tables, lengths, "plain"
+    )
+    return _relative(paged_attention(q, k, v, tables, lengths, kernel), expected)
 
 
 def _heads(key_heads: int, width: int) -> list[jax.Array]:

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from workload import SMOLVLM, add_photo_flag, checkout, photos
+from workload import SMOLVLM, add_photo_flag, checkout, compile_times, photos
 
 from oddgrid.distributed import process
 from oddgrid.io.threads import cores, in_groups
@@ -38,14 +38,12 @@ Asked = Sequence[tuple[str, Image.Image]]
 
 def _jax(asked: Asked, flags: argparse.Namespace) -> Json:
     """It uses only what every release has."""
-    import jax
-
     from oddgrid.rollout import JaxModel, Request, Sampling
     from oddgrid.vlm import ImageOptions, open_pretrained
 
-    model, compiling = JaxModel.load(open_pretrained(SMOLVLM, ImageOptions(split_images=False)), SMOLVLM), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiling.append(seconds * event.endswith("backend_compile_duration"))
+    model, compiling = (
+        JaxModel.load(open_pretrained(SMOLVLM, ImageOptions(split_images=False)), SMOLVLM),
+        compile_times(),
     )
     requests = [
         Request(text, (image,), flags.tokens, sampling=Sampling(seed=number * flags.replies + reply))

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from PIL import Image
+from workload import compile_times
 
 from oddgrid.distributed import chips
 from oddgrid.distributed.placement import STRATEGIES
@@ -94,10 +95,7 @@ def time_step(
     state = step.programs.start(trainable)
     del trainable
 
-    memory, compiling = Memory(sharded(config, policy.on_host.shards)), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiling.append(seconds * event.endswith("backend_compile_duration"))
-    )
+    memory, compiling = Memory(sharded(config, policy.on_host.shards)), compile_times()
 
     def take(number: int) -> Json:
         nonlocal state
@@ -122,7 +120,9 @@ def time_step(
     return {
         **{key: value for key, value in best.items() if key.endswith("seconds") or key in kept},
         "first_step_seconds": first["seconds"],
-        "steps": [{key: row[key] for key in ("seconds", "compile_seconds", "reply_tokens")} for row in timed],
+        "steps": [
+            {key: row[key] for key in ("seconds", "sample_seconds", "compile_seconds", "reply_tokens")} for row in timed
+        ],
         "peak_rate": chips.peak_rate(device, compute.dtype) * len(placement.devices),
         "device_peak_gb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
         "placement": placement.describe(),

@@ -76,8 +76,9 @@ def main() -> None:
         groups = [group(sizes[index], drawn) for step in steps for index in order.batch(step, grpo.prompts)]
         useful = sum(flops(one.prompt.size, one.nodes, 0) for one in groups)
         for devices in flags.devices:
+            gpus = [types.SimpleNamespace(platform="gpu")] * devices
             policy: Any = types.SimpleNamespace(
-                bucket=bucket, placement=types.SimpleNamespace(own_devices=range(devices))
+                bucket=bucket, placement=types.SimpleNamespace(devices=gpus, own_devices=gpus)
             )
             split, updates = batch_splits(settings, devices)[1], in_groups(groups, grpo.prompts // grpo.updates)
             plan = [batch for update in updates for batch in plan_micro_batches(update, split, policy, grpo, flops)]

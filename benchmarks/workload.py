@@ -33,6 +33,19 @@ def checkout(commit: str) -> Iterator[Path]:
         yield Path(folder)
 
 
+def compile_times() -> list[float]:
+    """A list that gets the seconds of each of XLA's compilations from now on."""
+    import jax
+
+    times: list[float] = []
+
+    def note(event: str, duration_secs: float, **_: object) -> None:
+        times.extend([duration_secs] if event.endswith("backend_compile_duration") else [])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    return times
+
+
 def add_photo_flag(parser: argparse.ArgumentParser) -> None:
     default = Path(os.environ.get("ODDGRID_SHARED", _ROOT.parent / "shared"), "data/aerial/nwpu/images")
     parser.add_argument("--images", type=Path, default=default, metavar="DIR", help="photos (default: NWPU VHR-10's)")

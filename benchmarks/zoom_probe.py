@@ -52,7 +52,7 @@ def _read(folder: Path) -> dict[str, _Split]:
 
     @functools.cache
     def features(image: str) -> np.ndarray:
-        tiles = pretrained.processor.image_rules.tiles(Raster(folder / image).draw(_ACTION.overview()))
+        tiles = pretrained.processor.tiles(Raster(folder / image).draw(_ACTION.overview()))
         return np.asarray(_encode(model, collate_patches([tiles], pretrained.config, _CELLS**2)))
 
     def split(asked: list[Question]) -> _Split:

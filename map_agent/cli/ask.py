@@ -37,7 +37,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from map_agent.asking import answer_each, feature_collection, folder, geojson
+    from map_agent.asking import feature_collection, folder, geojson
+    from map_agent.asking.answers import answer_each
 
     images, questions = _inputs(flags)
     agent, total = choose_agent(flags), len(images) * len(questions)

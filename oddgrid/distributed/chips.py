@@ -73,7 +73,7 @@ class BusySizes(NamedTuple):
 def busy_sizes(platform: str) -> BusySizes:
     """A CPU is busy with little, and pays in full for padding. An accelerator is the other way round."""
     if platform == "cpu":
-        return BusySizes((4, 8, 16, 24, 32, 48, 64), (128, 512), 256)
+        return BusySizes((4, 8, 16, 24, 32, 48, 64), (128, 256, 512), 256)
     return BusySizes((16, 64, 256), (512, 2048), 4096)
 
 

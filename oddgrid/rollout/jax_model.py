@@ -9,6 +9,7 @@ from collections.abc import Sequence as Many
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import cachetools
 import jax
 import numpy as np
 from PIL import Image
@@ -96,7 +97,7 @@ class JaxModel:
         self.engine = Engine(runner, sizes, placement.replicas, config.stop_tokens, kept, spare_pages)
         self.limit_rows(batch_size)
         self._workers, self._lock, self._streams = ThreadPoolExecutor(cores()), threading.RLock(), list[EngineStream]()
-        self._recurring: collections.OrderedDict[int, tuple[Image.Image, Future[list[Tile]]]]
+        self._recurring: cachetools.LRUCache[int, tuple[Image.Image, Future[list[Tile]]]]
         self.replace_weights(weights)
 
     @classmethod
@@ -111,7 +112,7 @@ class JaxModel:
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """For a model that is being trained. The compiled programs stay, and the cache's memory is freed."""
         self.engine.replace_weights(weights)
-        self._recurring = collections.OrderedDict()
+        self._recurring = cachetools.LRUCache(_RECURRING_IMAGES)
 
     def limit_rows(self, batch_size: int | None) -> None:
         """None or 0 is as many as the device can decode at a time."""
@@ -163,11 +164,9 @@ class JaxModel:
 
     def _recurring_tiles(self, image: Image.Image) -> Future[list[Tile]]:
         """By the image's identity, which no other can take while the image is held here."""
-        _, tiles = self._recurring.pop(id(image), None) or (image, self._workers.submit(self.processor.tiles, image))
-        self._recurring[id(image)] = image, tiles
-        if len(self._recurring) > _RECURRING_IMAGES:
-            self._recurring.popitem(last=False)
-        return tiles
+        if id(image) not in self._recurring:
+            self._recurring[id(image)] = image, self._workers.submit(self.processor.tiles, image)
+        return self._recurring[id(image)][1]
 
     def _reply(self, _: Hashable, request: Request, opening: Opening) -> Recipe:
         if request.first_token:

@@ -241,7 +241,7 @@ def _shape(needs: _Needs, policy: Policy, settings: GrpoSettings, flops: Flops) 
     bucket, limit = policy.bucket(Bucket(needs.image_tokens, needs.tokens)), settings.max_reply_tokens
     replies = round_up(needs.replies, settings.replies) if needs.replies > 1 else 1
     if not needs.has_turns:
-        nodes = node_bucket(needs.nodes, flops(bucket, 0, 0) / _node_flops(flops))
+        nodes = node_bucket(needs.nodes, flops(bucket, 0, 0) / _node_flops(flops), policy.placement.devices[0].platform)
         return BatchShape(bucket, min(nodes, replies * limit), replies, limit)
     # These trees are large on any device. Their other sizes follow from their nodes, to keep the shapes few.
     nodes, tile = round_up(needs.nodes, 64), policy.config.vision.tile_tokens or 1

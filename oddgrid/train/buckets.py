@@ -9,6 +9,7 @@ from jaxtyping import Float
 from oddgrid.io.errors import UserError, require
 from oddgrid.train.task import Example
 from oddgrid.vlm import Bucket, Processor
+from oddgrid.vlm.prompts import round_up
 
 _CANDIDATES = 512  # Quantiles at which a bucket may end.
 _LEAST_NODES = 8
@@ -30,11 +31,14 @@ def choose_buckets(sizes: Sequence[Bucket], count: int) -> list[Bucket]:
     return list(dict.fromkeys(Bucket(*reach[ends[cut] - 1].tolist()) for cut in cuts if cut))
 
 
-def node_bucket(nodes: int, prompt_cost: float) -> int:
+def node_bucket(nodes: int, prompt_cost: float, platform: str) -> int:
     """Rounds up by at most an eighth of the tree's work, where its prompt costs as much as `prompt_cost` nodes.
 
     Beside a costly prompt, small trees would all be padded to that eighth. They take a power of two.
+    A CPU's step has so few trees that it would meet a new size in most of them, so it has two sizes to a doubling.
     """
+    if platform == "cpu":
+        return -(-nodes // 8) * 8 if nodes <= 64 else round_up(nodes, least=8)
     step = 1 << (max(int(prompt_cost + nodes) // 8, _LEAST_NODES).bit_length() - 1)
     return min(-(-nodes // step) * step, max(1 << (nodes - 1).bit_length(), _LEAST_NODES))
 

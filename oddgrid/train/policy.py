@@ -54,13 +54,14 @@ class Policy:
                 config, processor.image_rules, self.on_host, limit, connected=connected, buckets=buckets
             )
             self._features.weights = self._on_host({name: frozen[name] for name in self._features.names})
+        own_prompts = -(-settings.grpo.prompts * self.on_host.shards // len(placement.devices))
         longest_turn = max(bucket.tokens for bucket in buckets) + settings.grpo.max_reply_tokens
         self.model = JaxModel(  # It has weights only while the policy is `serving`.
             config,
             {},
             processor,
             self.on_host,
-            batch_size=settings.parallel.sample_batch * settings.grpo.replies,
+            batch_size=(settings.parallel.sample_batch or own_prompts) * settings.grpo.replies,
             max_tokens=settings.grpo.max_reply_tokens,
             buckets=buckets,
             images=self._features.images if self._features else None,

@@ -119,9 +119,9 @@ def _splash(
         return jax.vmap(lambda *qkv: _splash_row(kernel, *qkv))(q, k, v)
 
     def attend(row: tuple[Array, ...]) -> Array:
-        *qkv, own = row
+        q, k, v, own = row
         skipping = kernel if causal else _within_segments(kernel, own, block)
-        return _splash_row(skipping, *qkv, splash.SegmentIds(own, own))
+        return _splash_row(skipping, q, k, v, splash.SegmentIds(own, own))
 
     return jax.lax.map(attend, (q, k, v, segments))
 

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
 from oddgrid.vlm.attention import masked_attention, tree_attention
 from oddgrid.vlm.config import ModelConfig
@@ -27,7 +27,7 @@ SCRATCH = 0
 ABSENT = 2**30  # In `Chunk.starts`, for a page that is not one of the sequence's.
 
 Hidden = Float[Array, "batch length width"]
-Cache = PyTree
+Cache = Any  # A pytree.
 
 
 @struct.dataclass
@@ -102,7 +102,8 @@ class Attention:
         return keys, values
 
     def in_trees(self, layer: Any, x: Hidden, rotation: Rotation, trees: Trees) -> Hidden:
-        attended = tree_attention(*layer.qkv(x, rotation), trees.prompt_visible, trees.ends, self._kernel, trees.depth)
+        q, k, v = layer.qkv(x, rotation)
+        attended = tree_attention(q, k, v, trees.prompt_visible, trees.ends, self._kernel, trees.depth)
         return layer.out(kept(attended.reshape(*x.shape[:2], -1)))
 
     def in_chunk(

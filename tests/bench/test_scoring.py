@@ -5,20 +5,24 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from oddgrid.configs.grpo_curriculum import get_config
 
 from oddgrid import UserError
 from oddgrid.bench import (
+    Generated,
+    OddGridBenchmark,
     Record,
     difficulty,
     distance_reward,
     is_correct,
     keeps_format,
     predicted_cell,
+    prompts,
     total_reward,
 )
 from oddgrid.bench.prompts import WORDINGS, boxed, question
 from oddgrid.bench.ranges import SMALL
-from tests.helpers import vectors
+from tests.helpers import vectors, write_icons
 
 RECORD = {"id": 7, "image": "a.png", "answer": "Row 1, Column 1", "grid_size": [3, 3], "odd_type": ["size"]}
 
@@ -74,3 +78,11 @@ def test_a_record_is_read_or_refused_by_name(key, value):
         json.dumps(Record.from_released(RECORD | {key: value}, "record 3").to_released(), allow_nan=False)
     except UserError as error:
         assert str(error).startswith("record 3: ")
+
+
+def test_the_default_wording_asks_for_the_result_alone_of_grids_and_of_sequences(tmp_path):
+    source = Generated(icons=write_icons(tmp_path / "icons"), counts={"test": 1})
+    template, record = OddGridBenchmark(source).settings["prompt"], source.sample("test", 0)[0]
+    assert template == prompts.template(get_config("paper").task.test_prompt)
+    assert "no reasoning" in prompts.question(record, template)
+    assert "no reasoning" in prompts._FOR_SEQUENCES[template]

@@ -130,6 +130,7 @@ def test_a_chat_of_two_turns_is_trained_on_the_tokens_that_it_sampled(warm):
     assert rows[-1]["reward_first"] > rows[0]["reward_first"] + 0.2 and rows[-1]["reward"] > rows[0]["reward"] + 0.3
 
 
+@pytest.mark.slow
 def test_fsdp_samples_from_replicas_that_are_sharded_by_heads_where_a_copy_has_no_room(tmp_path, monkeypatch):
     create_tiny(tmp_path, ["a"], TinySize(width=32, layers=1, vision_layers=1, patch=8))
     monkeypatch.setattr("oddgrid.train.budget.choose_shards", lambda *_: 2)

@@ -193,7 +193,7 @@ def test_smolvlm_preprocessing(size, split):
     np.testing.assert_allclose(pixels, theirs["pixel_values"][0], atol=1e-6)
 
 
-@pytest.mark.parametrize("side", [192, 256])
+@pytest.mark.parametrize("side", [pytest.param(192, marks=pytest.mark.slow), 256])
 def test_smolvlm_holds_a_chat_about_small_images_as_its_export_does_in_transformers(side, tmp_path):
     pretrained = open_pretrained(SMOLVLM, ImageOptions(split_images=False, image_side=side))
     model, images = pretrained.model(), [noise_image(300, 200), noise_image(64, 64, 1)]

@@ -97,7 +97,9 @@ class Runner:
             self._cache = self._copy_pages(self._cache, copies)
         table = self._sizes.table(max(len(one.pages) for batch in batches for one in batch.sequences))
         running = _stacked([_running(batch, rows, table) for batch in batches])
-        self._cache, decoded, self._hidden = self._decode(self._decoder, self._cache, running, np.int32(fewest))
+        self._cache, decoded, self._hidden = self._decode(
+            self._decoder, self._cache, running, np.array(fewest, np.int32)
+        )
         return self._placement.fetch(decoded)
 
     def likeliest(self) -> tuple[Int[np.ndarray, "replicas rows top"], Float[np.ndarray, "replicas rows top"]]:
@@ -136,9 +138,8 @@ class Runner:
             for span in sequence.opening.spans:
                 if (is_shown := (span.start <= own) & (own < span.stop)).any():
                     slots[here][is_shown] = chunk.slots[span.tile.key][own[is_shown] - span.start]
-        arrays: Any = tokens, positions, slots
-        places: Any = sequences, indices, pages, context, starts
-        return Stretches(*arrays, Chunk(*places))
+        places = Chunk(sequences, indices, pages, context, starts)  # type: ignore[arg-type]
+        return Stretches(tokens, positions, slots, places)  # type: ignore[arg-type]
 
 
 def _fits(chunk: Prefill, size: int) -> bool:
@@ -150,7 +151,7 @@ def _running(batch: Decode, rows: int, table: int) -> Running:
     numbers, seeds, settings = (
         np.zeros((rows, 5), np.int32),
         np.zeros((rows, 2), np.uint32),
-        np.float32([[0, 1]] * rows),
+        np.tile(np.array([0, 1], np.float32), (rows, 1)),
     )
     for row, one in enumerate(batch.sequences):
         count = len(one.tokens)
@@ -160,8 +161,9 @@ def _running(batch: Decode, rows: int, table: int) -> Running:
             forced[row, : len(given)] = given
         if isinstance(sampling := one.sampling, Sampling):
             seeds[row], settings[row] = divmod(sampling.seed % 2**64, 2**32), (sampling.temperature, sampling.top_p)
-    arrays: Any = tables, *numbers.T, forced, seeds, *settings.T
-    return Running(Rows(*arrays[:2]), *arrays[2:7], Draws(*arrays[7:]))
+    indices, tokens, positions, counts, left = numbers.T
+    draws = Draws(seeds, *settings.T)  # type: ignore[arg-type]
+    return Running(Rows(tables, indices), tokens, positions, counts, left, forced, draws)  # type: ignore[arg-type]
 
 
 def _stacked(each_replica: list[Any]) -> Any:

@@ -73,7 +73,7 @@ class EngineStream:
 
     def run(self, groups: Iterable[Mapping[Hashable, Request]]) -> dict[Hashable, Any]:
         """Submits each group when there is room for it, and gives all the answers."""
-        answers = {}
+        answers: dict[Hashable, Any] = {}
         for requests in groups:
             while not self.has_room:
                 answers |= self.step()
