@@ -12,7 +12,7 @@ from oddgrid.vlm import Bucket, Processor
 from oddgrid.vlm.prompts import round_up
 
 _CANDIDATES = 512  # Quantiles at which a bucket may end.
-_LEAST_NODES = 8
+_FEW_NODES = 64
 
 
 def choose_buckets(sizes: Sequence[Bucket], count: int) -> list[Bucket]:
@@ -32,15 +32,15 @@ def choose_buckets(sizes: Sequence[Bucket], count: int) -> list[Bucket]:
 
 
 def node_bucket(nodes: int, prompt_cost: float, platform: str) -> int:
-    """Rounds up by at most an eighth of the tree's work, where its prompt costs as much as `prompt_cost` nodes.
+    """Rounds up by at most a quarter of the tree's work, where its prompt costs as much as `prompt_cost` nodes.
 
-    Beside a costly prompt, small trees would all be padded to that eighth. They take a power of two.
-    A CPU's step has so few trees that it would meet a new size in most of them, so it has two sizes to a doubling.
+    Beside a costly prompt that would be too much for short replies, so they have a size of their own.
+    A CPU pays more for padding, but its step has so few trees that finer sizes would be compiled in most steps.
     """
     if platform == "cpu":
         return -(-nodes // 8) * 8 if nodes <= 64 else round_up(nodes, least=8)
-    step = 1 << (max(int(prompt_cost + nodes) // 8, _LEAST_NODES).bit_length() - 1)
-    return min(-(-nodes // step) * step, max(1 << (nodes - 1).bit_length(), _LEAST_NODES))
+    step = 1 << (max(int(prompt_cost + nodes) // 4, _FEW_NODES).bit_length() - 1)
+    return _FEW_NODES if nodes <= _FEW_NODES else -(-nodes // step) * step
 
 
 def partition(costs: Sequence[Float[np.ndarray, "trees 2"]], rows: int) -> list[list[list[int]]]:

@@ -81,8 +81,8 @@ def test_bad_settings_are_refused(config, message):
 
 
 @given(st.integers(1, 5000), st.integers(0, 3000))
-def test_a_tree_is_padded_by_at_most_an_eighth_of_its_work(nodes, prompt_cost):
-    assert 0 <= node_bucket(nodes, prompt_cost, "gpu") - nodes <= max((prompt_cost + nodes) / 8, 8)
+def test_a_tree_is_padded_by_at_most_a_quarter_of_its_work(nodes, prompt_cost):
+    assert 0 <= node_bucket(nodes, prompt_cost, "gpu") - nodes <= max((prompt_cost + nodes) / 4, 64)
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5))), min_size=1, max_size=3), st.integers(1, 4))
