@@ -16,7 +16,11 @@ from tests.released import surface
 
 FIRST, SECOND = RELEASES = "c751111", "506f723"
 FROZEN = json.loads((Path(__file__).with_name(FIRST) / "surface.json").read_text())
-CHANGED = {"*batch_size=8": "*batch_size=None"}  # See CHANGELOG.md.
+CHANGED = {  # See CHANGELOG.md.
+    "*batch_size=8": "*batch_size=None",
+    "*prompt='long'": "*prompt='strict'",
+    "*test_prompt='long'": "*test_prompt='strict'",
+}
 GONE = {"*same_tower=False"}  # No guide showed it.
 
 
