@@ -13,7 +13,6 @@ _ATTENTION = re.compile(r'op_name="[^"]*?\b(vision|prompt|node|decoding)_attenti
 @dataclass(frozen=True)
 class Compiled:
     own: int | None  # The bytes of its temporaries, results and code. None if the compiler ran out of memory.
-    temporaries: int = 0
     kernels: dict[str, bool] = field(default_factory=dict)  # For each attention, whether a kernel computes it.
     text: str = field(default="", repr=False)
 
@@ -28,7 +27,7 @@ def compile_program(lowered: jax.stages.Lowered) -> Compiled:
     memory: Any = compiled.memory_analysis()
     results, text = memory.output_size_in_bytes - memory.alias_size_in_bytes, compiled.as_text() or ""
     own = memory.temp_size_in_bytes + results + memory.generated_code_size_in_bytes
-    return Compiled(own, memory.temp_size_in_bytes, _kernels(text), text)
+    return Compiled(own, _kernels(text), text)
 
 
 def _kernels(text: str) -> dict[str, bool]:

@@ -53,4 +53,4 @@ def plan_evaluation(
         f"At the roofline a host takes {seconds / count:.2f} s for each such call, with {count} to answer.",
     ]
     traffic = decoding_traffic(ledger.launches[DECODE], needs[DECODE].compiled, memory, usage, placement.replicas)
-    return Plan(f"{title}: {placement.describe()}", chip.memory, needs, traffic, usage, notes)
+    return Plan(f"{title}: {placement.describe()}", chip.memory, needs, traffic, notes)

@@ -52,7 +52,6 @@ class Plan:
     limit: int
     needs: dict[str, Need]
     traffic: Traffic | None
-    usage: Usage
     notes: list[str]
 
     @property

@@ -62,7 +62,7 @@ def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, 
         f"the run's steps take {timedelta(seconds=round(grpo.steps * grpo.prompts * each / rate))}.",
     ]
     title = f"{settings.model.name} on {name}: {policy.placement.strategy} over {len(devices)} x {chip.kind}"
-    return Plan(title, chip.memory, needs, traffic, usage, notes)
+    return Plan(title, chip.memory, needs, traffic, notes)
 
 
 class DryRun(NamedTuple):

@@ -35,9 +35,9 @@ from oddgrid.vlm.unstacked import for_inference
 _RECURRING_IMAGES = 4  # How many keep their tiles and hashes.
 
 
-def placement_for(config: ModelConfig, devices: Many[jax.Device] | None = None) -> Replicas:
-    """By default this host's devices. The model is sharded over as few as it needs."""
-    devices = devices or jax.local_devices()
+def placement_for(config: ModelConfig) -> Replicas:
+    """This host's devices. The model is sharded over as few as it needs."""
+    devices = jax.local_devices()
     return Replicas(devices, choose_shards(config, len(devices), chips.memory(devices[0])))
 
 
