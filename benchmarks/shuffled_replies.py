@@ -84,7 +84,7 @@ def _by_task(rows: Sequence[Json], score: Callable[[Json], float]) -> dict[str, 
 
 
 def beside_blind(folder: str, draws: int) -> Table:
-    run = Evaluation.read(folder)
+    run = Evaluation.read(folder, whole=True)
     rows, settings = list(run.rows.values()), run.results["settings"]["benchmark"]
     # The other agents' prompts quote the question, so no other scene has been asked the like.
     require(settings.get("agent") == "search", f"{folder} is not an evaluation of --agent=search.")

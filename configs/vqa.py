@@ -38,6 +38,7 @@ def get_config(preset: str = "") -> ConfigDict:
             "split_by": "",
             "group_by": "",
             "difficulty": "",
+            "first_index": "",  # 0 or 1, if the answers are indices of options and do not show which.
             "seed": 0,
         }
     )

@@ -7,7 +7,7 @@ from map_agent.agent.state import Observation, State
 from map_agent.agent.wording import read_contract
 from map_agent.agent.zoom import ZoomSettings, ZoomState, zoom_step
 
-VERSION = 2  # Raised when the same question and replies lead to other calls or another answer.
+VERSION = 3  # Raised when the same question and replies lead to other calls or another answer.
 
 __all__ = [
     "VERSION",

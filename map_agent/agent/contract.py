@@ -6,14 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from map_agent.imagery.geometry import Rect, Size, bracketed
-
-
-class AnswerType(enum.StrEnum):
-    CHOICE = "choice"
-    BOXES = "box set"
-    COUNT = "count"
-    BOX = "box"
-    TEXT = "text"  # The default, for wording that fits none of the others.
+from oddgrid.reading import AnswerType
 
 
 class Situation(enum.StrEnum):
@@ -69,8 +62,7 @@ class Contract:
             AnswerType.BOXES: "a box for each object",
             AnswerType.COUNT: "a count",
             AnswerType.BOX: "one box",
-            AnswerType.TEXT: "free text",
-        }[self.answer]
+        }.get(self.answer, "free text")
 
     def describe(self) -> str:
         """How the question was read, in a phrase."""

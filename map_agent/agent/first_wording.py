@@ -6,7 +6,7 @@ from map_agent.agent import wording
 from map_agent.agent.answer_types import words
 from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.imagery.geometry import Size
-from oddgrid.reading.options import OPTION, read_options
+from oddgrid.reading.options import read_options, without_options
 
 _SEVERAL = words(
     "(?:find|detect|locate|list|identify|mark|box|retrieve|return|output|give|show) (?:me )?(?:all|every|each)"
@@ -20,7 +20,7 @@ _SCENE = words("(?:whole|entire|full|in the|in this) (?:image|scene|picture)|in 
 def read_first_contract(question: str, size: Size) -> Contract:
     stem = wording.without_format_request(question)
     if read_options(question):
-        answer, stem = AnswerType.CHOICE, OPTION.sub("", stem)
+        answer, stem = AnswerType.CHOICE, without_options(stem)
     elif _SEVERAL.search(question) and not words("how many|number of").search(stem):
         answer = AnswerType.BOXES
     elif _COUNT.search(stem) or (_COUNT.search(question) and not _BOX.search(question)):

@@ -11,7 +11,6 @@ from map_agent.imagery.views import View
 from oddgrid.reading import after_thinking, declines
 
 FINAL = "Final answer:"
-UNANSWERED = "Unanswered."  # Opens the response of an agent that has found nothing to go on. The reason follows.
 
 _LABEL = re.compile(r"final\s+answer\s*:", re.IGNORECASE)
 _NOTHING = re.compile(

@@ -6,7 +6,7 @@ from map_agent.agent.answer_types import answer_type, words
 from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Size
-from oddgrid.reading.options import OPTION, on_own_lines, read_options
+from oddgrid.reading.options import OPTION, on_own_lines, read_options, without_options
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 COORDINATES = re.compile(rf"\[\s*{NUMBER}(?:\s*,\s*{NUMBER})+\s*\]")
@@ -91,7 +91,7 @@ def read_contract(question: str, size: Size, answer: AnswerType | None = None) -
     letters = "".join(read_options(question)) if answer in (None, AnswerType.CHOICE) else ""
     if answer is None and answer_type(question, question) is AnswerType.COUNT and _PLACES_ALONE.search(question):
         letters = ""
-    stem = OPTION.sub("", without_format_request(question)) if letters else without_format_request(question)
+    stem = without_options(without_format_request(question)) if letters else without_format_request(question)
     answer = answer or (AnswerType.CHOICE if letters else answer_type(question, stem))
     situation, given = _situation(stem, answer, _geometry(question, size))
     names_part = bool(_PART.search(stem))

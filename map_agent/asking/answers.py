@@ -4,11 +4,12 @@ import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import shapely
 
 from map_agent.agent import AnswerType, loose
-from map_agent.agent.replies import UNANSWERED, payload, read_value
+from map_agent.agent.replies import payload, read_value
 from map_agent.asking.queries import Query, pose
 from map_agent.imagery import Raster, Rect, views
 from map_agent.imagery.area import AreaRaster
@@ -18,7 +19,7 @@ from map_agent.uhr_micro.parser import Parsed
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import kind_of
 from oddgrid.io.files import Json
-from oddgrid.reading import CutOff, answer_text, read_choice, read_count, read_options
+from oddgrid.reading import UNANSWERED, CutOff, answer_text, read_answer
 from oddgrid.rollout import Episode, Model, Outcome
 from oddgrid.rollout.driver import stream_episodes
 
@@ -46,12 +47,10 @@ class Answer:
     @functools.cached_property
     def _found(self) -> Parsed | None:
         contract, reply = self.query.contract, self.outcome.response
-        if reply is None or reply.startswith(UNANSWERED):
+        if reply is None:
             return None
-        if contract.answer is AnswerType.COUNT:
-            return read_count(reply)
-        if contract.answer is AnswerType.CHOICE:
-            return read_choice(reply, read_options(contract.question))
+        if contract.answer in (AnswerType.COUNT, AnswerType.CHOICE):
+            return cast("int | str | None", read_answer(reply, contract.answer, contract.question))
         if contract.answer is AnswerType.TEXT:
             return (payload(reply) or None) if answer_text(reply) else None
         # An answer that the agent wrote is exact, however close to the corner of a huge image it lies.

@@ -8,11 +8,12 @@ from map_agent.asking.queries import pose
 from map_agent.imagery import Raster
 from map_agent.imagery.geometry import bracketed
 from map_agent.uhr_micro.agents import Agent
+from oddgrid.reading import UNANSWERED
 from oddgrid.rollout import Call, Episode, Outcome
 
 
 def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> Episode:
-    """Its response is a letter, a count, free text, or boxes in the image's pixels. It is empty if there is none."""
+    """Its response is a letter, a count, free text, boxes in the image's pixels, or else why there is no answer."""
     query = pose(Raster(image), question)
     inner = episode_for(query, agent)
 
@@ -23,6 +24,8 @@ def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> E
         value = Answer(query, agent, {}, Outcome(id, wanted)).value
         if isinstance(value, tuple):
             return state, bracketed(value[0]) if len(value) == 1 else f"[{', '.join(map(bracketed, value))}]"
-        return state, "" if value is None else str(value)
+        if value is None and not wanted.startswith(UNANSWERED):
+            return state, f"{UNANSWERED} The model's last reply is not {query.contract.wanted}."
+        return state, wanted if value is None else str(value)
 
     return dataclasses.replace(inner, id=id, step=step, scene="")

@@ -9,7 +9,7 @@ from map_agent.asking import folder as ask_folder
 from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.prompt import direct_frame
 from map_agent.uhr_micro.tasks import TASKS, kind_of
-from oddgrid.evaluation import runner
+from oddgrid.evaluation import folder as evaluation_folder
 from oddgrid.io import files
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
@@ -53,7 +53,7 @@ def _traces(folder: Path) -> list[tuple[Json, Json]]:
     """Each row, with the settings of its agent."""
     if (evaluated := folder / "settings.json").exists():
         stored = files.read_object(evaluated)
-        files.check_version(stored, runner.FORMAT_VERSION, evaluated)
+        files.check_version(stored, evaluation_folder.FORMAT_VERSION, evaluated)
         settings = stored["settings"]["benchmark"]
         require(settings.get("name") == "uhr_micro", f"{folder} is not an evaluation on UHR-Micro.")
         return [(settings, row) for row in read_journal(folder / "samples.jsonl")]

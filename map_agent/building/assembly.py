@@ -19,8 +19,10 @@ from map_agent.building.windows import windows
 from map_agent.uhr_micro import tasks as task_table
 from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, WINDOW, split_name
 from oddgrid.io import files, terminal
+from oddgrid.io.contents import same_pixels
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
+from oddgrid.io.image_file import ImageFile
 from oddgrid.io.paths import PathLike, local_path
 
 MAX_SHARE = 1e-4
@@ -133,11 +135,17 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _open(scene: Scene) -> ImageFile:
+    return ImageFile(scene.image, upright=scene.is_turned)
+
+
 def _divide(scenes: Sequence[Scene], shares: Mapping[str, float], seed: int) -> dict[str, list[tuple[str, Scene]]]:
     """Each split's scenes, with their digests. Copies of one image count as one scene."""
-    distinct = list({_sha256(scene.image): scene for scene in reversed(scenes)}.items())
+    by_bytes = list({_sha256(scene.image): scene for scene in reversed(scenes)}.items())
+    keys = same_pixels([scene.size for _, scene in by_bytes], lambda index: _open(by_bytes[index][1]))
+    distinct = list(dict(zip(keys, by_bytes, strict=True)).values())
     if copied := len(scenes) - len(distinct):
-        terminal.warn(f"{copied} image(s) are exact copies of others. Only the first copy's labels are used.")
+        terminal.warn(f"{copied} image(s) have the very pixels of others. Only the first copy's labels are used.")
     require(len(distinct) >= len(shares), f"{len(distinct)} scene(s) cannot fill {len(shares)} splits.")
     spare = np.cumsum([*shares.values()]) / sum(shares.values()) * (len(distinct) - len(shares))
     ends = spare.round().astype(int) + np.arange(1, len(shares) + 1)  # One scene each, and the rest by share.

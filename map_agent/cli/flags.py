@@ -79,8 +79,12 @@ def for_questions(flags: argparse.Namespace) -> "tuple[StartAgent, Json] | None"
     """The `--agent` of `eval.py --bench=vqa`, and its settings. None puts the questions to the model as they are."""
     from map_agent.agent import VERSION
     from map_agent.asking.plain import plain_episode
+    from oddgrid.io.contents import CONTENTS
 
     if (agent := choose_agent(flags)).name == "direct":
         return None
     apply_pixel_limits(flags)
-    return functools.partial(plain_episode, agent), agent.settings | {"agent_version": VERSION}
+    return functools.partial(plain_episode, agent), agent.settings | {
+        "agent_version": VERSION,
+        CONTENTS: agent.contents,
+    }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import rasterio
 import rasterio.errors
 import rasterio.warp
 import shapely
+import shapely.affinity
 import shapely.errors
 import shapely.geometry
 from rasterio.crs import CRS
@@ -20,6 +22,8 @@ from oddgrid.io.files import Json
 
 LONGITUDE_LATITUDE = CRS.from_epsg(4326)
 
+_TURNS = (-360, 0, 360)
+
 
 @dataclass(frozen=True)
 class MapFrame:
@@ -27,30 +31,67 @@ class MapFrame:
 
     crs: CRS
     transform: rasterio.Affine
+    span: tuple[float, float] = (0, 0)  # The least and the largest x of the image, in the CRS.
 
     @classmethod
-    def of(cls, dataset: rasterio.DatasetReader) -> "MapFrame | None":
-        known = dataset.crs and not dataset.transform.is_identity and not dataset.transform.is_degenerate
-        return cls(dataset.crs, dataset.transform) if known else None
+    def of(cls, dataset: rasterio.DatasetReader, path: Path) -> "MapFrame | None":
+        """GDAL reads a world file beside the image, but not the .prj file that goes with it."""
+        if dataset.transform.is_identity or dataset.transform.is_degenerate:
+            return None
+        corners = _apply(dataset.transform, shapely.get_coordinates(shapely.box(0, 0, dataset.width, dataset.height)))
+        crs = dataset.crs or _read_prj(path)
+        return cls(crs, dataset.transform, (corners[:, 0].min(), corners[:, 0].max())) if crs else None
 
     def to_pixels(self, geometry: Any, crs: CRS | None = None) -> Any:
         """A shapely geometry, or an array of them, from `crs` or else this frame's own.
 
         Raises `ValueError` for coordinates that mean nothing in that CRS.
         """
-        return shapely.transform(
-            geometry, lambda xy: _apply(~self.transform, _reproject(xy, crs or self.crs, self.crs))
-        )
+
+        def to_pixels(xy: np.ndarray) -> np.ndarray:
+            own = _reproject(xy, crs or self.crs, self.crs)
+            if self.crs.is_geographic and np.abs([*self.span, *own[:, 0]]).max() > 180:
+                own = _around(own, sum(self.span) / 2)
+            return _apply(~self.transform, own)
+
+        return shapely.transform(geometry, to_pixels)
 
     def to_map(self, geometry: Any, crs: CRS | None = None) -> Any:
         """The reverse of `to_pixels`."""
         return shapely.transform(geometry, lambda xy: _reproject(_apply(self.transform, xy), self.crs, crs or self.crs))
 
+    def outlines(self, polygon: shapely.Polygon, crs: CRS | None = None) -> list[shapely.Geometry]:
+        """The polygon on the map. In degrees it is not cut at the antimeridian, and has a copy a turn to each side."""
+        mapped = self.to_map(polygon, crs)
+        if not (crs or self.crs).is_geographic:
+            return [mapped]
+        whole = shapely.transform(mapped, lambda xy: np.column_stack([np.unwrap(xy[:, 0], period=360), xy[:, 1]]))
+        return [shapely.affinity.translate(whole, turn) for turn in _TURNS]
+
     def to_geojson(self, polygons: shapely.Geometry) -> Json:
         """As RFC 7946 has it: longitude and latitude, outer rings anticlockwise, and cut at the antimeridian."""
-        mapped = shapely.geometry.mapping(self.to_map(polygons))
-        placed = shapely.geometry.shape(rasterio.warp.transform_geom(self.crs, LONGITUDE_LATITUDE, mapped, precision=9))
-        return dict(shapely.geometry.mapping(shapely.orient_polygons(placed)))
+        mapped = self.to_map(polygons)
+        if self.crs.is_geographic and max(abs(mapped.bounds[0]), abs(mapped.bounds[2])) > 180:
+            copies = [shapely.affinity.translate(shapely.make_valid(mapped), turn) for turn in _TURNS]
+            parts = shapely.get_parts(shapely.intersection(copies, shapely.box(-180, -90, 180, 90)))
+            mapped = shapely.union_all(parts[shapely.area(parts) > 0])
+        placed = rasterio.warp.transform_geom(self.crs, LONGITUDE_LATITUDE, mapped, precision=9)
+        return dict(shapely.geometry.mapping(shapely.orient_polygons(shapely.geometry.shape(placed))))
+
+
+def _around(xy: np.ndarray, longitude: float) -> np.ndarray:
+    """The same places, with their longitudes within half a turn of that one."""
+    return xy - np.outer(np.round((xy[:, 0] - longitude) / 360), (360, 0))
+
+
+def _read_prj(image: Path) -> CRS | None:
+    for path in filter(Path.is_file, (image.with_suffix(".prj"), image.with_suffix(".PRJ"))):
+        try:
+            with rasterio.Env():
+                return CRS.from_wkt(files.read_text(path).strip())
+        except rasterio.errors.CRSError as error:
+            raise UserError(f"{path}: not a coordinate reference system in WKT ({first_line(error)}).") from error
+    return None
 
 
 def _apply(transform: rasterio.Affine, xy: np.ndarray) -> np.ndarray:

@@ -37,7 +37,8 @@ class Raster:
     @functools.cached_property
     def map_frame(self) -> MapFrame | None:
         """Where its pixels lie on the ground. None if the file does not say."""
-        return MapFrame.of(self._file.reader.dataset) if self._file.may_have_map and not self.is_turned else None
+        is_placed = self._file.may_have_map and not self.is_turned
+        return MapFrame.of(self._file.reader.dataset, self.path) if is_placed else None
 
     @functools.cached_property
     def rgb(self) -> "pyvips.Image":

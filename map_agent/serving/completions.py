@@ -1,24 +1,31 @@
 """Turns a chat completion request into episodes, and their outcomes into the response."""
 
 import dataclasses
+import math
 import random
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from PIL import Image
 
 from map_agent.asking.plain import plain_episode
 from map_agent.uhr_micro.agents import Agent
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
-from oddgrid.io.image_file import ImageFile, decode_image
-from oddgrid.rollout import Call, Episode, Outcome, Sampling, single_call
+from oddgrid.io.image_file import ImageFile
+from oddgrid.io.images import Size
+from oddgrid.reading import UNANSWERED
+from oddgrid.rollout import Call, Episode, Model, Outcome, Sampling, single_call
 from oddgrid.vqa.chats import read_chat
 from oddgrid.vqa.tables import with_images
 
 _PIECE = re.compile(r"\s*(?:\w+|\S)")  # An agent's answer has no tokens, so each word and sign counts as one.
+# In pixels. The images of a small request reach the model as they do in eval.py. Qwen3-VL takes no larger image.
+_SMALL_REQUEST = _LARGEST_INPUT = 2**24
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,12 @@ class Limits:
     body_bytes: int = 256 * 2**20
     images: int = 32
     pixels: int = 1_000_000_000  # Of all of a request's images.
+    shown_pixels: int = 2**26  # Of all the images that go to the model as they are. More are shrunk to this.
     characters: int = 200_000
     replies: int = 16
     tokens: int = 4096  # Of a reply. It is also the default.
-    queue: int = 64  # Requests that are being read or answered, or are waiting.
+    queue: int = 64  # Requests that are being answered, or are waiting.
+    stall_seconds: float = 20  # Without a byte of a request's body.
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Completion:
     is_streamed: bool
 
     @classmethod
-    def of(cls, body: Any, agent: Agent, limits: Limits) -> "Completion":
+    def of(cls, body: Any, agent: Agent, model: Model, limits: Limits) -> "Completion":
         """Raises `UserError` for a request that cannot be served."""
         require(isinstance(body, dict) and isinstance(body.get("messages"), list), "Expected JSON with messages.")
         require(not (body.get("tools") or body.get("functions")), "Tools are not supported.")
@@ -70,7 +79,7 @@ class Completion:
             episode = plain_episode(agent, "", images[0], "\n".join(m.text for m in messages if m.role == "user"))
         else:
             call = Call("answer", tuple(messages), tuple(range(len(images))), max_tokens)
-            episode = Episode("", call, single_call, lambda index: decode_image(images[index], f"image {index + 1}"))
+            episode = Episode("", call, single_call, _drawing(images, sizes, model, limits))
         samplings = [Sampling(temperature, seed << 20 | n << 12, top_p) if temperature else None for n in range(count)]
         episodes = [dataclasses.replace(episode, sampling=sampling) for sampling in samplings]
         return cls(episodes, max_tokens, by_agent, bool(body.get("stream")))
@@ -90,13 +99,30 @@ class Completion:
 
     def _choice(self, outcome: Outcome) -> Json:
         text = outcome.response or ""
-        if self.by_agent:
+        if self.by_agent and text.startswith(UNANSWERED):
+            reason = "stop"
+        elif self.by_agent:
             pieces = _PIECE.findall(text)
             text, reason = "".join(pieces[: self.max_tokens]), "length" if len(pieces) > self.max_tokens else "stop"
         else:
             reason = outcome.turns[-1].reply.finish_reason or "stop"
         message = {"role": "assistant", "content": text}
         return {"delta" if self.is_streamed else "message": message, "finish_reason": reason, "logprobs": None}
+
+
+def _drawing(
+    images: Sequence[bytes], sizes: Sequence[Size], model: Model, limits: Limits
+) -> Callable[[int], Image.Image]:
+    """Large images are decoded at the size in which the model will see them."""
+    kept = [math.prod(size) for size in sizes]
+    if sum(kept) > _SMALL_REQUEST:
+        kept = [min(own, model.input_pixels(size), _LARGEST_INPUT) for own, size in zip(kept, sizes, strict=True)]
+    share = min(limits.shown_pixels / max(sum(kept), 1), 1)
+
+    def draw(index: int) -> Image.Image:
+        return ImageFile(images[index], name=f"image {index + 1}", background="white").shrunk(int(share * kept[index]))
+
+    return draw
 
 
 def _number(body: Json, key: str, default: float, least: float, most: float) -> float:

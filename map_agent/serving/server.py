@@ -1,36 +1,35 @@
-"""The HTTP server. Its threads read requests, and one worker feeds their episodes to the model as they come."""
+"""The HTTP server, on uvicorn."""
 
+import asyncio
+import contextlib
 import hmac
-import http.server
 import ipaddress
-import itertools
 import json
-import queue
+import socket
 import threading
 import traceback
-import urllib.parse
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from map_agent.serving.completions import Completion, Limits
+from map_agent.serving.worker import Worker
 from map_agent.uhr_micro.agents import Agent
 from oddgrid.io.errors import UserError, first_line, require
-from oddgrid.rollout import EndpointModel, Model, Outcome, run_episodes
-from oddgrid.rollout.driver import driving
+from oddgrid.rollout import EndpointModel, Model, Outcome
+
+_UPLOADS = 4  # The bodies that are being read may together be this many times the largest.
+_HUNG_UP = 499  # No client sees this status.
 
 
-@dataclass(eq=False)
-class _Job:
-    completion: Completion
-    outcomes: dict[int, Outcome] = field(default_factory=dict)  # By the driver's numbers.
-    future: Future[list[Outcome]] = field(default_factory=Future)
-
-
-class Server(http.server.ThreadingHTTPServer):
+class Server:
     """An OpenAI-compatible server, started by `serve_forever`. Any `key` must be sent as a bearer token."""
-
-    request_queue_size = 256
 
     def __init__(
         self,
@@ -43,63 +42,131 @@ class Server(http.server.ThreadingHTTPServer):
     ) -> None:
         check_address(host, key)
         try:
-            super().__init__((host, port), _Handler)
+            self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except (OSError, OverflowError) as error:
             raise UserError(f"Cannot listen on {host}:{port} ({first_line(error)}). Choose another --port.") from error
-        self.agent, self.key, self.limits = agent, key, limits
-        self.name, self.url = str(model.settings.get("name")), f"http://{host}:{self.server_port}/v1"
-        self.is_proxy = isinstance(model, EndpointModel)  # A local model fails a call only for what was asked.
-        self.room = threading.Semaphore(limits.queue)
-        self._model, self._jobs = model, queue.SimpleQueue[_Job | None]()
-        threading.Thread(target=self._work, daemon=True).start()
+        self.agent, self.key, self.limits, self.name = agent, key, limits, str(model.settings.get("name"))
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
+        self._model, self._worker, self._stopped = model, Worker(model), threading.Event()
+        self._answering = self._uploaded = 0
+        app = Starlette(
+            routes=[Route("/{path:path}", self._respond, methods=["GET", "POST"])],
+            exception_handlers={HTTPException: _refusal},
+        )
+        self._uvicorn = uvicorn.Server(
+            uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=1)
+        )
 
-    def answer(self, completion: Completion) -> list[Outcome]:
-        self._jobs.put(job := _Job(completion))
-        return job.future.result()
+    def serve_forever(self) -> None:
+        try:
+            self._uvicorn.run([self._socket])
+        finally:
+            self._stopped.set()
 
-    def server_close(self) -> None:
-        super().server_close()
-        if hasattr(self, "_jobs"):
-            self._jobs.put(None)
+    def shutdown(self) -> None:
+        """Ends `serve_forever`, from another thread."""
+        self._uvicorn.should_exit = True
+        self._stopped.wait()
 
-    def _work(self) -> None:
-        while first := self._jobs.get():
-            owners: dict[int, _Job] = {}
-            try:
-                self._run(first, owners)
-            except Exception as error:  # One request must not fail those beside it, nor end the worker.
-                self._retry_apart(list(dict.fromkeys(owners.values())), error)
+    def __enter__(self) -> "Server":
+        return self
 
-    def _run(self, first: _Job, owners: dict[int, _Job]) -> None:
-        """Until nothing is left to do. `owners` has the job of each episode that is running."""
-        numbers, arrived = itertools.count(), [first]
-        with driving(self._model) as driver:
-            while arrived or not driver.is_idle:
-                for job in arrived:
-                    owners |= {next(numbers): job for _ in job.completion.episodes}
-                    driver.add(job.completion.episodes)
-                for number, outcome in driver.step():
-                    job = owners.pop(number)
-                    job.outcomes[number] = outcome
-                    if len(job.outcomes) == len(job.completion.episodes):
-                        job.future.set_result([job.outcomes[own] for own in sorted(job.outcomes)])
-                arrived = self._arrived()
+    def __exit__(self, *_: object) -> None:
+        self._uvicorn.should_exit = True
+        self._worker.close()
+        if not self._uvicorn.started:
+            self._socket.close()
 
-    def _arrived(self) -> list[_Job]:
-        jobs = [self._jobs.get() for _ in range(self._jobs.qsize())]
-        if None in jobs:
-            self._jobs.put(None)  # For `_work`, which it ends.
-        return [job for job in jobs if job]
+    async def _respond(self, request: Request) -> Response:
+        self._admit(request)
+        route = request.method, request.url.path.rstrip("/").removeprefix("/v1")
+        if route == ("GET", "/models"):
+            model = {"id": self.name, "object": "model", "created": 0, "owned_by": "oddgrid"}
+            return Response(json.dumps({"object": "list", "data": [model]}), media_type="application/json")
+        if route != ("POST", "/chat/completions"):
+            raise HTTPException(404, "This server has POST /v1/chat/completions and GET /v1/models.")
+        try:
+            return await self._complete(request)
+        except ClientDisconnect:
+            return Response(status_code=_HUNG_UP)
+        except UserError as error:
+            raise HTTPException(400, str(error)) from error
+        except HTTPException:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            raise HTTPException(500, first_line(error)) from error
 
-    def _retry_apart(self, jobs: list[_Job], error: Exception) -> None:
-        if len(jobs) == 1:
-            jobs[0].future.set_exception(error)
-            return
-        for job in jobs:
-            try:
-                job.future.set_result(run_episodes(job.completion.episodes, self._model))
-            except Exception as own:
-                job.future.set_exception(own)
+    def _admit(self, request: Request) -> None:
+        given, host = request.headers.get("Authorization", ""), request.headers.get("Host", "")
+        if self.key and not hmac.compare_digest(given.encode(), f"Bearer {self.key}".encode()):
+            raise HTTPException(401, "The API key is wrong or missing.")
+        # Without this, a web page could reach a server that has no key, under a name of its own.
+        if not self.key and not _is_loopback(host.rsplit(":", 1)[0].strip("[]")):
+            raise HTTPException(403, "A server without a key answers only to a loopback address.")
+
+    async def _complete(self, request: Request) -> Response:
+        body = await self._read_body(request)
+        with self._place_in_queue():
+            completion = await run_in_threadpool(self._parse, body)
+            del body
+            outcomes = await self._answer(completion, request)
+        if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
+            # A local model fails a call only for what was asked.
+            is_upstream = isinstance(self._model, EndpointModel) and "the image is damaged" not in failure
+            raise HTTPException(502 if is_upstream else 400, failure)
+        text = json.dumps(completion.response(outcomes, self.name))
+        if completion.is_streamed:
+            return Response(f"data: {text}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
+        return Response(text, media_type="application/json")
+
+    async def _read_body(self, request: Request) -> bytearray:
+        """An upload takes no place in the queue, so one that stalls keeps nobody waiting."""
+        kind = request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        require(kind == "application/json", "Send application/json.")
+        body, most, pieces = bytearray(), self.limits.body_bytes, request.stream()
+        try:
+            while piece := await asyncio.wait_for(anext(pieces), self.limits.stall_seconds):
+                body += piece
+                self._uploaded += len(piece)
+                if max(len(body), int(request.headers.get("Content-Length", 0))) > most:
+                    raise HTTPException(413, f"The request is too large: the limit is {most:,} bytes.")
+                if self._uploaded > _UPLOADS * most:
+                    raise HTTPException(429, "Too much is being uploaded already.")
+        except TimeoutError:
+            raise HTTPException(408, f"No byte of the body came for {self.limits.stall_seconds:g} s.") from None
+        finally:
+            self._uploaded -= len(body)
+        return body
+
+    @contextlib.contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if self._answering >= self.limits.queue:
+            raise HTTPException(429, f"{self.limits.queue} requests are waiting already.")
+        self._answering += 1
+        try:
+            yield
+        finally:
+            self._answering -= 1
+
+    def _parse(self, body: bytearray) -> Completion:
+        try:
+            asked = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"The body is not valid JSON ({first_line(error)}).") from error
+        return Completion.of(asked, self.agent, self._model, self.limits)
+
+    async def _answer(self, completion: Completion, request: Request) -> list[Outcome]:
+        answered = asyncio.wrap_future(self._worker.submit(completion.episodes))
+        hung_up = asyncio.ensure_future(request.receive())  # After the body, that is the only message.
+        try:
+            await asyncio.wait([answered, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            if not answered.done():
+                raise ClientDisconnect
+            return answered.result()
+        finally:
+            answered.cancel()
+            hung_up.cancel()
 
 
 def check_address(host: str, key: str | None) -> None:
@@ -113,89 +180,9 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    server: Server
-    timeout = 120  # Seconds without a byte from the client.
-
-    def do_GET(self) -> None:
-        if self._admits("/v1/models"):
-            model = {"id": self.server.name, "object": "model", "created": 0, "owned_by": "oddgrid"}
-            self._send(200, json.dumps({"object": "list", "data": [model]}))
-
-    def do_POST(self) -> None:
-        if not self._admits("/v1/chat/completions"):
-            return
-        length, most = self.headers.get("Content-Length", ""), self.server.limits.body_bytes
-        if self.headers.get_content_type() != "application/json" or not length.isdecimal():
-            self._refuse(400, "Send application/json, with a Content-Length.")
-        elif int(length) > most:
-            self._refuse(413, f"The request is too large: the limit is {most:,} bytes.")
-        elif not self.server.room.acquire(blocking=False):
-            self._refuse(429, f"{self.server.limits.queue} requests are waiting already.")
-        else:
-            try:
-                self._complete(int(length))
-            finally:
-                self.server.room.release()
-
-    def _complete(self, length: int) -> None:
-        try:
-            body = json.loads(self.rfile.read(length))
-        except (ValueError, RecursionError) as error:
-            self._refuse(400, f"The body is not valid JSON ({first_line(error)}).", is_read=True)
-            return
-        try:
-            completion = Completion.of(body, self.server.agent, self.server.limits)
-            del body
-            outcomes = self.server.answer(completion)
-        except UserError as error:
-            self._refuse(400, str(error), is_read=True)
-            return
-        except Exception as error:
-            traceback.print_exc()
-            self._refuse(500, first_line(error), is_read=True)
-            return
-        if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
-            is_upstream = self.server.is_proxy and "the image is damaged" not in failure
-            self._refuse(502 if is_upstream else 400, failure, is_read=True)
-        elif completion.is_streamed:
-            text = json.dumps(completion.response(outcomes, self.server.name))
-            self._send(200, f"data: {text}\n\ndata: [DONE]\n\n", "text/event-stream")
-        else:
-            self._send(200, json.dumps(completion.response(outcomes, self.server.name)))
-
-    def _admits(self, path: str) -> bool:
-        key, given = self.server.key, self.headers.get("Authorization", "")
-        if key and not hmac.compare_digest(given.encode(), f"Bearer {key}".encode()):
-            self._refuse(401, "The API key is wrong or missing.")
-        # Without this, a web page could reach a server that has no key, under a name of its own.
-        elif not key and not _is_loopback(self.headers.get("Host", "").rsplit(":", 1)[0].strip("[]")):
-            self._refuse(403, "A server without a key answers only to a loopback address.")
-        elif urllib.parse.urlsplit(self.path).path.rstrip("/") not in (path, path.removeprefix("/v1")):
-            self._refuse(404, "This server has POST /v1/chat/completions and GET /v1/models.")
-        else:
-            return True
-        return False
-
-    def _refuse(self, status: int, message: str, *, is_read: bool = False) -> None:
-        # A client sees the response only once it has sent its whole body.
-        length = self.headers.get("Content-Length", "")
-        unread = (
-            min(int(length), 4 * self.server.limits.body_bytes + 2**24) if length.isdecimal() and not is_read else 0
-        )
-        while unread > 0 and (piece := self.rfile.read(min(unread, 2**20))):
-            unread -= len(piece)
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self._send(status, json.dumps({"error": {"message": message, "type": kind}}))
-
-    def _send(self, status: int, text: str, kind: str = "application/json") -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(text)))
-        if status == 429:
-            self.send_header("Retry-After", "5")
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *_: Any) -> None:
-        """Requests are not logged."""
+def _refusal(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    status = error.status_code
+    refusal = {"message": error.detail, "type": "invalid_request_error" if status < 500 else "server_error"}
+    headers = {429: {"Retry-After": "5"}, 408: {"Connection": "close"}}.get(status)
+    return Response(json.dumps({"error": refusal}), status, headers, "application/json")

@@ -26,6 +26,7 @@ from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.scoring import judge
 from oddgrid.evaluation.benchmark import even_sample
 from oddgrid.io import hub, terminal
+from oddgrid.io.contents import file_digests
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
@@ -114,10 +115,12 @@ class ZoomTask:
         return example.answer.replies
 
     def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
-        parts = {"answer": [self.accuracy(example, outcome) for outcome in outcomes]}
-        if self.agent.zoom and self._zoom_weight:
-            parts["zoom"] = [self._zoom_weight * zoom_reward(one.state, example.answer.targets) for one in outcomes]
-        return parts
+        answers = [self.accuracy(example, outcome) for outcome in outcomes]
+        if not (self.agent.zoom and self._zoom_weight):
+            return {"answer": answers}
+        zooms = [zoom_reward(outcome.state, example.answer.targets) for outcome in outcomes]
+        overall = [answer + self._zoom_weight * zoom for answer, zoom in zip(answers, zooms, strict=True)]
+        return {"overall": overall, "answer": answers, "zoom": zooms}
 
     def accuracy(self, example: Example, outcome: Outcome) -> float:
         """The official score. A segmentation task's box stands in for its mask."""
@@ -146,9 +149,9 @@ class ZoomTask:
         chosen = even_sample(wanted, lambda question: question.task, limit, self._seed)
         for question in {question.image: question for question in chosen}.values():
             self._pictures.open(question)
-        return list(map(self._example, chosen))
+        return list(map(self._example, chosen, file_digests([Path(dataset.root, one.image) for one in chosen])))
 
-    def _example(self, question: Question) -> Example:
+    def _example(self, question: Question, image_digest: str) -> Example:
         (state, step), targets = self._start(question), _places(question)
         (call,) = step(state, ())[1]
         if isinstance(state, ZoomState):
@@ -163,6 +166,7 @@ class ZoomTask:
             "\n".join(replies),
             _Labelled(question, targets, replies),
             group=question.task.partition("/")[2],
+            image_digests=(image_digest,),
         )
 
 

@@ -23,7 +23,8 @@ from map_agent.imagery import View
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
 from map_agent.uhr_micro.protocols import Frame
 from map_agent.uhr_micro.tasks import ANSWER_TYPES, Kind
-from oddgrid.io import registry
+from oddgrid import reading
+from oddgrid.io import registry, sources
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.rollout import Call, single_call
@@ -80,6 +81,11 @@ class Agent:
         budget = self.budget or DEFAULT_BUDGET if self.name == "search" else None
         zoom = {"zoom": dataclasses.asdict(self.zoom or ZoomSettings())} if self.name == "zoom" else {}
         return {"agent": self.name, "budget": budget, "template": self.template, **zoom}
+
+    @property
+    def contents(self) -> Json:
+        """The version of the lenient reader, and digests of the code of a user's own agent."""
+        return {"reader": reading.VERSION} | (sources.digests(self.name) if ":" in self.name else {})
 
     def start(
         self, question: str, kind: Kind | None, frame: Frame, contract: Contract | None = None

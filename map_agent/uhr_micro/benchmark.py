@@ -28,9 +28,11 @@ from map_agent.uhr_micro.tasks import TASKS, Kind
 from oddgrid.evaluation import Section, Table
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.io import files, terminal
+from oddgrid.io.contents import CONTENTS, file_digests
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest
+from oddgrid.io.records import read_records
 from oddgrid.rollout import Episode, Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
@@ -85,7 +87,7 @@ class UhrMicroBenchmark:
         self.title = (
             f"{dataset.description}: {dataset.split} split" + ", with every crop swapped for another place" * swap_crops
         )
-        self.settings = {
+        self.settings: Json = {
             "name": "uhr_micro",
             "split": dataset.split,
             "data": digest([(q.id, q.text, q.answer, q.image, q.image_sha256) for q in dataset.questions]),
@@ -97,7 +99,12 @@ class UhrMicroBenchmark:
             "bands": list(bands),
             "sam": self._sam and self._sam.name,
             **({"swap_crops": True} if swap_crops else {}),
+            CONTENTS: self._agent.contents,
         }
+
+    def image_digests(self) -> dict[str, list[str]]:
+        digests = file_digests([self._root / self._questions[id].image for id in self.ids])
+        return {id: [own] for id, own in zip(self.ids, digests, strict=True)}
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
         for questions in _within_memory([self._questions[id] for batch in batches for id in batch]):
@@ -189,7 +196,7 @@ class UhrMicroBenchmark:
         return [*diagnosis.sections(rows, model), traces.gallery(rows, draw)]
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
-        records = files.read_records(path)
+        records = read_records(path, ["qa_relpath", "id"])
         replies = collect_predictions(records, self._questions, ["qa_relpath", "id"], ["final_response", "response"])
         for id, (place, record) in zip(list(replies), records, strict=True):
             question = self._questions[id]

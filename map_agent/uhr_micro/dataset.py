@@ -17,7 +17,7 @@ from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.image_file import SUFFIXES, ImageFile
 from oddgrid.io.paths import PathLike
-from oddgrid.reading import on_own_lines
+from oddgrid.io.records import read_records
 
 HUB_DATASET = "nishuo1999/UHR-Micro"
 SPLITS = ("Development", "Validation", "Test", "Train")  # The released data has no Train split.
@@ -96,7 +96,7 @@ def read_dataset(folder: PathLike, split: str = "Test", manifests: PathLike | No
             f"{given}: the layout is not recognised. Expected a manifest {split}.jsonl or {split}/index.json, beside "
             f"{split}/<Family>/<Task>/*.json and images under Datasource/. Found {files.describe_contents(given)}."
         )
-    rows = files.read_records(listings[0]) if listings else _rows_of_index(indexes[0])
+    rows = read_records(listings[0]) if listings else _rows_of_index(indexes[0])
     size_of = functools.cache(functools.partial(_header_size, root))
     questions: dict[str, Question] = {}
     for place, row in rows:
@@ -195,7 +195,6 @@ def _check(path: Path, task: str, text: str, answer: str, size: Size) -> None:
     except ValueError as error:
         raise UserError(f"{path}: the Answer {answer[:60]!r} is invalid for {task}: {error}.") from error
     try:
-        on_own_lines(text)
         rewrite_question(text, Frame(size), may_locate=task in WITH_COORDINATES)
     except ValueError as error:
         raise UserError(f"{path}: the Question is invalid for {task}: {error}.") from error

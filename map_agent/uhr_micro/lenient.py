@@ -1,16 +1,12 @@
 """A lenient parser, tried where the official one fails. The difference in score is what format errors cost."""
 
-from map_agent.agent.replies import UNANSWERED
+from typing import cast
+
 from map_agent.uhr_micro.parser import Parsed
-from map_agent.uhr_micro.tasks import Kind
-from oddgrid.reading import on_own_lines, read_choice, read_count, read_options, read_shapes
+from map_agent.uhr_micro.tasks import ANSWER_TYPES, Kind
+from oddgrid.reading import read_answer
 
 
 def parse_leniently(reply: str, kind: Kind, question: str) -> Parsed | None:
-    if reply.startswith(UNANSWERED):
-        return None
-    if kind is Kind.COUNT:
-        return read_count(reply)
-    if kind is Kind.CHOICE:
-        return read_choice(reply, read_options(on_own_lines(question)) or dict.fromkeys("ABCD", ""))
-    return (read_shapes(reply) or ())[: None if kind is Kind.BOXES else 1] or None
+    found = cast("Parsed | None", read_answer(reply, ANSWER_TYPES[kind], question))
+    return (found[: None if kind is Kind.BOXES else 1] or None) if isinstance(found, tuple) else found

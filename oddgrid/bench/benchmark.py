@@ -14,8 +14,9 @@ from oddgrid.bench.task import as_example
 from oddgrid.evaluation import Section, Table, endings
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
 from oddgrid.io.errors import UserError, require, unknown
-from oddgrid.io.files import Json, read_records
+from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
+from oddgrid.io.records import read_records
 from oddgrid.report.statistics import Estimate, mean
 from oddgrid.rollout import Episode, Model, Outcome
 
@@ -71,6 +72,10 @@ class OddGridBenchmark:
         wanted = [record for record in self._grids.records if not self._groups or record.group in self._groups]
         require(wanted, f"The data has no samples in {', '.join(self._groups)}.")
         return [record.id for record in even_sample(wanted, lambda record: record.group, self._limit, self._seed)]
+
+    def image_digests(self) -> dict[str, list[str]]:
+        digests = self._source.image_digests(self._split)
+        return {id: [digests[self._places[id]]] for id in self.ids} if digests else {}
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
         def episode(id: str) -> Episode:

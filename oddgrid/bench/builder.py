@@ -20,6 +20,7 @@ from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import digest
 from oddgrid.io.threads import cores, map_ahead
 
+_IMAGES = "image_digest"
 _SHARD = 5_000
 
 
@@ -59,6 +60,7 @@ class OddGridBench(LocalBuilder):
         shards: dict[str, list[Callable[[], Iterator[Any]]]] = {}
         for split in self.builder_config.splits:
             self.info.metadata[split] = []
+            self.info.metadata[_IMAGES] = digest(self.builder_config.source.image_digests(split))
             indices = range(self.builder_config.source.count(split))
             shards[split] = [
                 functools.partial(self._examples, split, indices[start : start + _SHARD]) for start in indices[::_SHARD]
@@ -85,11 +87,12 @@ class Grids:
 
 def load_split(source: Source, split: str, data_dir: str | None = None) -> Grids:
     """Builds the split if it is not built yet. Each has a config of its own, so a test set comes alone."""
-    config = OddGridConfig(
-        name=f"{source.name}_{split}_{digest(source.identity(split))}", source=source, splits=[split]
-    )
-    builder = OddGridBench(config=config, data_dir=data_dir or None)
-    builder.download_and_prepare()
+    name, images = f"{source.name}_{split}_{digest(source.identity(split))}", digest(source.image_digests(split))
+    for own in (name, f"{name}_{images}"):  # The first may hold other images with the same labels and file sizes.
+        builder = OddGridBench(config=OddGridConfig(name=own, source=source, splits=[split]), data_dir=data_dir or None)
+        builder.download_and_prepare()
+        if builder.info.metadata.get(_IMAGES, images) == images:
+            break
     examples = builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
     records = [Record.from_released(stored, builder.data_dir) for stored in builder.info.metadata[split]]
     return Grids(records, lambda index: decode_image(examples[index]["image"], records[index].image))

@@ -18,11 +18,13 @@ from oddgrid.bench.records import Record
 from oddgrid.bench.rendering import render
 from oddgrid.bench.sampling import SPLITS, draw
 from oddgrid.io import archives, files, hub, store
+from oddgrid.io.contents import file_digests
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.image_file import SUFFIXES, decode_image
 from oddgrid.io.images import encode_png
 from oddgrid.io.paths import digest
+from oddgrid.io.records import read_records
 
 HUB_DATASET = "wwwtttjjj/OddGridBench"
 FORMAT_VERSION = 1  # Of a generated folder.
@@ -56,6 +58,9 @@ class Source(Protocol):
 
     def identity(self, split: str) -> Json:
         """Changes whenever the split's contents would."""
+
+    def image_digests(self, split: str) -> list[str]:
+        """Of each image's file. Empty if `identity` decides the pixels."""
 
     def count(self, split: str) -> int: ...
 
@@ -111,6 +116,9 @@ class Generated:
             **({"layout": "sequence"} if self._is_sequence else {}),
         }
 
+    def image_digests(self, split: str) -> list[str]:
+        return []
+
     def count(self, split: str) -> int:
         self._icons.split(split)
         return self._counts[split]
@@ -140,6 +148,7 @@ class Released:
     def __init__(self, location: str = "hub") -> None:
         self._location = location
         self._listing = functools.cache(self._list)
+        self._digests = functools.cache(lambda split: file_digests(self._listing(split).paths))
 
     @property
     def ranges(self) -> Ranges:
@@ -160,6 +169,9 @@ class Released:
             for record, path in zip(listing.records, listing.paths, strict=True)
         ]
         return {"digest": digest(contents), "count": len(contents)}
+
+    def image_digests(self, split: str) -> list[str]:
+        return self._digests(split)
 
     def count(self, split: str) -> int:
         return len(self._listing(split).records)
@@ -186,7 +198,7 @@ class Released:
         folder = index.parent / "images" if is_transfer else index.with_suffix("") / "image"
         images = _by_name(index.parent.parent, index.parent.name) if is_transfer else _by_name(index.parent, index.stem)
         records, paths, seen = [], [], set()
-        for place, stored in files.read_records(index):
+        for place, stored in read_records(index):
             record = Record.from_released(stored, place)
             require(record.id not in seen, f"{place}: the id {record.id!r} is used twice.")
             parts = record.image.replace("\\", "/").split("/")

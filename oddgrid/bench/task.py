@@ -91,11 +91,12 @@ class OddGridTask:
 
     def _examples(self, split: str) -> list[Example]:
         grids, ranges = load_split(self.source, split, self._data_dir), self.source.ranges
-        examples = []
+        examples, digests = [], self.source.image_digests(split)
         for index, record in enumerate(grids.records[: self._limits[split] or None]):
             sized = dataclasses.replace(record, image_size=record.image_size or grids.image(index).size)
             example = as_example(sized, self._template, functools.partial(grids.image, index))
-            examples.append(dataclasses.replace(example, difficulty=difficulty(record, ranges)))
+            hardness, own = difficulty(record, ranges), tuple(digests[index : index + 1])
+            examples.append(dataclasses.replace(example, difficulty=hardness, image_digests=own))
         return examples
 
     def legal_replies(self, example: Example) -> list[str]:

@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from oddgrid.cli import plans
 from oddgrid.cli.command import Parser, as_command, names, natural, positive, refuse_unknown
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.cli.models import add_model_flags, open_model
-from oddgrid.io import files, registry, terminal
+from oddgrid.io import files, registry, sources, terminal
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.paths import digest
 
@@ -67,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 def _create(entry: Any, flags: argparse.Namespace) -> "Benchmark":
     """From a `BenchmarkEntry`, a benchmark, or a class or function that makes one, from `--data` if that is given."""
     from oddgrid.evaluation.simple import as_benchmark
+    from oddgrid.io.contents import CONTENTS
 
     if hasattr(entry, "create"):
         entry = entry.create(flags)
@@ -77,10 +77,15 @@ def _create(entry: Any, flags: argparse.Namespace) -> "Benchmark":
         except (TypeError, ValueError) as error:
             raise UserError(f"{flags.bench} is called with --data, or else with nothing, but: {error}.") from error
         entry = entry(*arguments)
-    return as_benchmark(entry, limit=flags.limit, seed=flags.seed)
+    benchmark = as_benchmark(entry, limit=flags.limit, seed=flags.seed)
+    if code := sources.digests(registry.place_named("benchmark", flags.bench)):
+        benchmark.settings[CONTENTS] = benchmark.settings.get(CONTENTS, {}) | code
+    return benchmark
 
 
 def _evaluate(flags: argparse.Namespace, entry: Any) -> None:
+    from oddgrid.distributed import hosts
+    from oddgrid.evaluation.folder import Identity
     from oddgrid.evaluation.runner import evaluate, result_tables, score_predictions
 
     require(not (flags.model and flags.predictions), "Give --model or --predictions, not both.")
@@ -88,16 +93,16 @@ def _evaluate(flags: argparse.Namespace, entry: Any) -> None:
     benchmark = _create(entry, flags)
     terminal.say(benchmark.title)
 
-    def folder(source: str, identity: object) -> str:
-        name = f"{flags.bench}-{Path(source).name}-{digest([benchmark.settings, identity])[:6]}"
-        return flags.out or str(Path("runs", "eval", re.sub(r"[^\w.-]+", "_", name)))
+    def folder(name: str, source: files.Json) -> str:
+        stem = f"{flags.bench}-{Path(name).name}"
+        return flags.out or hosts.on_lead(lambda: str(Identity.of(benchmark, source).default_folder(stem)))
 
     if flags.predictions:
-        out = folder(flags.predictions, digest(files.read_bytes(flags.predictions)))
+        out = folder(flags.predictions, {"predictions": digest(benchmark.read_predictions(flags.predictions))})
         results = score_predictions(benchmark, flags.predictions, out)
     else:
         model = open_model(flags)
-        out = folder(model.settings["name"], model.settings)
+        out = folder(model.settings["name"], {"model": model.settings})
         terminal.say(f"Model {model.settings['name']}; writing to {out}")
         results = evaluate(benchmark, model, out)
     for table in result_tables(benchmark, results):

@@ -42,7 +42,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--image_side", type=positive, metavar="PX", help="of SmolVLM's tiles (default: the checkpoint's)")
     add = parser.add_argument_group("endpoint, for --model=openai:NAME").add_argument
     add("--base_url", help="such as http://localhost:8000/v1")
-    add("--api_key_env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds the key")
+    add(
+        "--api_key_env",
+        metavar="NAME",
+        help="the variable that holds the key (default: OPENAI_API_KEY, for OpenAI or for OPENAI_BASE_URL alone)",
+    )
     add("--concurrency", type=positive, default=8, help="calls in flight (default: 8)")
     add("--timeout", type=_seconds, default=300, help="seconds for a whole reply (default: 300)")
     add("--attempts", type=positive, default=5, help="before a call is recorded as failed (default: 5)")
@@ -84,10 +88,12 @@ def _local_name(flags: argparse.Namespace) -> str:
 
 
 def _open_endpoint(flags: argparse.Namespace, raise_limits: bool) -> "Model":
-    from oddgrid.evaluation import EndpointModel
+    from oddgrid.rollout import EndpointModel
+    from oddgrid.rollout.secrets import is_openai_key_for
 
     passed = ("concurrency", "timeout", "attempts", "max_pixels", "image_format", "extra_body")
-    name, key = flags.model.removeprefix("openai:"), os.environ.get(flags.api_key_env)
+    variable = flags.api_key_env or ("OPENAI_API_KEY" if is_openai_key_for(flags.base_url) else "")
+    name, key = flags.model.removeprefix("openai:"), os.environ.get(variable)
     return EndpointModel(
         name,
         flags.base_url,

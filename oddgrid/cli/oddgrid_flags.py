@@ -59,7 +59,7 @@ def _create(flags: argparse.Namespace) -> "OddGridBenchmark":
 def _wording_of(out: str | None) -> str | None:
     """Ours by name, if the folder holds an evaluation that was begun with one. That goes on as it began."""
     from oddgrid.bench.prompts import WORDINGS
-    from oddgrid.evaluation.runner import stored_settings
+    from oddgrid.evaluation.folder import stored_settings
 
     template = stored_settings(out).get("benchmark", {}).get("prompt") if out else None
     return next((name for name, wording in WORDINGS.items() if wording == template), None)

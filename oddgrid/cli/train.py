@@ -28,6 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="configs/grpo_curriculum.py has paper, 24gb, smolvlm, cpu",
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: under runs/, named after the config")
+    parser.add_argument(
+        "--accept_changes",
+        action="store_true",
+        help="resume although the task's code or data was edited, and record it",
+    )
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--prepare", action="store_true", help="only fetch the model and build the data, as before renting a pod")
     plans.add_plan_flags(instead, parser)
@@ -82,7 +87,7 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         prepare(config, workdir)
         terminal.say("The model and the data are ready. Run the same command without --prepare to train.")
         return
-    train(config, workdir)
+    train(config, workdir, accept_changes=flags.accept_changes)
     terminal.say(f"\nThe model is in {workdir}/export, and its curves and replies in {workdir}/report.html.")
 
 

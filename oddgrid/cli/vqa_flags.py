@@ -21,7 +21,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "vqa", f"{about} A workdir's own reward, template and columns are the defaults."
     ).add_argument
-    add("--reward", metavar="NAME,..", help="auto (the default), exact, choice, number, iou, format or MODULE:FUNCTION")
+    add(
+        "--reward",
+        metavar="NAME,..",
+        help="auto (the default), exact, choice, number, yes_no, iou, format or MODULE:FUNCTION",
+    )
     add("--group_by", type=names, default=[], metavar="COLUMN,..", help="default: category, if there is one")
     add("--samples", type=positive, default=1, metavar="K", help="replies to each record, for pass@k")
     add("--temperature", type=float, help="default: 0, or 1 with --samples")
@@ -29,6 +33,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--template", metavar="TEXT", help="the prompt, which may quote columns as {name}")
     add("--system", metavar="TEXT", help="a system prompt, for records that have none")
     add("--image_root", metavar="DIR", help="where the images' relative paths start")
+    add("--first_index", choices=["0", "1"], help="what the answers count the options from, if they are indices")
     for role in _ROLES:
         add(f"--{role}_column", metavar="NAME", help="default: guessed")
     registry.find("agents", "add_flags")(parser, has_bands=False, default="direct")
@@ -53,7 +58,7 @@ def _create(flags: argparse.Namespace) -> "VqaBenchmark":
 
     columns = Columns(
         **{role: setting(f"{role}_column", own.get("columns", {}).get(role)) for role in _ROLES},
-        **{key: setting(key, own.get(key)) for key in ("template", "system", "image_root")},
+        **{key: setting(key, own.get(key)) for key in ("template", "system", "image_root", "first_index")},
     )
     temperature = float(flags.samples > 1) if flags.temperature is None else flags.temperature
     require(temperature or flags.top_p == 1, "--top_p needs a --temperature above 0.")

@@ -21,7 +21,10 @@ Item = TypeVar("Item")
 
 
 class Benchmark(Protocol):
-    """What `evaluate` needs. The constructor only checks its input; slow work waits for the first use of `ids`."""
+    """What `evaluate` needs. The constructor only checks its input; slow work waits for the first use of `ids`.
+
+    It may also have `image_digests()`, which gives each id's list of them. A reply to other pixels is then not reused.
+    """
 
     @property
     def title(self) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oddgrid.evaluation import endings
-from oddgrid.evaluation.runner import FORMAT_VERSION
+from oddgrid.evaluation.folder import FORMAT_VERSION
 from oddgrid.io import files
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
-from oddgrid.io.journal import read_journal
+from oddgrid.io.journal import journal_rows
 from oddgrid.io.paths import PathLike
 from oddgrid.io.terminal import Table
 from oddgrid.report.statistics import Estimate, mean, mean_of_means
@@ -38,7 +38,8 @@ class Evaluation:
     rows: dict[str, Json]
 
     @classmethod
-    def read(cls, folder: PathLike) -> "Evaluation":
+    def read(cls, folder: PathLike, *, whole: bool = False) -> "Evaluation":
+        """Unless `whole`, its rows have only what a comparison needs."""
         root = files.resolve(folder)
         require(
             (root / "results.json").exists(),
@@ -47,11 +48,19 @@ class Evaluation:
         )
         results = files.read_object(root / "results.json")
         files.check_version(results, FORMAT_VERSION, root / "results.json")
-        return cls(root.name, results, {row["id"]: row for row in read_journal(root / "samples.jsonl")})
+        rows = journal_rows(root / "samples.jsonl")
+        return cls(root.name, results, {row["id"]: row if whole else _figures(row) for row in rows})
 
     @property
     def data(self) -> Json:
         return {key: self.results["settings"]["benchmark"].get(key) for key in ("name", "split", "data")}
+
+
+def _figures(row: Json) -> Json:
+    """Without its texts, which take most of the memory."""
+    kept = {key: own for key, own in row.items() if "score" in key or key in ("task", "group", "record_id", "error")}
+    turns = ({key: turn[key] for key in ("finish_reason", "odds") if key in turn} for turn in row.get("trace", ()))
+    return kept | {"trace": list(turns)}
 
 
 def compare(folders: Sequence[PathLike], score: str = "score") -> Table:

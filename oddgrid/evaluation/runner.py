@@ -1,5 +1,6 @@
 """Evaluates a benchmark into a folder. Run again, it goes on where it stopped."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from etils import epath
 from oddgrid.distributed import hosts
 from oddgrid.evaluation import endings
 from oddgrid.evaluation.benchmark import Benchmark
+from oddgrid.evaluation.folder import FORMAT_VERSION, SAMPLES, Identity, has_earlier_scores
 from oddgrid.evaluation.simple import SimpleBenchmark, as_benchmark
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
@@ -18,14 +20,12 @@ from oddgrid.io.paths import PathLike, digest
 from oddgrid.io.threads import in_groups
 from oddgrid.report.page import write_page
 from oddgrid.rollout.driver import stream_episodes
-from oddgrid.rollout.episodes import Outcome, stored_trace
+from oddgrid.rollout.episodes import Outcome, stored_observation, stored_trace
 from oddgrid.rollout.models import Model
 
-FORMAT_VERSION = 1
 NO_PREDICTION = "no prediction"
 
-_SETTINGS, _SAMPLES = "settings.json", "samples.jsonl"
-_HOST_SAMPLES = re.compile(rf"\.[0-9]+\.{re.escape(_SAMPLES)}")  # The journal of a host other than the lead.
+_HOST_SAMPLES = re.compile(rf"\.[0-9]+\.{re.escape(SAMPLES)}")  # The journal of a host other than the lead.
 
 
 def evaluate(benchmark: Benchmark | SimpleBenchmark, model: Model, out: PathLike) -> Json:
@@ -79,16 +79,6 @@ def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
     return [dataclasses.replace(first, notes=[*first.notes, *endings.notes(results), *notes]), *others]
 
 
-def stored_settings(folder: PathLike) -> Json:
-    """Those of the evaluation that the folder holds. Empty if it holds none."""
-    path = files.resolve(folder) / _SETTINGS
-    if not path.exists():
-        return {}
-    stored = files.read_object(path)
-    files.check_version(stored, FORMAT_VERSION, path)
-    return stored["settings"]
-
-
 def _run(
     benchmark: Benchmark,
     source: Json,
@@ -97,13 +87,14 @@ def _run(
     model: Model | None = None,
 ) -> Json:
     """Each host answers its own stretch of the questions, into a journal of its own, and the lead merges those."""
-    out, settings = files.resolve(folder), {"benchmark": benchmark.settings, **source}
+    out, identity = files.resolve(folder), hosts.together(lambda: Identity.of(benchmark, source))
+    settings = identity.settings
 
     def answer(done: set[str], failed: set[str]) -> None:
         if hosts.is_lead():
-            journal = Journal(out / _SAMPLES, read_journal(out / _SAMPLES))
+            journal = Journal(out / SAMPLES, read_journal(out / SAMPLES))
         else:
-            journal = Journal(out / f".{hosts.index()}.{_SAMPLES}")
+            journal = Journal(out / f".{hosts.index()}.{SAMPLES}")
         own = hosts.share(benchmark.ids)
         count = len(done.intersection(own))
         try:
@@ -115,8 +106,20 @@ def _run(
             journal.flush()
 
     def begin() -> dict[str, bool]:
-        _claim(out, settings)
-        return {row["id"]: bool(row.get("error")) for row in _merge(out, benchmark.ids)}
+        identity.check(out)
+        if not has_earlier_scores(out):
+            identity.write(out)
+        rows = _merge(out, benchmark.ids)
+        if has_earlier_scores(out):
+            terminal.warn(
+                f"{out} is from an earlier release, which kept no digests of your code or of whole images. Its replies "
+                "are scored again. If you have edited an agent or an image since, choose another --out."
+            )
+            files.write_atomically(out / SAMPLES, files.json_lines(rows := [_scored_again(benchmark, r) for r in rows]))
+            identity.write(out)
+        if reused := sum(not row.get("error") for row in rows):
+            terminal.say(f"Reusing {reused:,} of the {len(benchmark.ids):,} replies from {out}.")
+        return {row["id"]: bool(row.get("error")) for row in rows}
 
     with hosts.shared_folder(out):
         require(len(set(hosts.gather(digest(settings)))) == 1, "The hosts differ in their data, model or flags.")
@@ -130,9 +133,9 @@ def _run(
 def _merge(out: epath.Path, ids: Sequence[str]) -> list[Json]:
     """Puts the rows of all journals into `samples.jsonl`, in order. A retry replaces the row that failed."""
     others = [path for path in out.iterdir() if _HOST_SAMPLES.fullmatch(path.name)]
-    found = {row["id"]: row for path in [out / _SAMPLES, *others] for row in read_journal(path)}
+    found = {row["id"]: row for path in [out / SAMPLES, *others] for row in read_journal(path)}
     rows = [found[id] for id in ids if id in found]
-    files.write_atomically(out / _SAMPLES, files.json_lines(rows))
+    files.write_atomically(out / SAMPLES, files.json_lines(rows))
     for path in others:
         path.unlink()
     return rows
@@ -151,17 +154,10 @@ def _finish(benchmark: Benchmark, out: epath.Path, settings: Json, model: Model 
     return results
 
 
-def _claim(out: epath.Path, settings: Json) -> None:
-    """Makes sure that the folder is new or holds this very evaluation."""
-    path = out / _SETTINGS
-    if not path.exists():
-        require(
-            not files.visible_names(out),
-            f"{out} holds other files ({files.describe_contents(out)}). Choose another --out.",
-        )
-        files.write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
-    changes = files.differences(stored_settings(out), settings)
-    require(not changes, f"{out} holds another evaluation: {'; '.join(changes[:3])}. Choose another --out.")
+def _scored_again(benchmark: Benchmark, row: Json) -> Json:
+    last = [stored_observation(turn) for turn in row.get("trace", ())[-1:] if turn["reply"] == row["response"]]
+    response = last[0] if last and isinstance(last[0], str) else row["response"]  # It says if it was cut off.
+    return row if row.get("error") else row | benchmark.score(Outcome(row["id"], response))
 
 
 def _row(benchmark: Benchmark, outcome: Outcome) -> Json:
@@ -183,6 +179,6 @@ def _results(benchmark: Benchmark, rows: Sequence[Json], settings: Json) -> Json
         **endings.count(rows),
         "refused_fields": endings.refused_fields(rows),
         "failed": len(errors),
-        "errors": {error: errors.count(error) for error in dict.fromkeys(errors)},
+        "errors": dict(collections.Counter(errors)),
         "settings": settings,
     }

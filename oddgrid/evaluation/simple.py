@@ -8,10 +8,12 @@ from typing import Any, Protocol
 
 from oddgrid.evaluation import endings
 from oddgrid.evaluation.benchmark import Benchmark, collect_predictions, even_sample
-from oddgrid.io import files, registry
+from oddgrid.io import registry, sources
+from oddgrid.io.contents import CONTENTS
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest
+from oddgrid.io.records import read_records
 from oddgrid.io.terminal import Table
 from oddgrid.report.page import Card, Gallery, Section
 from oddgrid.report.statistics import Estimate, mean
@@ -61,6 +63,7 @@ class _Completed:
         self.ids = even_sample(list(self._own), lambda _: "", limit, seed)
         own = {"source": registry.source_digest([type(simple)]), **getattr(simple, "settings", {})}
         self.settings = {"name": self.title, "data": digest(list(self._own)), "limit": limit, "seed": seed, **own}
+        self.settings[CONTENTS] = sources.digests(sources.place_of(type(simple)))
 
     def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
         def episode(id: str) -> Episode:
@@ -95,7 +98,7 @@ class _Completed:
         return [Gallery("Replies", [Card(row["id"], {}, own) for row, own in zip(rows, facts, strict=True)])]
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
-        return collect_predictions(files.read_records(path), self._own, ["id"], ["response"])
+        return collect_predictions(read_records(path), self._own, ["id"], ["response"])
 
     def exports(self, rows: Sequence[Json], results: Json) -> Mapping[str, str]:
         return {}

@@ -45,7 +45,8 @@ def read_text(path: PathLike) -> str:
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
 
 
-def _parse(text: str, path: PathLike, first: int = 1) -> Any:
+def parse_json(text: str, path: PathLike, first: int = 1) -> Any:
+    """`first` is the line of the file on which the text begins."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -55,7 +56,7 @@ def _parse(text: str, path: PathLike, first: int = 1) -> Any:
 
 
 def read_json(path: PathLike) -> Any:
-    return _parse(read_text(path), path)
+    return parse_json(read_text(path), path)
 
 
 def read_object(path: PathLike) -> Json:
@@ -64,20 +65,6 @@ def read_object(path: PathLike) -> Json:
     if not isinstance(value, dict):
         raise UserError(f"{path}: expected a JSON object, found {type(value).__name__}.")
     return value
-
-
-def read_records(path: PathLike) -> list[tuple[str, Json]]:
-    """Reads a JSON list of objects or JSON Lines. Each record comes with its place, for messages."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        records = [(f"{path}, record {n}", row) for n, row in enumerate(_parse(text, path), 1)]
-    else:
-        lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-        records = [(f"{path}, line {n}", _parse(line, path, n)) for n, line in lines]
-    for place, row in records:
-        if not isinstance(row, dict):
-            raise UserError(f"{place}: expected a JSON object, found {type(row).__name__}.")
-    return records
 
 
 def write_atomically(path: PathLike, content: str | bytes) -> None:

@@ -103,8 +103,15 @@ class ImageFile:
                 result.paste(self._resampled(part, (width, count), level, levels[level]), (0, start))
         return result
 
-    def fingerprint(self) -> str:
-        """Tells files apart without reading them whole, by their length and a stretch from their middle."""
+    def shrunk(self, pixels: int) -> Image.Image:
+        """The whole image, in at most that many pixels. A large photo is read in strips, and never held whole."""
+        if (scale := math.sqrt(pixels / math.prod(self.size))) >= 1:
+            return Image.fromarray(self.pixels())
+        self._by_window = self._by_window or (bool(self._driver) and not self._is_ordinary and not self._turn)
+        return self.read(None, (max(int(self.size[0] * scale), 1), max(int(self.size[1] * scale), 1)))
+
+    def sampled_digest(self) -> str:
+        """Of the file's length and a stretch from its middle. Stored runs and evaluations know their data by these."""
         with self._open() as file:
             file.seek((length := file.seek(0, io.SEEK_END)) // 2)
             return digest(str(length).encode() + file.read(_SAMPLED_BYTES))

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from etils import epath
@@ -17,16 +17,19 @@ _SECONDS_BETWEEN_UPLOADS = 30
 
 def read_journal(path: PathLike) -> list[Json]:
     """The complete rows. Text after the last line end is a write that was cut short, and is left out."""
+    return list(journal_rows(path))
+
+
+def journal_rows(path: PathLike) -> Iterator[Json]:
+    """As `read_journal`, one row at a time."""
     if not epath.Path(path).exists():
-        return []
-    *lines, _torn = epath.Path(path).read_bytes().split(b"\n")
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}: not valid JSON. Delete that line to go on.") from error
-    return rows
+        return
+    with epath.Path(path).open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                yield from [json.loads(line)] if line.strip() and line.endswith(b"\n") else []
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: not valid JSON. Delete that line to go on.") from error
 
 
 class Journal:

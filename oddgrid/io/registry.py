@@ -45,9 +45,13 @@ class BenchmarkEntry:
 
 def find(kind: str, name: str) -> Any:
     """Imports the benchmark or task of that name, or the object at `module:object`."""
+    return load(kind, place_named(kind, name))
+
+
+def place_named(kind: str, name: str) -> str:
     if ":" not in (place := REGISTRY[kind].get(name.lower(), name)):
         raise unknown(kind, name, [*REGISTRY[kind], "module:object"])
-    return load(kind, place)
+    return place
 
 
 def load(kind: str, place: str) -> Any:

@@ -92,11 +92,14 @@ def local_file(path: PathLike) -> Path:
         with _reaching(path) as store:
             entry = store.info(name)
             return _fetch(name, entry["size"], int(entry["generation"]) // 10**6)
-    path, mirrors = Path(path), cache_folder("mirrors")
-    if not path.is_relative_to(mirrors) or path.is_symlink() or not path.is_file():
+    if not is_stand_in(path := Path(path)):
         return path
-    name = Path(*path.relative_to(mirrors).parts[1:]).as_posix()
+    name = Path(*path.relative_to(cache_folder("mirrors")).parts[1:]).as_posix()
     return _fetch(name, path.stat().st_size, int(path.stat().st_mtime))
+
+
+def is_stand_in(path: Path) -> bool:
+    return path.is_relative_to(cache_folder("mirrors")) and not path.is_symlink() and path.is_file()
 
 
 def _fetch(name: str, size: int, written: int) -> Path:

@@ -59,6 +59,8 @@ class StandInEnv:
 class StandInProcessor:
     """It also stands for its image rules. No two of its images are equal, so prompts share nothing."""
 
+    prefill = ""
+
     def __init__(self, config: ModelConfig, size: Bucket, max_reply_tokens: int) -> None:
         side, image = config.vision.token_side, config.placeholders[0]
         self.most_tile_tokens = config.vision.tile_tokens or size.image_tokens

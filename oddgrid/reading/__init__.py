@@ -1,21 +1,26 @@
-"""Forgiving readers, for replies as models really give them: with reasoning, prose, markup and number words.
+"""One lenient reader, for replies as models really give them: with reasoning, prose, markup and number words.
 
-Each takes a whole reply, and gives None unless one answer stands out in it. None of them guesses.
+It gives None for a reply that hedges, gives several answers or denies its own. It never guesses.
 """
 
+from oddgrid.reading.answers import VERSION, AnswerType, read_answer
 from oddgrid.reading.boxes import read_shapes
-from oddgrid.reading.counts import read_count
 from oddgrid.reading.letters import read_choice
-from oddgrid.reading.marks import CutOff, after_thinking, answer_text, declines
+from oddgrid.reading.marks import UNANSWERED, CutOff, after_thinking, answer_text, declines
+from oddgrid.reading.numbers import read_count
 from oddgrid.reading.options import LETTERS, on_own_lines, read_options
 
 __all__ = [
     "LETTERS",
+    "UNANSWERED",
+    "VERSION",
+    "AnswerType",
     "CutOff",
     "after_thinking",
     "answer_text",
     "declines",
     "on_own_lines",
+    "read_answer",
     "read_choice",
     "read_count",
     "read_options",

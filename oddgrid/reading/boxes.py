@@ -2,8 +2,8 @@
 
 import re
 
-from oddgrid.reading import marks
-from oddgrid.reading.marks import pattern
+from oddgrid.reading import cues, marks
+from oddgrid.reading.cues import pattern
 
 Shape = tuple[float, ...]  # x1, y1, x2, y2; or the x and y of each of four corners.
 
@@ -25,20 +25,43 @@ _Y_FIRST = pattern(r"(?<![a-z])box_2d|\[y_?(?:min|1), ?x")  # Gemini's key. Qwen
 _WITH_SIZE = pattern(r"[\[(]x, ?y, ?w(?:idth)?, ?h(?:eight)?[\])]")
 # The place that was asked about, which a reply may repeat.
 _ASKED = pattern(r"\b(?:(?:region|area)|no (?:[a-z]+ ){1,4}(?:in|inside|within|at)(?: the \w+)?) ?\[[^\[\]]{0,200}\]")
+_ANOTHER = pattern(r"\b(?:or|wait|actually|alternatively|instead)\b[^\[\]\"]*$")
+_IN_QUOTES = pattern(r'"[^"]*"')  # A label may be any words.
 
 
 def read_shapes(reply: str) -> tuple[Shape, ...] | None:
     """Every box or quad, x first, in the reply's own units. Empty if the reply says that there is none."""
-    text = "\n".join(marks.marked_answers(reply)).strip() or marks.answer_text(reply)
+    passages = marks.passages(reply)
+    text = "\n".join(passage.text for passage in passages)
+    if any(passage.is_opening for passage in passages) and not _is_whole_statement(text):
+        return None
     plain = _FIELDS.sub(_by_name, _ASKED.sub(" ", text))
     plain = _POINTS.sub(lambda match: f"[{', '.join(re.findall(_NUMBER, match[0]))}]", plain)
-    runs = (tuple(map(float, re.findall(_NUMBER, "".join(found)))) for found in _SHAPE.findall(plain))
-    shapes = tuple(run for run in runs if len(run) in (4, 8))
+    shapes: tuple[Shape, ...] = ()
+    for match in _SHAPE.finditer(plain):
+        start, end = match.span(1) if match[1] else match.span(2)
+        before = plain[max(start - marks.CONTEXT, 0) : start].rstrip("[( ") + " "
+        after = plain[end : end + marks.CONTEXT].lstrip("]) ")
+        shape = tuple(map(float, re.findall(_NUMBER, plain[start:end])))
+        if len(shape) not in (4, 8) or cues.is_denied(_IN_QUOTES.sub("", before), after):
+            continue
+        if cues.is_doubted(_IN_QUOTES.sub("", before), after) or (shapes and _ANOTHER.search(before)):
+            return None
+        shapes += (shape,)
+    if cues.retracts(text):
+        return None
     if _Y_FIRST.search(text):
         return tuple(tuple(shape[index ^ 1] for index in range(len(shape))) for shape in shapes) or _none(text)
     if _WITH_SIZE.search(text):
         return tuple((x, y, x + width, y + height) for x, y, width, height, *_ in shapes) or _none(text)
     return shapes or _none(text)
+
+
+def _is_whole_statement(text: str) -> bool:
+    """Whether the start of a reply that was cut off is one sentence with all its boxes, and then only words."""
+    first, *later = cues.SENTENCE_END.split(text)
+    is_closed = first.count("[") == first.count("]") and not cues.MUSES.match(first)
+    return bool(later or first.endswith("]")) and is_closed and not re.search(r"[0-9]", "".join(later))
 
 
 def _none(text: str) -> tuple[()] | None:

@@ -1,55 +1,78 @@
-"""Reads the letter of an option."""
+"""Reads which option a reply chooses."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from oddgrid.reading import marks
+from oddgrid.reading.claims import Mention, settle
+from oddgrid.reading.marks import Passage
 
-_LETTER = r"(?<![\w'])([B-H]|A(?! +(?!is\b|because\b)[a-z]))(?![\w'])"  # A capital, but not the article of "A ship".
-_PUT_FORWARD = re.compile(
-    rf"(?:^\(?|(?i:option|choice|letter|choose|select|pick|is|be)[\s:(]+|\(|[选是为项]){_LETTER}"
-    r"(?=\s*(?:$|[^\w\s{}\\])|\s+(?:is|because)\b)",
+# A capital, but not the article of "A ship" or the pronoun of "I see". Some small letters count too.
+_LETTER = re.compile(
+    r"\(([A-Za-z])\)|(?<=[Oo]ption )([a-z])\b"
+    r"|(?<![\w'])((?![AI] +(?!(?:is|because|or|and|since)\b)[a-z])[A-Z])(?![\w'])"
+    r"|(?<=[Oo]ption )([AI])\b|^([a-z])(?=[.)] )",
     re.ASCII,
 )
-_SEVERAL = re.compile(r"\W*[A-H]\W*(?:,|or|and) \W?[A-H]\b")
-_LINE_OF_LIST = re.compile(rf"^\(?{_LETTER}[.):]", re.MULTILINE)
-_CLAUSE_END = re.compile(r"(?<=\w\w)[.;!]\s+|(?<=\))[.;]\s+|\n|,? \bbut\b ")
-_REJECTS = marks.pattern(r"\b(?:not|neither|wrong|incorrect|unlikely)\b|n't\b|不")
+_JOINS_WORDS = re.compile(r"[.:),]?[ \t]*(?:[-\u2013\u2014(][ \t]*)?")
+_LIST = re.compile(r"\(?[A-Z]\)?(?:(?:[\s,;&]|and)*+\(?[A-Z]\)?)*+\.?")
 
 
 def read_choice(reply: str, options: Mapping[str, str]) -> str | None:
-    """The chosen letter: the one that opens the reply, the only one proposed, or that of the only option quoted."""
-    text = re.sub(r"[*_`$\"\[\]]", "", marks.answer_text(reply)).strip()
-    if (bare := text.strip("().").upper()) in options:
-        return bare
-    if len(text) > marks.LONGEST_PROSE or _SEVERAL.match(text):
-        return None
-    if exact := [letter for letter, words in options.items() if words and _plain(words) == _plain(text)]:
-        return exact[0] if len(exact) == 1 else None
-    first = text.partition("\n")[0]
-    is_listing = len(set(_LINE_OF_LIST.findall(text))) > 1 and bool(_LINE_OF_LIST.match(first)) and len(first) > 3
-    opening = _PUT_FORWARD.match(first)
-    if opening and not is_listing and not re.match(r"\)?\s+is\b", first[opening.end() :]):
-        letters = {opening[1]}
-    elif is_listing or marks.declines(text) or text.lower().startswith("none of"):
-        return None
-    else:
-        clauses = [clause.strip() for clause in _CLAUSE_END.split(text) if not _REJECTS.search(clause)]
-        letters = {letter for clause in clauses for letter in _PUT_FORWARD.findall(clause)} or _named(clauses, options)
-    return letters.pop() if len(letters) == 1 and letters <= options.keys() else None
+    """The letter of the one option that the reply chooses, by its letter or its words."""
+    return marks.read_agreed(reply, lambda passage: _choice(passage, options))
 
 
-def _named(clauses: list[str], options: Mapping[str, str]) -> set[str]:
-    """The options whose words appear, other than after "no" or only as part of a longer option's."""
-    plain = _plain(" ".join(clauses))
-    named = {letter: _plain(words) for letter, words in options.items() if words and _plain(words) in plain}
-    return {
-        letter
-        for letter, words in named.items()
-        if sum(words in other for other in named.values()) == 1 and f" no{words}" not in plain
-    }
+def read_choices(reply: str, options: Mapping[str, str]) -> frozenset[str] | None:
+    """As `read_choice`, for a question that may have several right options. Those must be given as a plain list."""
+
+    def letters(passage: Passage) -> frozenset[str] | None:
+        if letter := _choice(passage, options):
+            return frozenset(letter)
+        text = re.sub(r"^[\w ]+ (?:are|is):? | are (?:both |all )?(?:correct|right)\.?$", "", _bare(passage.text))
+        listed = frozenset(re.findall("[A-Z]", text))
+        return listed if _LIST.fullmatch(text) and listed <= options.keys() and not passage.is_opening else None
+
+    return marks.read_agreed(reply, letters)
 
 
-def _plain(text: str) -> str:
-    words = re.findall(r"[a-z0-9]+|[^\W_a-z0-9]", text.lower())
-    return f" {' '.join(words)} "
+def _bare(text: str) -> str:
+    return re.sub(r"[*_`$\"\[\]]|(?<!\w)'|'(?!\w)", "", text).strip()
+
+
+def _choice(passage: Passage, options: Mapping[str, str]) -> str | None:
+    text = _bare(passage.text)
+    if (letter := text.strip("(). \n").upper()) in options:
+        return letter
+    return settle(passage._replace(text=text), _mentions(text, options))
+
+
+def _mentions(text: str, options: Mapping[str, str]) -> Iterator[Mention]:
+    """A letter and its own words after it are one mention."""
+    by_words, position = dict(_by_words(text, options)), 0
+    letters = {match.start(): match for match in _LETTER.finditer(text)}
+    for start in sorted(by_words.keys() | letters.keys()):
+        if start < position:
+            continue
+        mention = by_words.get(start)
+        if not mention and (letter := next(filter(None, letters[start].groups())).upper()) in options:
+            mention = Mention(letter, *letters[start].span())
+            joint = _JOINS_WORDS.match(text, mention.end)
+            if joint and (words := by_words.get(joint.end())) and words.value == letter:
+                mention = mention._replace(end=words.end + ("(" in joint[0] and text[words.end :].startswith(")")))
+        if mention:
+            position = mention.end
+            yield mention
+
+
+def _by_words(text: str, options: Mapping[str, str]) -> Iterator[tuple[int, Mention]]:
+    """Of two options that begin at one place, the longer comes last. Options with the same words have no value."""
+    spellings: dict[str, str | None] = {}
+    for letter, words in sorted(options.items(), key=lambda option: len(option[1])):
+        stem = re.sub(r"^(?:an?|the) (?=\w)", "", _bare(words).lower()).rstrip(".")
+        if spelling := r"\s+".join(map(re.escape, stem.split())):
+            spellings[spelling] = None if spelling in spellings else letter
+    for spelling, named in spellings.items():
+        whole = rf"(?<![\w.-])(?:(?:an?|the) )?{spelling}(?!\w|[.,][0-9])"
+        for match in re.finditer(whole, text, re.IGNORECASE | re.ASCII):
+            yield match.start(), Mention(named, *match.span())

@@ -1,16 +1,18 @@
 """The shell of `report.html`: one file that opens offline, with all text escaped."""
 
 import base64
+import contextlib
 import hashlib
 import importlib.resources
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 from PIL import Image
 
+from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json, flatten, write_atomically
 from oddgrid.io.paths import PathLike
 from oddgrid.io.terminal import Table
@@ -65,6 +67,15 @@ def thumbnail(image: Image.Image, side: int) -> bytes:
     small.thumbnail((side, side))
     small.save(jpeg := io.BytesIO(), "JPEG", quality=80)
     return jpeg.getvalue()
+
+
+def thumbnails(loaders: Iterable[Callable[[], Image.Image]], side: int) -> list[Figure]:
+    """Without any image that cannot be read. The run has said why, and its report is still wanted."""
+    figures = []
+    for load in loaders:
+        with contextlib.suppress(UserError):
+            figures.append(Figure(thumbnail(load(), side)))
+    return figures
 
 
 def write_page(path: PathLike, title: str, sections: Sequence[Section], *, settings: Mapping[str, Any]) -> None:

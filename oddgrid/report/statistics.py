@@ -8,7 +8,8 @@ import scipy.optimize
 import scipy.special
 import scipy.stats
 
-_RESAMPLES = 2000
+_RESAMPLES, _AT_A_TIME = 2000, 20
+_FEW = 30
 
 
 class Estimate(NamedTuple):
@@ -41,14 +42,18 @@ def mean_of_means(strata: Iterable[Sequence[float]], least: float = 0) -> Estima
     def resample(own: np.ndarray) -> np.ndarray:
         if len(own) == 1:  # It has no spread of its own, and borrows that of all.
             return own + random.choice(pooled - pooled.mean(), _RESAMPLES)
-        return random.choice(own, (_RESAMPLES, len(own) - 1)).mean(axis=1)  # One fewer, or the variance is too low.
+        shape = _AT_A_TIME, len(own) - 1  # One fewer, or the variance is too low.
+        return np.concatenate([random.choice(own, shape).mean(axis=1) for _ in range(_RESAMPLES // _AT_A_TIME)])
 
     bounds = np.percentile(np.mean([resample(own) for own in arrays], axis=0), [2.5, 97.5])
+    low, high = bounds.clip(pooled.min(), pooled.max()).tolist()
     value = float(np.mean([own.mean() for own in arrays]))
-    if np.isclose(*bounds):  # Ties are not certainty: this share of further samples might lie at either end.
-        unseen = proportion(0, len(pooled)).high
-        return Estimate(value, value + unseen * min(least - value, 0), value + unseen * max(1 - value, 0))
-    return Estimate(value, *bounds.clip(pooled.min(), pooled.max()).tolist())
+    if len(pooled) >= _FEW and not np.isclose(low, high):
+        return Estimate(value, low, high)
+    # A bootstrap knows only the values that it was given, here few or all alike. This share might lie at either end.
+    unseen = proportion(0, len(pooled)).high
+    lowest, highest = value + unseen * min(least - value, 0), value + unseen * max(1 - value, 0)
+    return Estimate(value, min(low, lowest), max(high, highest))
 
 
 def mean_of_few(values: Sequence[float]) -> Estimate:

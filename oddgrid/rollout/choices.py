@@ -1,16 +1,13 @@
 """How likely each of a few words is to be a reply's answer."""
 
-import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
 
-from oddgrid.reading import CutOff, after_thinking, answer_text, declines
+from oddgrid.reading import AnswerType, CutOff, after_thinking, read_answer, read_choice
 from oddgrid.rollout.models import Reply
 
 LEAST_MASS = 0.01  # If the choices together are less likely than this to open the reply, its text decides.
-
-_LEADS_TO_CHOICE = ("is", "are", "s", "be", "see", "say", "looks", "appears", "option", "choose", "so")
 
 
 def choice_weights(first_token: Mapping[str, float], choices: Sequence[str], text: str = "") -> list[float]:
@@ -41,15 +38,9 @@ def choice_probabilities(reply: Reply, choices: Sequence[str]) -> tuple[float, .
 
 
 def _named_choice(reply: Reply, choices: Sequence[str]) -> str | None:
-    """The choice that the answer opens with, or else the only one that it names and puts forward."""
-    whole = answer_text(CutOff(reply.text) if reply.is_cut_off else reply.text)
-    text = whole or after_thinking(reply.text)
-    if declines(text):
-        return None
-    words = re.findall(r"\w+", re.sub(r"\b[Aa] (?!is\b)(?=[a-z])", "", text).lower())  # The article is not option A.
-    words = words[2:] if words[:2] == ["no", "doubt"] else words
-    if words and words[0] in choices:
-        return words[0]
-    named = set(words).intersection(choices)
-    is_stated = any(before in _LEADS_TO_CHOICE and word in named for before, word in itertools.pairwise(words))
-    return named.pop() if whole and is_stated and "not" not in words and len(named) == 1 else None
+    """A call that asks for a choice has few tokens, so a reply of one word counts as whole."""
+    text = CutOff(reply.text) if reply.is_cut_off and len(reply.text.split()) > 1 else reply.text
+    if set(choices) == {"yes", "no"}:
+        return {True: "yes", False: "no"}.get(read_answer(text, AnswerType.YES_NO))  # type: ignore[arg-type]
+    named = read_choice(text, {choice.upper(): choice * (len(choice) > 1) for choice in choices})
+    return named and named.lower()

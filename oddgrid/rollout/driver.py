@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,9 +53,10 @@ class Driver:
         self._stream, self._count = stream, 0
         self._sources: deque[Iterator[Episode]] = deque()
         self._unsent: dict[Hashable, list[_Job]] = {}  # Sampled copies of one call are listed, and drawn, together.
-        self._in_flight = 0
+        self._in_flight: set[_Job] = set()
         self._shared: dict[Hashable, _Job] = {}  # Greedy calls about a scene, each of which is made once.
         self._ended: list[tuple[int, Outcome]] = []
+        self._cancelled: set[int] = set()  # Episodes that had not begun.
         self._clock = 0.0  # Seconds for each call in flight.
 
     @property
@@ -63,6 +65,18 @@ class Driver:
 
     def add(self, episodes: Iterable[Episode]) -> None:
         self._sources.append(iter(episodes))
+
+    def cancel(self, numbers: Collection[int]) -> None:
+        """Drops these episodes, and every call that no other waits for. They never end."""
+        self._cancelled.update(number for number in numbers if number >= self._count)
+        self._ended = [ended for ended in self._ended if ended[0] not in numbers]
+        for job in itertools.chain(self._in_flight, *self._unsent.values()):
+            job.listeners = [listener for listener in job.listeners if listener.running.number not in numbers]
+        self._stream.cancel(unwanted := {job for job in self._in_flight if not job.listeners})
+        self._in_flight -= unwanted
+        wanted = {key: [job for job in jobs if job.listeners] for key, jobs in self._unsent.items()}
+        self._unsent = {key: jobs for key, jobs in wanted.items() if jobs}
+        self._shared = {key: job for key, job in self._shared.items() if job.listeners or job.turn}
 
     def step(self) -> list[tuple[int, Outcome]]:
         """The episodes that have ended, each with its number in the order in which they were added."""
@@ -75,8 +89,8 @@ class Driver:
             self._send(self._unsent.pop(next(iter(self._unsent))))
         if self._in_flight:
             replies: dict[Any, Reply] = self._stream.step()
-            self._clock += (time.perf_counter() - began) / self._in_flight
-            self._in_flight -= len(replies)
+            self._clock += (time.perf_counter() - began) / len(self._in_flight)
+            self._in_flight -= replies.keys()
             for job, reply in replies.items():
                 self._finish(job, reply)
         ended, self._ended = self._ended, []
@@ -92,7 +106,8 @@ class Driver:
         while self._sources:
             if (episode := next(self._sources[0], None)) is not None:
                 self._count += 1
-                self._advance(_Running(self._count - 1, episode, episode.state))
+                if self._count - 1 not in self._cancelled:
+                    self._advance(_Running(self._count - 1, episode, episode.state))
                 return True
             self._sources.popleft()
         return False
@@ -141,7 +156,7 @@ class Driver:
         recurs = bool(episode.recurs and call.views and episode.recurs(call.views[0]))
         request = Request(prompt, images, call.max_tokens, bool(call.choices), None, call.choices, recurs)
         self._stream.submit({job: dataclasses.replace(request, sampling=job.sampling) for job in jobs})
-        self._in_flight += len(jobs)
+        self._in_flight.update(jobs)
 
     def _finish(self, job: _Job, reply: Reply) -> None:
         """The first episode that asked is charged the time."""

@@ -2,24 +2,26 @@
 
 import asyncio
 import base64
+import contextlib
 import dataclasses
 import io
 import json
 import math
 import random
 import urllib.parse
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-import anyio.from_thread
+import cachetools
 from PIL import Image
 
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import Json
 from oddgrid.io.images import encode_png
-from oddgrid.io.threads import cores, map_ahead
+from oddgrid.rollout import secrets
 from oddgrid.rollout.chat_api import chat_messages, read_completion
+from oddgrid.rollout.endpoint_stream import EndpointStream, Result, calling
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
 from oddgrid.rollout.refusals import Refusal, retry_after
 from oddgrid.vlm.messages import offered_tools
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 _HOPELESS_BATCHES = 3  # In a row, with no connection.
 _HOPELESS_PROMPTS = 2  # In a row, refused alike, with different pictures.
 _ANNOUNCED_WAIT, _LONGEST_WAIT = 10, 3600  # Seconds.
+_REMEMBERED_IMAGES = 16
 _SEEDS = 2**31  # Every server takes this many.
 _WITHOUT = {
     "temperature": "Its replies are sampled as the server sees fit, and may differ between runs.",
@@ -70,7 +73,13 @@ class EndpointModel:
         key = (api_key or "").strip()
         require(key.isascii() and key.isprintable(), "The API key holds a character that cannot be sent in a header.")
         query = dict(urllib.parse.parse_qsl(address.query))
-        self._secrets = [secret for secret in (key, address.password, *query.values()) if secret and len(secret) > 7]
+        self._extra_body = dict(extra_body or {})
+        stored_body = secrets.without_secrets(self._extra_body)
+        hidden = dict(secrets.hidden_texts(self._extra_body, stored_body))
+        known = (key, address.password, *query.values(), *filter(hidden.get, hidden))
+        self._secrets = [secret for secret in known if secret and len(secret) > 7]
+        self._unquoted = [text for text in hidden if len(text) > 3]  # A server's error may repeat the request.
+        self._is_openai, self._has_key = secrets.is_openai_key_for(base_url), bool(key)
         self._connection: Json = {
             "base_url": address._replace(query="").geturl(),
             "default_query": query,
@@ -78,7 +87,7 @@ class EndpointModel:
         }
         self._timeout, self._attempts = timeout, attempts
         self._name, self._concurrency, self._max_tokens = name, concurrency, max_tokens
-        self._max_pixels, self._image_format, self._extra_body = max_pixels, image_format, dict(extra_body or {})
+        self._max_pixels, self._image_format = max_pixels, image_format
         self._refused_fields: set[str] = set()
         self._unreachable, self._has_replied = 0, False
         self._refusals: list[tuple[Refusal, object]] = []  # Since the last reply, each with its prompt's pictures.
@@ -89,29 +98,53 @@ class EndpointModel:
             "decoding": "temperature 0",
             "max_tokens": max_tokens,
             "images": {"max_pixels": max_pixels, "format": image_format},
-            "extra_body": self._extra_body,
+            "extra_body": stored_body,
         }
 
     def input_pixels(self, size: tuple[int, int]) -> int:
         return min(size[0] * size[1], self._max_pixels or size[0] * size[1])  # The server may shrink it further.
 
     def answer(self, requests: Sequence[Request]) -> list[Reply]:
-        # The questions of one scene show the same overview, which is large and is encoded once.
-        images = {id(image): image for request in requests for image in request.images}
-        urls = dict(
-            zip(images, map_ahead(self._data_url, images.values(), workers=cores(), ahead=cores()), strict=True)
-        )
-        # On a thread of its own, since a notebook's is already running an event loop. Ctrl-C cancels the calls.
-        with anyio.from_thread.start_blocking_portal() as portal:
-            results = portal.call(self._call_all, requests, urls)
-        self._stop_if_hopeless(results, [hash(tuple(urls[id(one)] for one in request.images)) for request in requests])
-        return [Reply("", error=str(result)) if isinstance(result, Refusal) else result for result in results]
+        replies: dict[Any, Reply] = {}
+        with self.stream() as stream:
+            stream.submit(dict(enumerate(requests)))
+            while len(replies) < len(requests):
+                replies |= stream.step()
+        return [replies[index] for index in range(len(requests))]
 
-    def _stop_if_hopeless(self, results: Sequence[Reply | Refusal], pictures: Sequence[object]) -> None:
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[EndpointStream]:
+        import openai  # Slow to import, and most runs have no use for it.
+
+        # The questions of one scene show the same overview, which is large and is encoded once.
+        encoded = cachetools.LRUCache[int, tuple[Image.Image, asyncio.Future[str]]](_REMEMBERED_IMAGES)
+
+        async def url(image: Image.Image) -> str:
+            if id(image) not in encoded:
+                encoded[id(image)] = image, asyncio.ensure_future(asyncio.to_thread(self._data_url, image))
+            return await asyncio.shield(encoded[id(image)][1])
+
+        async def call(client: "openai.AsyncOpenAI", request: Request) -> Result:
+            urls = {id(image): await url(image) for image in request.images}
+            return await self._call(client, request, chat_messages(request, urls)), hash(tuple(urls.values()))
+
+        # The client would take these from the environment, and send them anywhere.
+        headers = {} if self._is_openai else dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
+        client = openai.AsyncOpenAI(
+            **self._connection, default_headers=cast("Any", headers), timeout=None, max_retries=0
+        )
+        with calling(client, call, self._concurrency) as start:
+            yield EndpointStream(start, self._stop_if_hopeless, self.batch_size)
+
+    def _stop_if_hopeless(self, batch: Sequence[Result]) -> None:
+        results, pictures = zip(*batch, strict=True)
         url, refusals = self.settings["base_url"], [result for result in results if isinstance(result, Refusal)]
         if fatal := next((refusal for refusal in refusals if refusal.is_fatal), None):
-            raise UserError(f"{url} refused {self._name!r} with {fatal}")
-        if len(refusals) < len(results) or not results:
+            advice = " No key was sent: name its variable with --api_key_env." * (
+                fatal.status == 401 and not self._has_key
+            )
+            raise UserError(f"{url} refused {self._name!r} with {fatal}{advice}")
+        if len(refusals) < len(results):
             self._unreachable, self._refusals, self._has_replied = 0, [], True
             return
         last = refusals[-1]
@@ -127,18 +160,6 @@ class EndpointModel:
         if 400 <= last.status < 500 and not (last.is_moderation and self._has_replied):
             whole_batch = all(refusal.gist == last.gist for refusal in refusals)
             require(not whole_batch or len(alike) < _HOPELESS_PROMPTS, f"{url} refused a whole batch with {last}")
-
-    async def _call_all(self, requests: Sequence[Request], urls: Mapping[int, str]) -> list[Reply | Refusal]:
-        import openai  # Slow to import, and most runs have no use for it.
-
-        slots = asyncio.Semaphore(self._concurrency)
-
-        async def call(request: Request) -> Reply | Refusal:
-            async with slots:
-                return await self._call(client, request, chat_messages(request, urls))
-
-        async with openai.AsyncOpenAI(**self._connection, timeout=None, max_retries=0) as client:
-            return await asyncio.gather(*map(call, requests))
 
     async def _call(self, client: "openai.AsyncOpenAI", request: Request, messages: Any) -> Reply | Refusal:
         failures = 0
@@ -202,6 +223,8 @@ class EndpointModel:
         return reply or Refusal(f"the response holds no reply: {self._quote(response.text) or 'it is empty'}")
 
     def _quote(self, text: str) -> str:
+        for hidden in self._unquoted:
+            text = text.replace(hidden, "[hidden]")
         return " ".join(self._redact(text).split())
 
     def _redact(self, text: str) -> str:

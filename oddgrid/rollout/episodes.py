@@ -57,7 +57,7 @@ class Turn:
         """What the agent is told: the text, or the choices' probabilities, which are empty if none was named."""
         if self.call.choices:
             return choice_probabilities(self.reply, self.call.choices)
-        return CutOff(self.reply.text) if self.reply.is_cut_off else self.reply.text
+        return CutOff(self.reply.prefill + self.reply.text) if self.reply.is_cut_off else self.reply.text
 
     heard = observation  # Its released name.
 
@@ -96,7 +96,10 @@ def with_tokens(call: Call, turns: Sequence[Turn]) -> str | tuple[Message, ...]:
         before = as_messages(turn.call.prompt, len(turn.call.views))
         if len(before) < len(messages) and tuple(call.prompt[: len(before)]) == before:
             answer = messages[len(before)]
-            if answer.role == "assistant" and answer.text.strip() == turn.reply.text.strip():
+            if (
+                answer.role == "assistant"
+                and answer.text.removeprefix(turn.reply.prefill).strip() == turn.reply.text.strip()
+            ):
                 messages[len(before)] = dataclasses.replace(answer, tokens=turn.reply.tokens)
     return tuple(messages)
 
@@ -111,6 +114,7 @@ def stored_trace(outcome: Outcome) -> list[Json]:
             "prompt_tokens": turn.reply.prompt_tokens,
             "reply_tokens": turn.reply.reply_tokens,
             **({"finish_reason": turn.reply.finish_reason} if turn.reply.finish_reason else {}),
+            **({"prefill": turn.reply.prefill} if turn.reply.prefill else {}),
             **({"refused": list(turn.reply.refused)} if turn.reply.refused else {}),
             "seconds": round(turn.seconds, 4),
         }
@@ -136,7 +140,7 @@ def replay(state: Any, step: Step, trace: Sequence[Json]) -> str | None:
 def stored_observation(turn: Json) -> str | tuple[float, ...]:
     if "odds" in turn:
         return tuple(turn["odds"])
-    return CutOff(turn["reply"]) if turn.get("finish_reason") in CUT_SHORT else turn["reply"]
+    return CutOff(turn.get("prefill", "") + turn["reply"]) if turn.get("finish_reason") in CUT_SHORT else turn["reply"]
 
 
 def _stored_call(call: Call) -> Json:

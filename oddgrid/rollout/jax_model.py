@@ -16,6 +16,7 @@ from PIL import Image
 
 from oddgrid.distributed import chips
 from oddgrid.distributed.inference import Replicas
+from oddgrid.io.contents import CONTENTS
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.threads import cores
@@ -106,7 +107,7 @@ class JaxModel:
         weights = pretrained.weights(
             lambda name, weight: placement.put({name: for_inference(name, weight, dtype)})[name]
         )
-        identity = {"name": name, "weights": pretrained.fingerprint()}
+        identity = {"name": name, "weights": pretrained.fingerprint(), CONTENTS: pretrained.contents()}
         return cls(pretrained.config, weights, pretrained.processor, placement, identity=identity, **options)
 
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
@@ -187,6 +188,7 @@ class JaxModel:
             logp=tuple(sequence.logp),
             finish_reason="stop" if sequence.has_stopped else "length",
             prompt=opening.prompt if request.sampling else None,
+            prefill=self.processor.prefill,
         )
 
     def _first_token(self, request: Request, opening: Opening) -> Generator[list[Sequence], None, Reply]:

@@ -54,6 +54,7 @@ class Reply:
     finish_reason: str = field(default="", compare=False)  # "stop", "length", "content_filter", or empty if unknown.
     prompt: Prompt | None = field(default=None, compare=False, repr=False)  # Encoded; only if sampled locally.
     refused: tuple[str, ...] = field(default=(), compare=False)  # Fields that an endpoint would not take.
+    prefill: str = field(default="", compare=False)  # What the chat template wrote of it, such as `<think>`.
 
     @property
     def is_cut_off(self) -> bool:

@@ -1,7 +1,7 @@
 """A model as a stream: requests go in at any time, and replies come out as they are ready."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from oddgrid.rollout.models import Model, Reply, Request
@@ -14,6 +14,9 @@ class Stream(Protocol):
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         """Takes requests that differ only in their `sampling`, each under a name of the caller's."""
+
+    def cancel(self, names: Iterable[Hashable]) -> None:
+        """Stops work on these requests, whose replies are then never given."""
 
     def step(self) -> dict[Hashable, Reply]:
         """Does some work, and gives the replies that it finished, which may be none."""
@@ -32,6 +35,10 @@ class _InBatches:
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         self._batch |= requests
         self._prompts += 1
+
+    def cancel(self, names: Iterable[Hashable]) -> None:
+        for name in names:
+            self._batch.pop(name, None)
 
     def step(self) -> dict[Hashable, Reply]:
         batch, self._batch, self._prompts = self._batch, {}, 0

@@ -15,6 +15,8 @@ from oddgrid.io.errors import require
 from oddgrid.rollout import Episode, Outcome
 from oddgrid.train.task import Example, Task, TaskData
 
+OVERALL = "overall"
+
 
 class Env(Protocol):
     """A training task: it loads examples, makes an episode of each, and rewards the outcomes.
@@ -36,7 +38,10 @@ class Env(Protocol):
         """The episode that answers the example. It may make any model calls, and must not hold the true answer."""
 
     def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> Mapping[str, ArrayLike]:
-        """Named parts, each with a number for every outcome. An outcome's reward is the sum of its parts."""
+        """Named parts, each with a number for every outcome. An outcome's reward is their sum.
+
+        If one is named "overall", that is the reward, and the others are only logged.
+        """
 
     def accuracy(self, example: Example, outcome: Outcome) -> float:
         """From 0 to 1."""
@@ -102,6 +107,12 @@ class Grades(NamedTuple):
     parts: dict[str, np.ndarray]
 
 
+def split_reward(named: Mapping[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The reward of each outcome, and its parts."""
+    parts = {name: part for name, part in named.items() if name != OVERALL}
+    return named[OVERALL] if OVERALL in named else np.sum(list(parts.values()), axis=0), parts
+
+
 def grade(env: Env, example: Example, outcomes: Sequence[Outcome]) -> Grades:
     for outcome in outcomes:
         require(not outcome.error, f"Example {example.id!r}: {outcome.error}")
@@ -110,6 +121,6 @@ def grade(env: Env, example: Example, outcomes: Sequence[Outcome]) -> Grades:
         parts and all(part.shape == (len(outcomes),) for part in parts.values()),
         f"The task must give one reward for each of the {len(outcomes)} replies to example {example.id!r}.",
     )
-    rewards = np.sum(list(parts.values()), axis=0)
+    rewards, parts = split_reward(parts)
     require(np.isfinite(rewards).all(), f"The task gave a reward that is not finite, for example {example.id!r}.")
     return Grades(rewards, np.array([env.accuracy(example, outcome) for outcome in outcomes], np.float32), parts)

@@ -5,11 +5,13 @@ import json
 import math
 from pathlib import Path
 
-from oddgrid.io import files
+from oddgrid.io import files, store
+from oddgrid.io.contents import file_digest
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
 from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import PathLike, is_remote
+from oddgrid.io.records import read_records
 from oddgrid.io.threads import cores, map_ahead
 from oddgrid.train.task import Example
 from oddgrid.vlm import IMAGE, Message
@@ -22,7 +24,7 @@ def read_examples(path: PathLike) -> list[Example]:
     """
     resolved = files.resolve(path)
     require(resolved.suffix.lower() != ".parquet", f"{path}: this reads JSON Lines. configs/vqa.py trains on parquet.")
-    records = files.read_records(resolved)
+    records = read_records(resolved, ["prompt"])
     require(records, f"{path} holds no records.")
 
     def read(numbered: tuple[int, tuple[str, Json]]) -> Example:
@@ -55,6 +57,7 @@ def _example(number: str, record: Json, folder: PathLike) -> Example:
         answer=record["answer"],
         difficulty=difficulty,
         group=str(record.get("group") or ""),
+        image_digests=tuple(file_digest(store.local_file(path)) for path in paths),
     )
 
 

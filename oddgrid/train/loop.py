@@ -34,16 +34,19 @@ _FLAT_STEPS, _FLAT_SHARE = 10, 0.95
 _LEAST_LEGAL_SHARE = 0.001
 
 
-def train(config: Any, workdir: PathLike, callback: Callback | None = None) -> list[Json]:
+def train(
+    config: Any, workdir: PathLike, callback: Callback | None = None, *, accept_changes: bool = False
+) -> list[Json]:
     """Runs a config to its end, from the workdir's last checkpoint if it has one. Returns the metric rows.
 
-    `callback` gets each new row as it is written, on the first host.
+    `callback` gets each new row as it is written, on the first host. With `accept_changes`, a run goes on although
+    its code or data has been edited, and records that.
     """
     folder = Workdir.at(workdir)
     settings = hosts.together(lambda: folder.admit(config))
     check_installed(settings)
     with hosts.shared_folder(folder.root), contextlib.ExitStack() as stack:
-        run, trainable = assemble(settings, folder)
+        run, trainable = assemble(settings, folder, accept_changes=accept_changes)
         count = sum(weight.size for weight in trainable.values())
         terminal.say(f"Training {count:,} parameters of {settings.model.name}, by {run.policy.placement.describe()}.")
         terminal.say(f"Its parts: {', '.join(f'{part} {settings.model.training(part)}' for part in PARTS)}.")

@@ -1,6 +1,6 @@
 """The objective's settings, and the clipped policy loss and KL penalty of the methods that sample."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ from oddgrid.io.errors import require
 _MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0
 _TITLES = {"grpo": "GRPO", "gspo": "GSPO", "dapo": "DAPO", "dr_grpo": "Dr. GRPO", "exact": "exact RL", "sft": "SFT"}
-_DAPO_CLIP_HIGH = 1.28
+_CLIP_HIGH, _DAPO_CLIP_HIGH = 1.3, 1.28
 
 
 @dataclass(frozen=True)
 class Objective:
     name: str = "grpo"
     clip_low: float = 0.8  # These two are the ratio's bounds, not epsilons.
-    clip_high: float = 1.3  # Under dapo, this default becomes 1.28.
+    clip_high: float | None = None  # By default 1.3, and under dapo 1.28.
     dual_clip: float = 3.0  # Caps the loss of a token with a negative advantage A at this times -A.
     kl_weight: float = 0.01  # Under dapo and sft it is always 0.
     max_resamples: int = 3  # Under dapo, how often a zero-variance group may be replaced by a new prompt's.
@@ -27,7 +27,7 @@ class Objective:
     def __post_init__(self) -> None:
         require(self.name in _TITLES, f"objective.name must be one of {', '.join(_TITLES)}, not {self.name!r}.")
         require(
-            0 <= self.clip_low <= 1 <= self.clip_high,
+            0 <= self.clip_low <= 1 <= self.upper_bound,
             "objective.clip_low and clip_high are the ratio's bounds, and must enclose 1. For epsilons of 0.2 and "
             "0.28, as TRL and verl have them, give 0.8 and 1.28.",
         )
@@ -36,8 +36,16 @@ class Objective:
         require(self.max_resamples >= 0, "objective.max_resamples cannot be negative.")
         if self.name in ("dapo", "sft"):
             object.__setattr__(self, "kl_weight", 0.0)
-        if self.name == "dapo" and self.clip_high == Objective.clip_high:
-            object.__setattr__(self, "clip_high", _DAPO_CLIP_HIGH)
+
+    @property
+    def upper_bound(self) -> float:
+        default = _DAPO_CLIP_HIGH if self.name == "dapo" else _CLIP_HIGH
+        return default if self.clip_high is None else self.clip_high
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """Its keys as a run stores them, with the values that apply."""
+        return asdict(self) | {"clip_high": self.upper_bound}
 
     @property
     def title(self) -> str:
@@ -94,7 +102,7 @@ def loss_sums(
 
     advantage = advantages[..., None]
     plain = -advantage * ratio
-    policy = jnp.maximum(plain, -advantage * jnp.clip(ratio, objective.clip_low, objective.clip_high))
+    policy = jnp.maximum(plain, -advantage * jnp.clip(ratio, objective.clip_low, objective.upper_bound))
     policy = jnp.where(advantage < 0, jnp.minimum(policy, -advantage * objective.dual_clip), policy)
     kl = jnp.minimum(jnp.expm1(to_reference) - to_reference, _MAX_KL)
     weight = loss_weight(lengths, logp.shape[-1], objective)

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from PIL import Image
 
 from oddgrid.io import terminal
-from oddgrid.io.errors import require
+from oddgrid.io.errors import UserError, require
 from oddgrid.io.threads import cores, in_groups, map_ahead
 from oddgrid.train.curriculum import Curriculum
+from oddgrid.train.inputs import note_unreadable
 from oddgrid.train.methods.base import Slot
 from oddgrid.train.optimizer import main_optimizer, warmup_optimizer
 from oddgrid.train.run import Run
 from oddgrid.train.step import Rollouts, Step
 from oddgrid.train.task import Example
-from oddgrid.train.workdir import planned_steps
+from oddgrid.train.workdir import Workdir, planned_steps
 from oddgrid.vlm.model import Weights
 
 _PIXELS_AHEAD = 400_000_000  # The images of a step with more are read as they are needed, and not all held at once.
@@ -52,7 +53,9 @@ class Phase:
 
     def collect(self, trainable: Weights, step: int, slots: list[list[Slot]]) -> Rollouts:
         def substitute(place: int, attempt: int) -> Example:
-            return _checked(self.run.examples[self.order.substitute(step, place, attempt)], read=False)
+            return _checked(
+                self.run.examples[self.order.substitute(step, place, attempt)], self.run.workdir, read=False
+            )
 
         return self.step.collect(trainable, step, slots, substitute)
 
@@ -63,7 +66,7 @@ class Phase:
         places = [place for update in dealt for place in update]
         own = [examples[indices[place]] for place in places]
         pixels = sum(width * height for example in own for width, height in example.image_sizes)
-        checked = functools.partial(_checked, read=pixels <= _PIXELS_AHEAD)
+        checked = functools.partial(_checked, workdir=self.run.workdir, read=pixels <= _PIXELS_AHEAD)
         return in_groups(
             list(map(Slot, places, map_ahead(checked, own, workers=cores(), ahead=len(own)))), len(dealt[0])
         )
@@ -106,11 +109,15 @@ def phases(run: Run) -> dict[str, Phase]:
     }
 
 
-def _checked(example: Example, *, read: bool) -> Example:
+def _checked(example: Example, workdir: Workdir, *, read: bool) -> Example:
     """Its loaders refuse an image of another size than it declares. With `read`, they have read the images already."""
 
     def load(index: int) -> Image.Image:
-        image, declared = example.images[index](), example.image_sizes[index]
+        try:
+            image, declared = example.images[index](), example.image_sizes[index]
+        except UserError as error:
+            note_unreadable(workdir, example)
+            raise UserError(f"Example {example.id!r}: {error} Mend it, and run the same command to go on.") from error
         require(
             image.size == declared,
             f"Example {example.id!r} declares a size of {declared}, but its image has {image.size}.",

@@ -9,7 +9,7 @@ import jax
 
 from oddgrid.distributed import chips, hosts
 from oddgrid.distributed.placement import STRATEGIES, Strategy
-from oddgrid.io import files, registry, store
+from oddgrid.io import files, registry, sources, store
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest, is_remote
@@ -17,6 +17,7 @@ from oddgrid.train.batching import BatchSplit
 from oddgrid.train.buckets import choose_buckets, measure
 from oddgrid.train.budget import Budget
 from oddgrid.train.env import Env, as_env
+from oddgrid.train.inputs import Digests, admit_inputs, data_fingerprint, split_as_begun
 from oddgrid.train.methods import METHODS, Method
 from oddgrid.train.policy import Policy, load_weights
 from oddgrid.train.settings import TINY, Settings
@@ -43,6 +44,7 @@ class Run:
     splits: tuple[BatchSplit, BatchSplit]
     steps_given: Sequence[int]  # Each value that `grpo.steps` has had, in turn.
     validate: Validator
+    workdir: Workdir
 
 
 def create_env(options: Json) -> Env:
@@ -92,6 +94,7 @@ def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
     base = None if name == TINY else hosts.together(lambda: open_base(settings, workdir, compute))
     hosts.on_lead(lambda: workdir.claim(name))
     data = hosts.together(env.load)
+    data = split_as_begun(data, hosts.on_lead(lambda: workdir.inputs()["data"] if workdir.holds_run() else None))
     require(data.train and data.validation, "The task needs at least one training and one validation example.")
     if base is None:
         hosts.on_lead(lambda: _create_base(settings, workdir, data))
@@ -114,7 +117,7 @@ def prepare(config: Any, workdir: PathLike) -> None:
             base.copy_to(folder.base)
 
 
-def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
+def assemble(settings: Settings, workdir: Workdir, *, accept_changes: bool = False) -> tuple[Run, Weights]:
     """The run, and the first values of its trainable weights."""
     splits = batch_splits(settings, jax.device_count())
     # From the config alone, so that a model that cannot fit is refused before it is fetched.
@@ -122,16 +125,28 @@ def assemble(settings: Settings, workdir: Workdir) -> tuple[Run, Weights]:
     placement = _place(settings, config)
     inputs = gather_inputs(settings, workdir)
     base, data = inputs.base, inputs.data
-    fingerprints = {"model": base.fingerprint(), "data": _fingerprint(data)}
-    _require_alike(fingerprints | {"config": digest(settings.to_config())})
+    fingerprints = {"model": base.fingerprint(), "data": data_fingerprint(data)}
+    digests = Digests.of(base.contents(), sources.digests(registry.place_named("task", settings.task["name"])), data)
+    _require_alike(fingerprints | {"config": digest(settings.to_config()), "code": digest(digests.contents)})
     config, frozen, trainable = load_weights(base, settings, placement)
     buckets = choose_buckets(inputs.sizes, settings.parallel.buckets)
     policy = Policy(config, base.processor, frozen, placement, settings, buckets)
     hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
+    hosts.on_lead(lambda: admit_inputs(workdir, fingerprints, digests, accept_changes=accept_changes))
     given = [*hosts.on_lead(workdir.steps_given), settings.grpo.steps]
     validate = Validator(data.validation, inputs.validation_sizes, policy, inputs.env, settings.parallel)
     run = Run(
-        settings, base, policy, data.description, data.train, inputs.sizes, inputs.methods, splits, given, validate
+        settings,
+        base,
+        policy,
+        data.description,
+        data.train,
+        inputs.sizes,
+        inputs.methods,
+        splits,
+        given,
+        validate,
+        workdir,
     )
     return run, trainable
 
@@ -168,12 +183,3 @@ def _require_alike(fingerprints: Json) -> None:
             not unlike,
             f"Host {host} has another {' and '.join(unlike)} than host 0. Run the same command on all hosts.",
         )
-
-
-def _fingerprint(data: TaskData) -> str:
-    return digest(
-        [
-            data.identity,
-            [(e.id, transcript(e.prompt), e.target, e.image_sizes) for e in [*data.train, *data.validation]],
-        ]
-    )

@@ -255,7 +255,9 @@ def _read(section: Any, values: Mapping[str, Any], prefix: str) -> Any:
     for key, value in values.items():
         if key not in types:
             raise unknown("config key", prefix + key, [prefix + known for known in types])
-        kind: Any = typing.get_origin(types[key]) or types[key]
+        kind: Any = float if types[key] == float | None else typing.get_origin(types[key]) or types[key]
+        if value is None and kind is float is not types[key]:
+            continue
         accepted = {float: (int, float), tuple: (tuple, list)}.get(
             kind, dict if dataclasses.is_dataclass(kind) else kind
         )

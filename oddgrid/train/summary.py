@@ -1,6 +1,7 @@
 """What a finished run shows: a before-and-after table, its curves, and how its replies changed."""
 
 import collections
+import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from oddgrid.io.files import Json
 from oddgrid.io.journal import read_journal
 from oddgrid.io.terminal import Table
 from oddgrid.report import charts
-from oddgrid.report.page import Card, Figure, Gallery, Picture, Section, thumbnail, write_page
+from oddgrid.report.page import Card, Gallery, Picture, Section, thumbnails, write_page
 from oddgrid.report.statistics import proportion
 from oddgrid.train.curves import curve_titles, smoothed
 from oddgrid.train.run import Run
@@ -26,6 +27,7 @@ def write_report(run: Run, rows: Sequence[Json], workdir: Workdir) -> Table:
     method, folder = run.settings.objective.title, workdir.root
     moments = _moments(rows, method, bool(run.settings.warmup.steps))
     table, curve = _before_and_after(moments, run.description), _learning_curve(rows, method)
+    table = dataclasses.replace(table, notes=list(map(_change_note, workdir.accepted_changes())))
     files.write_atomically(folder / "curve.png", curve)
     sections: list[Section] = [
         table,
@@ -38,6 +40,12 @@ def write_report(run: Run, rows: Sequence[Json], workdir: Workdir) -> Table:
         folder / "report.html", f"Training {run.settings.model.name}", sections, settings=run.settings.to_config()
     )
     return table
+
+
+def _change_note(accepted: Json) -> str:
+    changed, step = accepted["changed"], accepted["after"].get("step", 0)
+    more = " and more" if len(changed) > 3 else ""
+    return f"After step {step}, the run went on with changes to {', '.join(changed[:3])}{more}."
 
 
 def _phases(rows: Sequence[Json]) -> tuple[list[Json], list[Json]]:
@@ -111,7 +119,7 @@ def _replies(moments: dict[str, Json], examples: Sequence[Example]) -> Gallery:
     cards = []
     for index, example in enumerate(examples):
         replies = {name.partition(" (")[0]: row["val_samples"][index]["reply"] for name, row in moments.items()}
-        figures = [Figure(thumbnail(load(), 300)) for load in example.images]
+        figures = thumbnails(example.images, 300)
         cards.append(
             Card(example.id, {}, {"prompt": transcript(example.prompt), "target": example.target, **replies}, figures)
         )
@@ -135,9 +143,7 @@ def _groups(groups: Sequence[Json], examples: Sequence[Example]) -> Gallery:
             "rewards": "differ" if ranked[0]["reward"] > ranked[-1]["reward"] else "all tie",
             "cut off": "some" if any(reply["finish_reason"] == "length" for reply in ranked) else "none",
         }
-        pictures = (
-            [Figure(thumbnail(load(), 240)) for load in by_id[group["id"]].images] if group["id"] in by_id else []
-        )
+        pictures = thumbnails(by_id[group["id"]].images, 240) if group["id"] in by_id else []
         cards.append(Card(f"step {group['step']}: {group['id']}", tags, facts, pictures))
     note = f"{len(cards)} of the {len(groups)} groups in rollouts.jsonl, each with its best reply first."
     return Gallery("Sampled groups", cards, note, wide=True)

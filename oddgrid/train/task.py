@@ -1,7 +1,7 @@
 """Examples, and the simplest kind of task: one reply to each, with a reward that runs under `jit`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from jaxtyping import Array, Float
@@ -22,6 +22,8 @@ class Example:
     answer: Any = None
     difficulty: float = 0.0
     group: str = ""  # Validation accuracy is also reported by group.
+    image_digests: tuple[str, ...] = ()  # Of the images' contents. A run is not resumed on other pixels.
+    taught_messages: tuple[int, ...] = ()  # The places in `prompt` of earlier replies that SFT teaches too.
 
     def episode(self, max_tokens: int) -> Episode:
         """The shortest episode: one call, whose reply is the answer."""
@@ -39,6 +41,8 @@ class TaskData:
     description: str  # Says what data this is, wherever its figures appear.
     identity: Any = None  # JSON that changes with the data. A run is not resumed on other data.
     texts: Sequence[str] = ()  # Text of later turns. A new tiny model's tokenizer is also fitted to it.
+    contents: Mapping[str, str] = field(default_factory=dict)  # Digests of other code and data that decide the rewards.
+    as_first_split: "Callable[[], TaskData] | None" = None  # As it was split for workdirs of versions 1 and 2.
 
 
 class Task(Protocol):

@@ -9,7 +9,9 @@ from oddgrid.distributed import hosts
 from oddgrid.distributed.checkpoints import Checkpoints
 from oddgrid.distributed.placement import has_accelerator
 from oddgrid.io import terminal
+from oddgrid.io.contents import CONTENTS
 from oddgrid.io.errors import UserError
+from oddgrid.io.paths import digest
 from oddgrid.rollout import JaxModel
 from oddgrid.rollout.jax_model import placement_for
 from oddgrid.train.policy import load_weights
@@ -52,14 +54,19 @@ def load_trained(workdir: Workdir, images: ImageOptions, compute: Compute, **opt
         return JaxModel.load(open_pretrained(workdir.export, images, compute), str(workdir.root), **options)
     settings = workdir.settings()
     base = open_base(settings, workdir, compute, images)
-    workdir.check_inputs({"model": base.fingerprint()})
+    workdir.require_model(base.fingerprint())
     placement = placement_for(replace(base.config, compute=replace(compute, dtype="float32")))  # As the masters are.
     config, frozen, trainable = load_weights(base, settings, placement)
     like = {"trainable": placement.shapes(trainable)}
     del trainable
     if not (saved := Checkpoints(workdir.checkpoints).restore_newest(lambda _: like)):
         raise UserError(f"{workdir.root} has neither an export nor a checkpoint yet.")
-    identity = {"name": str(workdir.root), "weights": f"step {saved.notes['step']} of {saved.notes['phase']}"}
+    identity = {
+        "name": str(workdir.root),
+        "weights": f"step {saved.notes['step']} of {saved.notes['phase']}",
+        CONTENTS: base.contents()
+        | {"checkpoint": digest([saved.notes["checksums"], config.lora and config.lora.alpha])},
+    }
     weights = frozen | saved.state.pop("trainable")
     del frozen
     for name, weight in weights.items():  # One at a time, so that each master is freed before the next is cast.

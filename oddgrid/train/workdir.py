@@ -15,7 +15,7 @@ from oddgrid.io.paths import PathLike, digest, is_remote
 from oddgrid.train.settings import Settings
 from oddgrid.vlm import Pretrained, open_pretrained
 
-FORMAT_VERSION = 2  # Version 1 has fewer keys, and no `earlier_steps`.
+FORMAT_VERSION = 3  # Version 2 has no digests.json. Version 1 also has fewer keys, and no `earlier_steps`.
 
 # These change how a run is computed or stored, and not what it computes.
 _MAY_CHANGE = (
@@ -25,6 +25,7 @@ _MAY_CHANGE = (
     "model.remat",
     "model.attention",
     "task.data_dir",
+    "task.first_index",  # What it changes is refused as other data.
     "profile_step",
 )
 # Keys that version 1 lacks. At their defaults they leave a default workdir the name that it had.
@@ -34,11 +35,13 @@ _LATER_KEYS = (
 )
 # What the OddGrid task had built in before these were keys. A run at these values is the same with or without them.
 _IMPLIED = (("task.sigma", 0.25), ("task.beta", 0.3), ("task.format_weight", 0.2))
+_NOTES = ("format_version", "inputs", "earlier_steps", "accepted_changes")  # In config.json, beside the settings.
 
 
 def fixed_keys(settings: Settings) -> Json:
     """The config keys that identify a run, as opposed to those that may change when it is resumed."""
-    keys, implied = files.flatten(settings.to_config()), _IMPLIED * (settings.task["name"] == "oddgrid")
+    keys = files.flatten(settings.to_config() | {"objective": settings.objective.resolved})
+    implied = _IMPLIED * (settings.task["name"] == "oddgrid")
     return {
         key: value for key, value in keys.items() if not key.startswith(_MAY_CHANGE) and (key, value) not in implied
     }
@@ -93,6 +96,15 @@ class Workdir:
     @property
     def rollouts(self) -> epath.Path:
         return self.root / "rollouts.jsonl"
+
+    @property
+    def digests(self) -> epath.Path:
+        return self.root / "digests.json"
+
+    @property
+    def unreadable(self) -> epath.Path:
+        """Has a file, named by its digest, for each image at which the run stopped."""
+        return self.root / ".unreadable"
 
     def tracking_id(self) -> str:
         """Names this run to a tracker. A run that begins afresh in the same place has another."""
@@ -161,9 +173,7 @@ class Workdir:
     def settings(self) -> Settings:
         stored = files.read_object(self._config)
         files.check_version(stored, FORMAT_VERSION, self._config)
-        return Settings.read(
-            {k: v for k, v in stored.items() if k not in ("format_version", "inputs", "earlier_steps")}
-        )
+        return Settings.read({key: value for key, value in stored.items() if key not in _NOTES})
 
     def admit(self, config: Any) -> Settings:
         """The config's settings, if they may run here."""
@@ -201,20 +211,31 @@ class Workdir:
             stored["grpo.steps"] = settings.grpo.steps
         return files.differences(stored, fixed_keys(settings))
 
-    def check_inputs(self, inputs: Json) -> None:
-        """Refuses a model or data that has changed under the same name since the run began."""
-        stored = self.inputs()
-        changed = [name for name in inputs if inputs[name] != stored[name]]
+    def require_model(self, fingerprint: str, *, is_same: bool = True) -> None:
+        """Refuses a model that has changed under the same name since the run began."""
         require(
-            not changed,
-            f"The {' and '.join(changed)} changed after the run in {self.root} began. Choose another --workdir.",
+            is_same and fingerprint == self.inputs()["model"],
+            f"The model changed after the run in {self.root} began. Choose another --workdir.",
         )
 
     def begin(self, settings: Settings, inputs: Json) -> None:
-        if self.holds_run():
-            self.check_inputs(inputs)
-        else:
-            files.write_json(self._config, {"format_version": FORMAT_VERSION, **settings.to_config(), "inputs": inputs})
+        if not self.holds_run():
+            stored = settings.to_config() | {"objective": settings.objective.resolved}
+            files.write_json(self._config, {"format_version": FORMAT_VERSION, **stored, "inputs": inputs})
+
+    def replace_inputs(self, inputs: Json) -> None:
+        if inputs != self.inputs():
+            self._update(inputs=inputs)
+
+    def accepted_changes(self) -> list[Json]:
+        """Each time that the run went on with other code or data: after which step, and what had changed."""
+        return files.read_object(self._config).get("accepted_changes", [])
+
+    def record_changes(self, changes: Json) -> None:
+        self._update(accepted_changes=[*self.accepted_changes(), changes])
+
+    def _update(self, **entries: Any) -> None:
+        files.write_json(self._config, files.read_object(self._config) | {"format_version": FORMAT_VERSION} | entries)
 
     def steps_given(self) -> list[int]:
         """Each value that `grpo.steps` has had, in turn."""
@@ -234,5 +255,4 @@ class Workdir:
         )
         terminal.say(f"The run now has {steps} steps, in place of {given[-1]}.")
         self._set_export_aside(f"step{given[-1]}")
-        changes = {"format_version": FORMAT_VERSION, "grpo": stored["grpo"] | {"steps": steps}, "earlier_steps": given}
-        files.write_json(self._config, stored | changes)
+        self._update(grpo=stored["grpo"] | {"steps": steps}, earlier_steps=given)

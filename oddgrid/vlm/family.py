@@ -10,6 +10,7 @@ from PIL import Image
 
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
+from oddgrid.vlm import known_settings
 from oddgrid.vlm.config import DecoderConfig, ModelConfig
 from oddgrid.vlm.prompts import Patches
 
@@ -86,8 +87,8 @@ def read_decoder(text: Json, *, tied: bool, default_rope_base: float, **differen
     rope = rope_settings(text)
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     require(rope_type in ("default", "mrope"), f"RoPE scaling of type {rope_type!r} is not supported")
-    require(text.get("hidden_act", "silu") == "silu", "only SiLU decoders are supported")
-    require(not (text.get("attention_bias") or text.get("mlp_bias")), "decoder biases are not supported")
+    known_settings.DECODER.check(text, "text_config.")
+    known_settings.ROPE.check(rope, "the RoPE setting ")
     heads = text.get("num_attention_heads", 32)
     return DecoderConfig(
         vocabulary=text["vocab_size"],

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from oddgrid.io.files import write_json
+from oddgrid.vlm import adapters
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.lora import is_adapter
 from oddgrid.vlm.tensors import as_theirs, save_tensors
-
-_PREFIX = "base_model.model."
 
 
 def write_adapter(folder: Path, config: ModelConfig, trained: Mapping[str, Any], base: str) -> None:
@@ -22,15 +21,15 @@ def write_adapter(folder: Path, config: ModelConfig, trained: Mapping[str, Any],
     for name, weight in trained.items():
         if not is_adapter(name):
             own = as_theirs(config, name, weight)
-            tensors |= {_PREFIX + key: tensor for key, tensor in own.items()}
+            tensors |= {adapters.PREFIX + key: tensor for key, tensor in own.items()}
             whole |= {key.rpartition(".")[0] for key in own}
             continue
         # Where we fuse several of their layers into one, each gets all of A and its own rows of B.
         module, letter = name[: -len(".lora_a")], name[-1].upper()
         for key, tensor in as_theirs(config, f"{module}.kernel", weight, is_shared=letter == "A").items():
             adapted.add(layer := key.removesuffix(".weight"))
-            tensors[f"{_PREFIX}{layer}.lora_{letter}.weight"] = np.ascontiguousarray(tensor)
-    save_tensors(folder / "adapter_model.safetensors", tensors)
+            tensors[f"{adapters.PREFIX}{layer}.lora_{letter}.weight"] = np.ascontiguousarray(tensor)
+    save_tensors(folder / adapters.WEIGHTS, tensors)
     # A pattern, since PEFT would take a short list of names for suffixes, which the encoder's layers share.
     pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(layer)) for layer in adapted}))
     settings = {
@@ -44,4 +43,4 @@ def write_adapter(folder: Path, config: ModelConfig, trained: Mapping[str, Any],
         "modules_to_save": sorted(whole) or None,
         "inference_mode": True,
     }
-    write_json(folder / "adapter_config.json", settings)
+    write_json(folder / adapters.CONFIG, settings)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,30 @@ import jax
 import numpy as np
 
 from oddgrid.io import hub, store
+from oddgrid.io.contents import file_digests
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import Json, describe_contents, read_object, read_text, resolve, staged_folder, write_json
 from oddgrid.io.paths import PathLike, digest
+from oddgrid.vlm import adapters, known_settings
+from oddgrid.vlm.adapters import Adapter
 from oddgrid.vlm.config import Compute, ModelConfig
 from oddgrid.vlm.family import ImageOptions, ImageRules
 from oddgrid.vlm.lora import merge_lora
 from oddgrid.vlm.model import FAMILIES, VLM, Weights
 from oddgrid.vlm.peft import write_adapter
 from oddgrid.vlm.processor import Processor
-from oddgrid.vlm.tensors import locate_tensors, read_weights, weight_files, write_weights
+from oddgrid.vlm.tensors import Tensors, read_weights, write_weights
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt")
+_CONFIGS = ("config.json", adapters.CONFIG)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_DECIDING = (
+    *_CONFIGS,
+    *_TOKENIZER_FILES,
+    *("generation_config.json", "chat_template.json", "chat_template.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
+)
+_MOST_ADAPTERS = 8  # On top of each other.
 
 
 @dataclass(frozen=True)
@@ -34,11 +46,12 @@ class Pretrained:
     folder: Path
     config: ModelConfig
     processor: Processor
+    adapters: tuple[Adapter, ...] = ()  # PEFT's, which are merged into the folder's weights.
 
     def weights(self, place: Callable[[str, np.ndarray], Any] | None = None) -> Weights:
         """Reads the weights. `place` moves each to its devices before the next is read."""
         place = place or (lambda _, weight: jax.device_put(weight.astype(self.config.compute.dtype)))
-        return {name: place(name, weight) for name, weight in read_weights(self.folder, self.config)}
+        return {name: place(name, weight) for name, weight in read_weights(self._tensors, self.config)}
 
     def model(self) -> VLM:
         return VLM.with_weights(self.config, self.weights())
@@ -46,13 +59,26 @@ class Pretrained:
     def fingerprint(self) -> str:
         """Tells checkpoints apart without reading them whole, from 1,024 evenly spaced samples of each file."""
         samples = []
-        for path in weight_files(self.folder):
+        for path in self._tensors.files:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // 1024, 1024)):
                     file.seek(offset)
                     samples.append(file.read(1024))
         return digest(b"".join(samples))
+
+    def contents(self) -> dict[str, str]:
+        """A digest of each whole file that decides its replies."""
+        paths = [*self._tensors.files, *(path for name, path in self._small_files.items() if name in _DECIDING)]
+        return dict(zip((path.name for path in paths), file_digests(paths), strict=True))
+
+    @property
+    def _tensors(self) -> Tensors:
+        return Tensors(self.folder, self.adapters)
+
+    @property
+    def _small_files(self) -> dict[str, Path]:
+        return _small_files(self.folder, self.adapters)
 
     def export(self, model: VLM, folder: PathLike) -> None:
         """Writes a model made from this one, with its adapters merged, as a folder that transformers loads."""
@@ -68,15 +94,14 @@ class Pretrained:
 
     def copy_to(self, folder: PathLike) -> None:
         """Copies the checkpoint as it is."""
-        small = [path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)]
+        require(len(self.adapters) < 2, f"{self.folder} has an adapter on an adapter. Merge them first.")
         with staged_folder(folder, last="config.json") as partial:
-            for source in [*small, *weight_files(self.folder)]:
+            for source in [*self._small_files.values(), *self._tensors.files]:
                 shutil.copyfile(source, partial / source.name)
 
     def exported_files(self) -> list[str]:
         """The names of the files that an export has beside its weights."""
-        small = [path.name for pattern in _SMALL_FILES for path in self.folder.glob(pattern)]
-        return sorted(name for name in small if not name.endswith(".index.json"))
+        return sorted(name for name in self._small_files if not name.endswith((".index.json", adapters.CONFIG)))
 
     def _write(self, model: VLM, partial: Path) -> None:
         self._write_processor(partial)
@@ -84,9 +109,9 @@ class Pretrained:
 
     def _write_processor(self, partial: Path) -> None:
         for name in self.exported_files():
-            shutil.copyfile(self.folder / name, partial / name)
-        write_json(partial / "config.json", _as_float32(read_object(self.folder / "config.json")))
-        stored = {key: value for key, value in _image_settings(self.folder).items() if "_pixels" not in key}
+            shutil.copyfile(self._small_files[name], partial / name)
+        write_json(partial / "config.json", _as_exported(read_object(self.folder / "config.json"), self.config))
+        stored = {key: value for key, value in _image_settings(self._small_files).items() if "_pixels" not in key}
         for_images, for_processor = self.processor.image_rules.exported()
         images, joint = stored | for_images, _optional(partial / "processor_config.json") | for_processor
         write_json(partial / "preprocessor_config.json", images)
@@ -97,36 +122,39 @@ class Pretrained:
 
 
 def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None) -> Pretrained:
-    """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder, a name on the hub, or a finished training workdir."""
-    name = _export_of(name)
+    """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder, a name on the hub, or a finished training workdir.
+
+    It may be a PEFT adapter's.
+    """
     # The config first, so that a model that we cannot run is refused before its weights are fetched.
     config = peek_config(name)
-    folder = _locate(name, [*_SMALL_FILES, "model*.safetensors"])
-    locate_tensors(folder, config)
-    image_settings, tokenizer = _image_settings(folder), _tokenizer(folder)
+    folder, own_adapters = _locate_with_adapters(name, [*_SMALL_FILES, "model*.safetensors", adapters.WEIGHTS])
+    config, small = Tensors(folder, own_adapters).fit(config), _small_files(folder, own_adapters)
+    image_settings, tokenizer = _image_settings(small), _tokenizer(small, folder)
     with _naming(name):
+        known_settings.IMAGES.check(image_settings, "the image setting ")
         mean, std = tuple(image_settings["image_mean"]), tuple(image_settings["image_std"])
         rules = FAMILIES[config.family].image_rules(image_settings, config, images or ImageOptions())
         config = dataclasses.replace(
             config,
             vision=dataclasses.replace(config.vision, mean=mean, std=std, tile=rules.tile),
-            stop_tokens=_stop_tokens(folder, tokenizer),
+            stop_tokens=_stop_tokens(small, tokenizer),
             compute=compute or Compute(),
         )
-    return Pretrained(folder, config, Processor(tokenizer, _chat_template(folder, tokenizer), rules, config))
+        processor = Processor(tokenizer, _chat_template(small, tokenizer), rules, config)
+    return Pretrained(folder, config, processor, own_adapters)
 
 
 def peek_config(name: PathLike) -> ModelConfig:
     """The model's shape, from its config.json alone."""
-    name = _export_of(name)
-    stored = _supported_config(_locate(name, ["config.json"]), name)
+    stored = _supported_config(_locate_with_adapters(name, list(_CONFIGS))[0], name)
     with _naming(name):
         return FAMILIES[stored["model_type"]].read_config(stored)
 
 
 def peek_image_rules(name: PathLike, images: ImageOptions) -> ImageRules:
     """How the model would tile images, with no weight fetched."""
-    config, stored = peek_config(name), _image_settings(_locate(_export_of(name), list(_SMALL_FILES)))
+    config, stored = peek_config(name), _image_settings(_small_files(*_locate_with_adapters(name, list(_SMALL_FILES))))
     with _naming(name):
         return FAMILIES[config.family].image_rules(stored, config, images)
 
@@ -153,6 +181,31 @@ def _naming(name: PathLike) -> Iterator[None]:
         raise UserError(f"{name}: {error}.") from error
 
 
+def _locate_with_adapters(name: PathLike, patterns: list[str]) -> tuple[Path, tuple[Adapter, ...]]:
+    """The folder of the whole weights, and the adapters on them. As in transformers, one beside them applies."""
+    found: tuple[Adapter, ...] = ()
+    while (folder := _locate(_export_of(name), patterns)) and (folder / adapters.CONFIG).exists():
+        found = (Adapter.read(folder), *found)
+        is_hub_copy = folder.parent.name == "snapshots"  # Whose weights may not have been fetched yet.
+        if (folder / "config.json").exists() and (is_hub_copy or any(folder.glob("model*.safetensors"))):
+            break
+        require(len(found) <= _MOST_ADAPTERS, f"{name}: the adapter names itself as its base model.")
+        try:
+            _locate(_export_of(name := found[0].base), list(_CONFIGS))
+        except UserError as error:
+            raise UserError(f"{folder} is a LoRA adapter, whose base model cannot be found. {error}") from error
+    return folder, found
+
+
+def _small_files(folder: Path, own_adapters: Sequence[Adapter]) -> dict[str, Path]:
+    """By name. An adapter's folder may bring a processor of its own."""
+    found: dict[str, Path] = {}
+    for place in (folder, *(adapter.folder for adapter in own_adapters)):
+        own = {path.name: path for pattern in _SMALL_FILES for path in place.glob(pattern)}
+        found |= {name: path for name, path in own.items() if name != "config.json" or place == folder}
+    return found
+
+
 def _locate(given: PathLike, patterns: list[str]) -> Path:
     name = str(given)
     folder = store.local_folder(given, later=lambda file: not any(map(file.match, patterns)))
@@ -173,43 +226,49 @@ def _supported_config(folder: Path, name: PathLike) -> Json:
     return stored
 
 
-def _optional(path: Path) -> Json:
-    return read_object(path) if path.exists() else {}
+def _optional(path: Path | None) -> Json:
+    return read_object(path) if path and path.exists() else {}
 
 
-def _image_settings(folder: Path) -> Json:
-    nested = _optional(folder / "processor_config.json").get("image_processor")
-    return nested or read_object(folder / "preprocessor_config.json")
+def _image_settings(small: Mapping[str, Path]) -> Json:
+    nested = _optional(small.get("processor_config.json")).get("image_processor")
+    return nested or read_object(
+        small.get("preprocessor_config.json") or small["config.json"].with_name("preprocessor_config.json")
+    )
 
 
-def _tokenizer(folder: Path) -> Any:
+def _tokenizer(small: Mapping[str, Path], folder: Path) -> Any:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it says that PyTorch is absent.
     import transformers  # Slow to import, and not needed by those who only use the layers.
 
-    require((folder / "tokenizer.json").exists(), f"{folder}: tokenizer.json is missing.")
+    require("tokenizer.json" in small, f"{folder}: tokenizer.json is missing.")
     try:
-        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        return transformers.PreTrainedTokenizerFast.from_pretrained(small["tokenizer.json"].parent)
     except Exception as error:  # The tokenizers library raises plain exceptions.
         raise UserError(f"{folder}: the tokenizer cannot be read ({first_line(error)}).") from error
 
 
-def _chat_template(folder: Path, tokenizer: Any) -> str:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    template = _optional(folder / "chat_template.json").get("chat_template") or tokenizer.chat_template
-    require(template, f"{folder}: the model has no chat template.")
+def _chat_template(small: Mapping[str, Path], tokenizer: Any) -> str:
+    if "chat_template.jinja" in small:
+        return read_text(small["chat_template.jinja"])
+    template = _optional(small.get("chat_template.json")).get("chat_template") or tokenizer.chat_template
+    require(template, "the model has no chat template")
     return template
 
 
-def _stop_tokens(folder: Path, tokenizer: Any) -> tuple[int, ...]:
+def _stop_tokens(small: Mapping[str, Path], tokenizer: Any) -> tuple[int, ...]:
     """All that is taken from generation_config.json; its sampling settings would bias training."""
-    stored = _optional(folder / "generation_config.json").get("eos_token_id", tokenizer.eos_token_id)
+    stored = _optional(small.get("generation_config.json")).get("eos_token_id", tokenizer.eos_token_id)
     require(stored is not None, "neither generation_config.json nor the tokenizer names a stop token")
     return tuple(np.atleast_1d(stored).tolist())
 
 
-def _as_float32(stored: Mapping[str, Any]) -> Json:
+def _as_exported(stored: Json, config: ModelConfig) -> Json:
+    """An export is in float32, and has a head of its own if the model does."""
+    replaced = {"dtype": "float32", "torch_dtype": "float32"} | (
+        {} if config.decoder.tied else {"tie_word_embeddings": False}
+    )
     return {
-        key: "float32" if key in ("dtype", "torch_dtype") else _as_float32(value) if isinstance(value, dict) else value
+        key: _as_exported(value, config) if isinstance(value, dict) else replaced.get(key, value)
         for key, value in stored.items()
     }

@@ -37,6 +37,12 @@ class Processor:
         self._prompt_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_conversation)
         self._reply_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_reply)
 
+    @functools.cached_property
+    def prefill(self) -> str:
+        """The start of every reply, if the chat template writes one, as that of a thinking model writes `<think>`."""
+        opened = re.search(r"<think>\s*$", self._render([Message("user", "?")]))
+        return opened[0] if opened else ""
+
     def measure(self, text: Conversation, image_sizes: Sequence[Size]) -> Bucket:
         """The size of the prompt that `encode` would make, without reading a pixel."""
         return self._expand(text, image_sizes)[1]
@@ -86,6 +92,10 @@ class Processor:
         question = Message("user", "?")
         whole = self._render([question, Message("assistant", "")], stand_in=1, open_reply=False)
         opening, _, closing = whole.removeprefix(self._render([question])).partition(_REPLY)
+        if "</think>" in text and "</think>" in opening:  # The template adds an empty thought to a reply without one.
+            opening = ""
+        if "</think>" in text and self.prefill:
+            text = text.lstrip().removeprefix("<think>").lstrip("\n")
         said = opening + self._defuse(text)
         tokens = self._tokenize(said + closing)
         if (stops := np.flatnonzero(np.isin(tokens, self.config.stop_tokens))).size:

@@ -10,16 +10,22 @@ from flax import nnx
 from jaxtyping import Array, Float
 from PIL import Image
 
-from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.vlm.config import ModelConfig, VisionConfig
 from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder, rope_settings
+from oddgrid.vlm.known_settings import Known
 from oddgrid.vlm.layers import LayerNorm, Linear, Stack, rotation, scan_layers, weight
 from oddgrid.vlm.prompts import Patches, round_up
 from oddgrid.vlm.vision import PatchEmbedding, VisionLayers
 
 _VISION_ROPE_BASE = 10_000.0
 _LARGE_IMAGE = 4096  # Tokens.
+_VISION_KEYS = Known(
+    {"depth", "intermediate_size", "out_hidden_size", "num_heads", "patch_size", "spatial_merge_size"}
+    | {"temporal_patch_size", "num_position_embeddings", "deepstack_visual_indexes"},
+    {"hidden_act": "gelu_pytorch_tanh", "in_channels": 3}
+    | {"rope_parameters": {"rope_theta": _VISION_ROPE_BASE, "rope_type": "axial"}},
+)
 
 
 class Merger(nnx.Module):
@@ -148,9 +154,8 @@ def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tupl
 
 def _read_config(stored: Json) -> ModelConfig:
     text, vision = stored["text_config"], stored["vision_config"]
-    require(
-        vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the vision encoder must use tanh GELU"
-    )
+    Known({"text_config", "vision_config"}).check(stored, "")
+    _VISION_KEYS.check(vision, "vision_config.")
     return ModelConfig(
         family="qwen3_vl",
         decoder=read_decoder(

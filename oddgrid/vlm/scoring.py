@@ -50,7 +50,7 @@ def score_tree(
     def block(first: Array | int, hidden: Float[Array, "prompts size width"]) -> tuple[PerToken, PerToken]:
         """Zeros for the tokens that other blocks predict."""
         logp = model.log_probabilities(hidden, temperature, head)
-        entropy = jax.lax.stop_gradient(-jnp.sum(jnp.exp(logp) * logp, axis=-1))
+        entropy = -jnp.sum(jnp.exp(logp) * logp, axis=-1)
         places = jnp.clip(tree.paths - first, 0, size - 1)
         own = places == tree.paths - first
         return jnp.where(own, logp[rows, places, tree.replies], 0), jnp.where(own, entropy[rows, places], 0)

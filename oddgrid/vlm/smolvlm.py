@@ -13,11 +13,17 @@ from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.vlm.config import ModelConfig, VisionConfig
 from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder
+from oddgrid.vlm.known_settings import Known
 from oddgrid.vlm.layers import LayerNorm, Linear, cast, scan_layers, weight
 from oddgrid.vlm.prompts import Patches
 from oddgrid.vlm.vision import PatchEmbedding, VisionLayers
 
 _FENCE = "<fake_token_around_image>"
+_VISION_KEYS = Known(
+    {"intermediate_size", "num_hidden_layers", "num_attention_heads", "patch_size", "image_size", "layer_norm_eps"}
+    | {"size", "max_image_size", "use_base_siglip"},
+    {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3},
+)
 
 
 class SmolTower(nnx.Module):
@@ -145,9 +151,8 @@ def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tupl
 
 def _read_config(stored: Json) -> ModelConfig:
     vision = stored["vision_config"]
-    require(
-        vision.get("hidden_act", "gelu_pytorch_tanh") == "gelu_pytorch_tanh", "the vision encoder must use tanh GELU"
-    )
+    Known({"text_config", "vision_config", "scale_factor"}).check(stored, "")
+    _VISION_KEYS.check(vision, "vision_config.")
     tied = stored.get("tie_word_embeddings", False)
     return ModelConfig(
         family="idefics3",

@@ -1,7 +1,10 @@
 """Our weights to and from Hugging Face safetensors, one weight at a time."""
 
+import collections
+import dataclasses
 import functools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +16,15 @@ import safetensors.numpy
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import describe_contents, read_object, usual_mode, write_json
 from oddgrid.io.threads import cores, map_ahead
+from oddgrid.vlm.adapters import PREFIX, Adapter
+from oddgrid.vlm.adapters import WEIGHTS as ADAPTER_WEIGHTS
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.model import FAMILIES, VLM
 
 _INDEX = "model.safetensors.index.json"
 _PATCH_KERNEL = "tower.patches.kernel"
+_HEAD = "lm_head.weight"
+_BUFFERS = (".inv_freq", ".position_ids")  # Older versions of transformers stored these, and none reads them.
 _SHARD_BYTES = 4 * 2**30
 _STRIP = 64  # Columns of a matrix that are transposed at a time, so that they stay in the CPU's cache.
 
@@ -47,11 +54,21 @@ def _to_theirs(config: ModelConfig, name: str, tensor: np.ndarray) -> np.ndarray
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
-        return [folder / name for name in sorted(set(read_object(folder / _INDEX)["weight_map"].values()))]
+    """As in transformers, one whole file comes before an index."""
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
-    raise UserError(f"{folder}: no model.safetensors or {_INDEX}. Found {describe_contents(folder)}.")
+    require(
+        (folder / _INDEX).exists(), f"{folder}: no model.safetensors or {_INDEX}. Found {describe_contents(folder)}."
+    )
+    listed = read_object(folder / _INDEX).get("weight_map")
+    require(isinstance(listed, dict), f"{folder / _INDEX} has no weight_map.")
+    for name in (names := sorted(set(map(str, (listed or {}).values())))):
+        require(
+            (folder / name).exists(),
+            f"{folder / _INDEX} lists {name}, which is not there, so the index is stale or the download did not "
+            f"finish. Found {describe_contents(folder)}.",
+        )
+    return [folder / name for name in names]
 
 
 def _open(path: Path) -> Any:
@@ -61,33 +78,81 @@ def _open(path: Path) -> Any:
         raise UserError(f"{path}: not a readable safetensors file ({first_line(error)}).") from error
 
 
-def locate_tensors(folder: Path, config: ModelConfig) -> dict[str, Path]:
-    """The file of each tensor. Reads headers only, and refuses files that do not hold the whole model."""
-    files, sizes = {}, {}
-    for path in weight_files(folder):
-        opened = _open(path)
-        for key in opened.keys():  # noqa: SIM118
-            files[key], sizes[key] = path, math.prod(opened.get_slice(key).get_shape())
-    for name, wanted in VLM(config).weights().items():
-        keys = [key for layer in _their_names(config, name, wanted.shape) for key in layer]
-        for key in keys:
-            require(key in files, f"{folder}: the weights lack the tensor {key}.")
-            require(sizes[key] * len(keys) == wanted.size, f"{files[key]}: {key} does not fit config.json.")
-    return files
+class Tensors:
+    """A checkpoint's tensors by their names in transformers, with any adapters merged. Making it reads only headers."""
+
+    def __init__(self, folder: Path, adapters: Sequence[Adapter] = ()) -> None:
+        self._folder = folder
+        self.files = [*weight_files(folder), *(adapter.folder / ADAPTER_WEIGHTS for adapter in adapters)]
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._shapes: dict[str, list[int]] = {}
+        self._updates = collections.defaultdict[str, list[Adapter]](list)
+        for path in weight_files(folder):
+            for key, shape in _shapes(path).items():
+                self._places[key], self._shapes[key] = (path, key), shape
+        for adapter in adapters:
+            self._add(adapter)
+
+    def fit(self, config: ModelConfig) -> ModelConfig:
+        """Refuses files that hold less or more than the model. As in transformers, a head of its own unties it."""
+        if config.decoder.tied and _HEAD in self._places:
+            ((embedding,),) = _their_names(config, "decoder.embedding", ())
+            is_tied = embedding in self._places and np.array_equal(self.read(_HEAD), self.read(embedding))
+            config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=is_tied))
+        used = {_HEAD}
+        for name, wanted in VLM(config).weights().items():
+            used.update(keys := [key for layer in _their_names(config, name, wanted.shape) for key in layer])
+            for key in keys:
+                require(key in self._places, f"{self._folder}: the weights lack the tensor {key}.")
+                fits = math.prod(self._shapes[key]) * len(keys) == wanted.size
+                require(fits, f"{self._places[key][0]}: {key} does not fit config.json.")
+        for key in (unused := [key for key in self._places if key not in used and not key.endswith(_BUFFERS)]):
+            raise UserError(
+                f"{self._places[key][0]} has {len(unused)} tensor(s), such as {key}, that the model in config.json has "
+                "no place for. Without them it would be another model."
+            )
+        return config
+
+    def read(self, key: str) -> np.ndarray:
+        # Reopened for each tensor: a mapping that stayed open would keep all that was read resident.
+        path, stored_key = self._places[key]
+        tensor, module = _open(path).get_tensor(stored_key), key.removesuffix(".weight")
+        for adapter in self._updates.get(key, ()):
+            opened = _open(adapter.folder / ADAPTER_WEIGHTS)
+            a, b = (opened.get_tensor(f"{PREFIX}{module}.lora_{letter}.weight") for letter in "AB")
+            tensor = tensor.astype(np.float32) + adapter.update(module, a, b)
+        return tensor
+
+    def _add(self, adapter: Adapter) -> None:
+        shapes = _shapes(path := adapter.folder / ADAPTER_WEIGHTS)
+        for stored_key, shape in shapes.items():
+            key, count = re.subn(r"\.lora_[AB]\.", ".", stored_key.removeprefix(PREFIX).replace(".base_layer.", "."))
+            if not count:  # A weight that was trained whole.
+                self._places[key], self._shapes[key] = (path, stored_key), shape
+            elif ".lora_B." in stored_key:
+                a = shapes.get(stored_key.replace(".lora_B.", ".lora_A."), [0, 0])
+                fits = len(a) == 2 and a[0] == shape[1] and self._shapes.get(key) == [shape[0], a[1]]
+                require(fits, f"{path}: {stored_key} fits no matrix of the base model in {self._folder}.")
+                self._updates[key].append(adapter)
+            else:
+                require(stored_key.replace(".lora_A.", ".lora_B.") in shapes, f"{path}: {stored_key} has no lora_B.")
 
 
-def read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each weight of the model, in the dtype that it was stored in."""
-    files = locate_tensors(folder, config)
+def _shapes(path: Path) -> dict[str, list[int]]:
+    opened = _open(path)
+    return {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
+
+
+def read_weights(tensors: Tensors, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each weight of the model, in the dtype that it was stored in. One with an adapter is in float32."""
     for name, wanted in VLM(config).weights().items():
         layers = _their_names(config, name, wanted.shape)
-        read = functools.partial(_read_layer, config, name, files)
+        read = functools.partial(_read_layer, config, name, tensors)
         yield name, np.stack(list(map_ahead(read, layers, workers=cores(), ahead=len(layers)))).reshape(wanted.shape)
 
 
-def _read_layer(config: ModelConfig, name: str, files: Mapping[str, Path], keys: Sequence[str]) -> np.ndarray:
-    # Reopened for each tensor: a mapping that stayed open would keep all that was read resident.
-    tensor = _to_ours(config, name, np.concatenate([_open(files[key]).get_tensor(key) for key in keys]))
+def _read_layer(config: ModelConfig, name: str, tensors: Tensors, keys: Sequence[str]) -> np.ndarray:
+    tensor = _to_ours(config, name, np.concatenate(list(map(tensors.read, keys))))
     return _contiguous(tensor) if name.endswith(".kernel") else tensor
 
 

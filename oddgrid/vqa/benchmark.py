@@ -7,15 +7,20 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from oddgrid.evaluation import Card, Figure, Gallery, Section, Table, endings
+import numpy as np
+
+from oddgrid import reading
+from oddgrid.evaluation import Card, Gallery, Section, Table, endings
 from oddgrid.evaluation.benchmark import collect_predictions, even_sample
-from oddgrid.io import files
+from oddgrid.io.contents import CONTENTS
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest
-from oddgrid.report.page import thumbnail
+from oddgrid.io.records import read_records as read_table
+from oddgrid.report.page import thumbnails
 from oddgrid.report.statistics import Estimate, mean
 from oddgrid.rollout import Episode, Model, Outcome, Sampling
+from oddgrid.train.env import split_reward
 from oddgrid.vlm.messages import transcript
 from oddgrid.vqa.columns import Columns
 from oddgrid.vqa.records import Record, read_records
@@ -63,9 +68,9 @@ class VqaBenchmark:
         chosen = even_sample(wanted, self._group, limit, seed)
         self._records = {r.id + f"#{n}" * (samples > 1): r for r in chosen for n in range(1, samples + 1)}
         self.ids, self.title = list(self._records), source.title if source else "Your records"
-        contents = [(r.id, transcript(r.messages), r.target, r.sizes, r.digests) for r in records]
+        contents = [(r.id, transcript(r.messages), r.target, r.sizes, r.sampled_digests) for r in records]
         self._is_seen = bool(source and trained_on and source.is_same(trained_on))
-        self.settings = {
+        self.settings: Json = {
             "name": "vqa",
             "data": digest(contents),
             "reward": reward,
@@ -79,6 +84,11 @@ class VqaBenchmark:
             "max_tokens": max_tokens,
             **(agent[1] if agent else {"agent": "direct"}),
         }
+        code = self.settings.get(CONTENTS, {}) | self._rewards.contents(records)
+        self.settings[CONTENTS] = code | {"reader": reading.VERSION}
+
+    def image_digests(self) -> dict[str, Sequence[str]]:
+        return {id: record.digests for id, record in self._records.items()}
 
     def _group(self, record: Record) -> str:
         return next(iter(self._labels[record.id].values()), "")
@@ -108,13 +118,11 @@ class VqaBenchmark:
     def score(self, outcome: Outcome) -> Json:
         record, answered = self._records[outcome.id], outcome.response is not None
         example = record.example()
-        parts = (
-            {name: part.item() for name, part in self._rewards.parts(example, [outcome]).items()} if answered else {}
-        )
+        total, parts = split_reward(self._rewards.parts(example, [outcome])) if answered else (np.zeros(1), {})
         return {
-            "score": float(sum(parts.values())),
+            "score": total.item(),
             "accuracy_score": self._rewards.accuracy(example, outcome) if answered else 0.0,
-            "parts": parts,
+            "parts": {name: part.item() for name, part in parts.items()},
             "record_id": record.id,
             "group": self._group(record),
             "question": record.question,
@@ -133,6 +141,7 @@ class VqaBenchmark:
         answers = collections.Counter(row["answer"] for row in rows)
         return {
             "overall": total.pop("score"),
+            "auto": self._rewards.chosen,
             **{key: value for key, value in total.items() if key != "count"},
             "parts": {name: statistics.fmean(row["parts"].get(name, 0) for row in rows) for name in names},
             "commonest_answer": answers.most_common(1)[0][1] / len(rows) if any(answers) else None,
@@ -172,7 +181,11 @@ class VqaBenchmark:
         if self._is_seen:
             notes.append("The model was trained on this very data, so this is not a held-out score.")
         if len(results["parts"]) > 1:
-            notes.append("Its parts: " + ", ".join(f"{k} {100 * v:.1f}" for k, v in results["parts"].items()) + ".")
+            notes.append(
+                "Its parts, before weighting: "
+                + ", ".join(f"{k} {100 * v:.1f}" for k, v in results["parts"].items())
+                + "."
+            )
         if results["commonest_answer"]:
             notes.append(f"The commonest answer is right for {results['commonest_answer']:.1%} of these records.")
         if self._agent and (others := sum(not _suits_agent(record) for record in self._records.values())):
@@ -191,7 +204,7 @@ class VqaBenchmark:
         for row in even_sample(rows, lambda row: row["group"], _PICTURED, 0):
             record = self._records[row["id"]]
             if (pixels := pixels + sum(map(math.prod, record.sizes))) <= _PICTURED_PIXELS and not row.get("error"):
-                figures[row["id"]] = [Figure(thumbnail(picture(), 320)) for picture in record.pictures]
+                figures[row["id"]] = thumbnails(record.pictures, 320)
         cards = [
             Card(
                 row["id"],
@@ -205,7 +218,7 @@ class VqaBenchmark:
         return [Gallery("Replies", cards, f"{len(figures)} of them are pictured, and come first.")]
 
     def read_predictions(self, path: PathLike) -> dict[str, str | None]:
-        return collect_predictions(files.read_records(path), self._records, ["id"], ["response"])
+        return collect_predictions(read_table(path), self._records, ["id"], ["response"])
 
     def exports(self, rows: Sequence[Json], results: Json) -> Mapping[str, str]:
         return {}

@@ -1,7 +1,7 @@
 """Conversations as OpenAI's API, TRL, verl, LLaVA and LLaMA-Factory write them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oddgrid.io.errors import UserError, require
@@ -13,13 +13,15 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
 }
+_TAG = re.compile(r"""<image>|<img>([^<>]+)</img>|<img\s[^<>]*?src=["']([^"'<>]+)["'][^<>]*>""")
 _LISTED = object()  # A place for the next of the images that are given beside the conversation.
 
 
 def read_chat(chat: Any, images: Sequence[Any] = (), *, tags: bool = True) -> tuple[list[Message], list[Any]]:
     """The messages, and their images in order, as the data holds them.
 
-    An image is placed by a typed part or, with `tags`, by `<image>`. If none is placed, they open the first question.
+    An image is placed by a typed part or, with `tags`, by `<image>` or `<img>PATH</img>`. If none is placed, they
+    open the first question.
     """
     turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
     require(isinstance(turns, list | tuple) and turns, "the prompt must be text, or a list of messages.")
@@ -54,11 +56,32 @@ def _turn(turn: Any, number: int, tags: bool) -> tuple[str, list[Any]]:
         kind = part.get("type") if isinstance(part, Mapping) else "text"
         text = part.get("text") if isinstance(part, Mapping) else part
         if kind in ("text", "input_text") and isinstance(text, str):
-            pieces = re.split("(<image>)", text) if tags else [text]
-            parts += [_LISTED if index % 2 else _Text(piece) for index, piece in enumerate(pieces) if piece]
+            parts += _tagged(text) if tags else [_Text(text)]
         elif kind in ("image", "image_url", "input_image"):
             own = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), _LISTED)
             parts.append(own["url"] if isinstance(own, Mapping) and "url" in own else own)
         else:
             raise UserError(f"message {number} has content that is neither text nor an image: {str(part)[:60]}")
+    thought = turn.get("reasoning_content") or turn.get("thinking")
+    if tags and isinstance(thought, str) and _ROLES[role] == "assistant":
+        parts.insert(0, _Text(in_thought(thought)))
     return _ROLES[role], parts
+
+
+def _tagged(text: str) -> Iterator[Any]:
+    position = 0
+    for tag in _TAG.finditer(text):
+        yield from map(_Text, filter(None, [text[position : tag.start()]]))
+        yield tag[1] or tag[2] or _LISTED
+        position = tag.end()
+    yield from map(_Text, filter(None, [text[position:]]))
+
+
+def in_thought(reasoning: str) -> str:
+    """What a reply opens with, to reason before it answers."""
+    return f"<think>\n{reasoning.strip().removeprefix('<think>').removesuffix('</think>').strip()}\n</think>\n\n"
+
+
+def is_for_training(turn: Any) -> bool:
+    """OpenAI's and ms-swift's files can mark a reply as one not to be taught."""
+    return not isinstance(turn, Mapping) or (turn.get("weight") != 0 and turn.get("loss") is not False)

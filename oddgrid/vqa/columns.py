@@ -1,5 +1,6 @@
 """Which column holds the prompt, the answer and the images."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ from oddgrid.io.image_file import SUFFIXES
 from oddgrid.vqa.tables import Blob, as_list, is_blank
 
 TRUTHS = ("reward_model.ground_truth", "answer", "solution", "ground_truth")
+_REPLIES = ("completion", "target", "response", "output")
+_REASONING = ("reasoning", "reasoning_content", "thinking", "think", "rationale", "cot")
+_NUMBERED_IMAGE = re.compile(r"(?:image|img)[ _]?([0-9]{1,3})")
 # For each role, the usual column names in order of preference. Two matches of equal preference are ambiguous.
 _GUESSES = {
     "prompt": (("prompt",), ("messages", "conversations"), ("problem", "question", "query", "instruction"), ("text",)),
-    "answer": (TRUTHS[:1], TRUTHS[1:], ("completion", "target", "response", "output"), ("label",)),
+    "answer": (TRUTHS[:1], TRUTHS[1:], _REPLIES, ("label",)),
     "images": (("images", "image"), ("file_name", "file_names", "image_path", "img", "bytes")),
     "options": (("multi-choice options", "options", "choices"),),
     "id": (("id",), ("question_id",), ("index",), ("extra_info.index",)),
@@ -30,6 +34,16 @@ class Columns:
     template: str = ""  # Replaces the question. It may quote columns, as in "{question} Answer with one word."
     system: str = ""  # A system prompt, for records that have none.
     image_root: str = ""  # Where relative paths start, in place of the folder of the file that holds them.
+    first_index: str = ""  # "0" or "1", if the answers are the indices of options.
+
+    def __post_init__(self) -> None:
+        require(self.first_index in ("", "0", "1"), f"first_index must be 0 or 1, not {self.first_index!r}.")
+
+    @property
+    def expected(self) -> set[str]:
+        """The names that a table's heading may have."""
+        named = {name.lower().partition(".")[0] for name in (self.prompt, self.answer, self.images) if name}
+        return named or {name for ranks in _GUESSES.values() for rank in ranks for name in rank}
 
 
 class Layout(NamedTuple):
@@ -49,6 +63,21 @@ class Layout(NamedTuple):
             fields |= {key: value for key, value in row.items() if is_blank(fields.get(key)) or fields[key] == []}
         return cls(*(_choose(role, fields, columns) for role in cls._fields))
 
+    def images_of(self, fields: Json) -> dict[int, Any]:
+        """A row's image cells by their numbers. The column image_1 brings image_2 and the others with it."""
+        numbered = _numbered_images(fields)
+        if self.images not in numbered.values() and (1 in numbered or not numbered):
+            return dict(enumerate([] if (own := cell(fields, self.images)) is None else as_list(own), 1))
+        keys = {1: self.images} | numbered if self.images not in numbered.values() else numbered
+        return {number: own for number, key in keys.items() if (own := cell(fields, key)) is not None}
+
+    def written_reply(self, fields: Json) -> str | None:
+        """A reply that a column other than the answer's writes out, such as a worked solution."""
+        return _first_text(fields, (*_REPLIES, "solution"), self.answer)
+
+    def reasoning(self, fields: Json) -> str | None:
+        return _first_text(fields, _REASONING, self.answer)
+
     def describe(self) -> str:
         return ", ".join(f"{role}: {key or 'none'}" for role, key in zip(self._fields, self[:3], strict=False))
 
@@ -60,12 +89,30 @@ def _choose(role: str, fields: Json, columns: Columns) -> str:
     keys = ([key for name in rank if (key := find_key(fields, name))] for rank in _GUESSES[role])
     found: list[str] = next(filter(None, ([key for key in own if cell(fields, key) is not None] for own in keys)), [])
     if role == "images" and not found:
-        found = [key for key, value in fields.items() if _holds_images(value)]
+        found = [*_numbered_images(fields).values()][:1] or [key for key, own in fields.items() if _holds_images(own)]
+    if role == "answer" and len(found) > 1 and _is_worked_out(fields):
+        found = [key for key in found if key.lower() != "solution"]
     require(
         len(found) <= 1 or (role == "prompt" and columns.template),
         f"the {role} could be in {' or '.join(found)}. Name one with task.columns.{role} or --{role}_column.",
     )
     return found[0] if found else ""
+
+
+def _numbered_images(fields: Json) -> dict[int, str]:
+    matches = ((_NUMBERED_IMAGE.fullmatch(key.strip().lower()), key) for key in fields)
+    return dict(sorted((int(match[1]), key) for match, key in matches if match))
+
+
+def _is_worked_out(fields: Json) -> bool:
+    """Whether the column `solution` is a longer text that leads to the column `answer`, as in MATH."""
+    solution, answer = (str(cell(fields, find_key(fields, name))) for name in ("solution", "answer"))
+    return answer in solution and len(solution.split()) > len(answer.split()) + 2
+
+
+def _first_text(fields: Json, names: Iterable[str], other_than: str) -> str | None:
+    keys = (key for name in names if (key := find_key(fields, name)) and key != other_than)
+    return next((text.strip() for key in keys if isinstance(text := cell(fields, key), str)), None)
 
 
 def _holds_images(value: Any) -> bool:

@@ -2,15 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
+from oddgrid.io import store
+from oddgrid.io.contents import file_digest
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.image_file import ImageFile, decode_image
 from oddgrid.io.images import Size
 from oddgrid.io.paths import digest
 from oddgrid.vqa.tables import Blob
+
+
+class Inspected(NamedTuple):
+    size: Size
+    digest: str
+    sampled_digest: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,16 +49,18 @@ class Picture:
 
     @property
     def key(self) -> str:
-        """Equal for records that share the image."""
+        """Equal for records that name one file, or embed the same bytes."""
         if isinstance(self.stored, Blob):
             return self.stored.digest
         return digest(self.stored) if isinstance(self.stored, bytes) else self.stored
 
-    def inspect(self) -> tuple[Size, str]:
-        """Returns its size and a digest of its content. Refuses a file that is missing, no image, or cut short."""
+    def inspect(self) -> Inspected:
+        """Refuses a file that is missing, no image, or cut short."""
         file = ImageFile(self.source, name=self.name)
         file.check_end()
-        return file.size, file.fingerprint() if isinstance(self.stored, str) else self.key
+        if isinstance(self.stored, str):
+            return Inspected(file.size, file_digest(store.local_file(self.stored)), file.sampled_digest())
+        return Inspected(file.size, self.key, self.key)
 
     def __call__(self) -> Image.Image:
         return decode_image(self.source, self.name)

@@ -12,15 +12,16 @@ from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
 from oddgrid.io.images import Size
-from oddgrid.io.templates import fields_of, fill
+from oddgrid.io.records import require_distinct
 from oddgrid.train import Example
 from oddgrid.vlm import IMAGE, Message
-from oddgrid.vqa.chats import read_chat
+from oddgrid.vqa import prompts
+from oddgrid.vqa.chats import in_thought, is_for_training, read_chat
 from oddgrid.vqa.columns import TRUTHS, Columns, Layout, cell, find_key
-from oddgrid.vqa.options import are_indexed, lettered, option_lines, options_of
-from oddgrid.vqa.pictures import Picture
+from oddgrid.vqa.options import Choice, first_index, lettered, option_columns, option_lines, options_of
+from oddgrid.vqa.pictures import Inspected, Picture
 from oddgrid.vqa.sources import Source, find
-from oddgrid.vqa.tables import Row, as_list, read_rows
+from oddgrid.vqa.tables import Row, read_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,11 @@ class Record:
     image_column: str = ""
     sizes: tuple[Size, ...] = ()
     digests: tuple[str, ...] = ()  # Of the images' contents and not their paths, so that the data may move.
+    sampled_digests: tuple[str, ...] = ()
+    last_reply: str | None = None  # Of a conversation whose answer is in a column of its own.
+    written_reply: str | None = None  # What another column has, which may be a worked solution or a wrong reply.
+    reasoning: str = ""  # What precedes the answer, if the data has that in a column of its own.
+    taught_messages: tuple[int, ...] = ()  # The earlier replies of a conversation that SFT teaches too.
 
     @property
     def target(self) -> str:
@@ -47,7 +53,8 @@ class Record:
         return next((message.text for message in reversed(self.messages) if message.role == "user"), "").strip()
 
     def example(self, difficulty: float = 0, group: str = "") -> Example:
-        return Example(self.id, self.messages, self.pictures, self.sizes, self.target, self, difficulty, group)
+        shown = self.id, self.messages, self.pictures, self.sizes
+        return Example(*shown, self.target, self, difficulty, group, self.digests, self.taught_messages)
 
     def column(self, name: str) -> Any:
         """Raises `UserError` if the record lacks it."""
@@ -61,24 +68,24 @@ class Record:
 def read_records(data: str | Source, columns: Columns = Columns(), split: str = "train") -> list[Record]:  # noqa: B008
     """`data` is a file, a folder or a hub name. Every image's header is checked, and none is decoded."""
     source = data if isinstance(data, Source) else find(str(data), split)
-    require(rows := list(read_rows(source)), f"{source.title} holds no records.")
-    layouts, records, choices, seen = _layouts(rows, columns), [], [], dict[str, tuple[Size, str]]()
-    for row, layout in zip(rows, layouts, strict=True):
+    require(rows := _with_shared_images(list(read_rows(source, columns.expected))), f"{source.title} holds no records.")
+    layouts, records, choices, seen = _layouts(rows, columns), [], [], dict[str, Inspected]()
+    for row, (layout, separate) in zip(rows, layouts, strict=True):
         with _naming(row):
-            choices.append((options_of(cell(row.fields, layout.options), row.fields), cell(row.fields, layout.answer)))
-    is_indexed = are_indexed(choices)
-    for row, layout, (options, _) in zip(rows, layouts, choices, strict=True):
+            options = options_of(cell(row.fields, layout.options), [row.fields[key] for key in separate])
+        choices.append(Choice(row.place, options, cell(row.fields, layout.answer)))
+    first = first_index(choices, columns.first_index)
+    for row, (layout, _), choice in zip(rows, layouts, choices, strict=True):
         with _naming(row):
-            record = _record(row, layout, columns)
-            record = _with_options(record, options, is_indexed=is_indexed) if options else record
+            record = _record(row, layout, columns, choice.options, first)
             seen |= {picture.key: picture.inspect() for picture in record.pictures if picture.key not in seen}
-        own = [seen[picture.key] for picture in record.pictures]
-        records.append(replace(record, sizes=tuple(size for size, _ in own), digests=tuple(mark for _, mark in own)))
+        sizes, digests, sampled = list(zip(*(seen[one.key] for one in record.pictures), strict=True)) or [(), (), ()]
+        records.append(replace(record, sizes=sizes, digests=digests, sampled_digests=sampled))
     if unanswered := [record for record in records if record.answer is None]:
         require(len(unanswered) == len(records), f"{unanswered[0].place}: the answer is missing.")
     terminal.say(
         f"{source.title}: {len(records):,} records, {sum(bool(one.pictures) for one in records):,} with images. "
-        f"The columns are {layouts[0].describe()}."
+        f"The columns are {layouts[0][0].describe()}."
     )
     if len({record.id for record in records} - {""}) < len(records):
         if any(record.id for record in records):
@@ -97,84 +104,85 @@ def _naming(row: Row) -> Iterator[None]:
         raise UserError(str(error) if str(error).startswith(row.place) else f"{row.place}: {error}") from error
 
 
-def _layouts(rows: Sequence[Row], columns: Columns) -> list[Layout]:
-    """Each row's. Rows with the same keys share one."""
+def _with_shared_images(rows: list[Row]) -> list[Row]:
+    """In VLMEvalKit's tables, a row's image may be the index of the row that embeds it."""
+    if not rows or not {"index", "image"} <= rows[0].fields.keys():
+        return rows
+    embedded = {
+        str(row.fields.get("index")): own for row in rows if not isinstance(own := row.fields.get("image"), str)
+    }
+    for row in rows:
+        if isinstance(index := row.fields.get("image"), str) and embedded.get(index.strip()):
+            row.fields["image"] = embedded[index.strip()]
+    return rows
+
+
+def _layouts(rows: Sequence[Row], columns: Columns) -> list[tuple[Layout, list[str]]]:
+    """Each row's, with its columns of one option each. Rows with the same keys share them."""
     alike, layouts = collections.defaultdict(list), {}
     for row in rows:
         alike[frozenset(row.fields)].append(row)
     for keys, own in alike.items():
+        require_distinct(keys, own[0].place)
         with _naming(own[0]):
-            layouts[keys] = Layout.of((row.fields for row in own), columns)
+            layout = Layout.of((row.fields for row in own), columns)
+        layouts[keys] = layout, option_columns([row.fields for row in own], layout.answer)
     return [layouts[frozenset(row.fields)] for row in rows]
 
 
-def _record(row: Row, layout: Layout, columns: Columns) -> Record:
-    fields, answer, images = row.fields, cell(row.fields, layout.answer), cell(row.fields, layout.images)
+def _record(row: Row, layout: Layout, columns: Columns, options: Sequence[str], first: int | None) -> Record:
+    fields, images = row.fields, layout.images_of(row.fields)
     require(
-        images is not None or not layout.images or not isinstance(fields.get(layout.images), str),
+        images or not isinstance(fields.get(layout.images), str) or cell(fields, layout.images),
         f"{layout.images} is blank. A record that has no image leaves it out, or has null or [] there.",
     )
-    prompt = _prompt(fields, layout, columns.template)
-    messages, cells = read_chat(prompt, as_list(images) if images is not None else [])
-    if messages[-1].role == "assistant":
-        last = messages.pop().text.strip()
-        answer = answer if answer is not None and (columns.answer or layout.answer.lower() in TRUTHS) else last
+    prompt = prompts.prompt_of(fields, layout, columns.template)
+    messages, cells = read_chat(prompt, list(images.values()))
+    messages = prompts.with_objects(messages, fields)
+    last_reply = messages.pop().text.strip() if messages[-1].role == "assistant" else None
     require(messages and messages[-1].role == "user", "the prompt must end with a message from the user.")
     if columns.template and not isinstance(prompt, str):
-        text = _filled(columns.template, fields, messages[-1].text.strip()).replace("<image>", "")
+        text = prompts.filled(columns.template, fields, messages[-1].text.strip()).replace("<image>", "")
         messages[-1] = Message("user", (*(part for part in messages[-1].parts if part is IMAGE), text))
-    if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and "role" in answer[-1]:
-        answer = read_chat(answer)[0][-1].text  # TRL's conversational completion.
+    if options:
+        messages[-1] = _with_options(messages[-1], options)
+    messages, order = prompts.with_cited_images(messages, list(images) or range(1, len(cells) + 1))
     own = cell(fields, find_key(fields, "system"))
-    if messages[0].role != "system" and (system := own if isinstance(own, str) else columns.system):
-        messages.insert(0, Message("system", system))
+    is_added = messages[0].role != "system" and bool(system := own if isinstance(own, str) else columns.system)
+    # A prompt's earlier replies are context. Those of a whole conversation are taught, as its last one is.
+    replies = [n for n, one in enumerate(messages) if one.role == "assistant" and is_for_training(prompt[n])]
+    is_conversation = last_reply is not None or layout.prompt.lower() == "instruction"
+    answer = _answer(fields, layout, last_reply, is_named=bool(columns.answer))
     folder = Path(columns.image_root).expanduser() if columns.image_root else row.folder
-    pictures = tuple(Picture.of(one, folder, row.place) for one in cells)
-    id = "" if (id := cell(fields, layout.id)) is None else str(id)
-    return Record(id, row.place, tuple(messages), pictures, _without_nulls(answer), fields, layout.images)
-
-
-def _prompt(fields: Json, layout: Layout, template: str) -> Any:
-    """Text, with the template applied, or else messages."""
-    for medium in ("video", "videos", "audio", "audios"):
-        require(not fields.get(medium), f"it has {medium}, and only images can be read.")
-    prompt = cell(fields, layout.prompt)
-    require(
-        layout.prompt or template,
-        f'no column holds a prompt; there are {", ".join(fields)}. Give the question with --config.task.template="...",'
-        " or name its column with --config.task.columns.prompt. In eval.py these are --template and --prompt_column.",
+    return Record(
+        "" if (id := cell(fields, layout.id)) is None else str(id),
+        row.place,
+        (Message("system", system), *messages) if is_added else tuple(messages),
+        tuple(Picture.of(cells[index], folder, row.place) for index in order),
+        lettered(answer, options, first) if options and answer is not None else answer,
+        fields,
+        layout.images,
+        last_reply=last_reply if last_reply != answer and layout.prompt.lower() != "prompt" else None,
+        written_reply=layout.written_reply(fields) or last_reply,
+        reasoning=in_thought(reasoning) if (reasoning := layout.reasoning(fields)) else "",
+        taught_messages=tuple(n + is_added for n in replies if n and is_conversation),
     )
-    require(prompt is not None or template, f"{layout.prompt} is blank.")
-    if isinstance(prompt, str) and isinstance(next(iter(turns := as_list(prompt)), None), dict):
-        return turns
-    if layout.prompt.lower() == "instruction":  # Alpaca's layout.
-        prompt = "\n".join(str(text) for text in (prompt, cell(fields, "input")) if text is not None)
-        if history := cell(fields, "history"):
-            pairs = as_list(history)
-            require(all(isinstance(pair, list) and len(pair) == 2 for pair in pairs), "history must be pairs of texts.")
-            texts = [*(text for pair in pairs for text in pair), prompt]
-            return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-    return _filled(template, fields, prompt) if template and not isinstance(prompt, list) else prompt
 
 
-def _filled(template: str, fields: Json, question: str | None) -> str:
-    values = {"question": question} | {key.lower(): value for key, value in fields.items()}
-    values |= {"prompt": question} if question else {}
-    for name in fields_of(template):
-        require(
-            isinstance(cell(values, name.lower()), str | int | float),
-            f"the template has {{{name}}}, but no such column holds text; there are {', '.join(fields)}.",
-        )
-    return fill(template, **values)
+def _answer(fields: Json, layout: Layout, last_reply: str | None, *, is_named: bool) -> Any:
+    answer = cell(fields, layout.answer)
+    if last_reply is not None and (answer is None or not (is_named or layout.answer.lower() in TRUTHS)):
+        return last_reply
+    if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and "role" in answer[-1]:
+        return read_chat(answer)[0][-1].text  # TRL's conversational completion.
+    return _without_nulls(answer)
 
 
-def _with_options(record: Record, options: Sequence[str], *, is_indexed: bool) -> Record:
-    *earlier, last = record.messages
-    *before, end = last.parts
-    if lines := option_lines(last.text, options):
-        last = Message("user", (*before, end.rstrip() + lines) if isinstance(end, str) else (*before, end, lines))
-    answer = None if record.answer is None else lettered(record.answer, options, is_indexed=is_indexed)
-    return replace(record, messages=(*earlier, last), answer=answer)
+def _with_options(question: Message, options: Sequence[str]) -> Message:
+    *before, end = question.parts
+    if not (lines := option_lines(question.text, options)):
+        return question
+    return Message("user", (*before, end.rstrip() + lines) if isinstance(end, str) else (*before, end, lines))
 
 
 def _without_nulls(value: Any) -> Any:

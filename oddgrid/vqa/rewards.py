@@ -1,32 +1,34 @@
-"""Calls reward functions that were written for us, for TRL or for verl."""
+"""A run's reward: a weighted sum of shipped functions and the user's own."""
 
-import asyncio
-import copy
-import dataclasses
-import inspect
+import collections
 import math
 import numbers
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddgrid.io import registry
-from oddgrid.io.errors import UserError, first_line, require, unknown
-from oddgrid.io.files import Json
+from oddgrid.io import registry, sources, terminal
+from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.paths import digest
 from oddgrid.rollout import Outcome
 from oddgrid.train import Example
+from oddgrid.train.env import OVERALL, split_reward
+from oddgrid.vqa.answer_forms import AnswerForms, accepted_answers
 from oddgrid.vqa.records import Record
-from oddgrid.vqa.shipped import SHIPPED, suited
+from oddgrid.vqa.reward_functions import call_reward, reply_text
+from oddgrid.vqa.shipped import SHIPPED, as_text, tagged_format
 
 AUTO = "auto"
+
+_GRADING = (AUTO, *(name for name in SHIPPED if name != "format"))  # Those that compare a reply with the answer.
 
 
 class _Term(NamedTuple):
     name: str
     weight: float
-    function: Callable[..., Any] | None  # None picks a shipped one for each record.
+    function: Callable[..., Any] | None = None  # None for a shipped one.
+    place: str = ""  # As in "rewards.py:right".
 
 
 class Rewards:
@@ -35,57 +37,107 @@ class Rewards:
     def __init__(self, names: str = AUTO) -> None:
         self._terms = [_term(text.strip()) for text in names.split(",") if text.strip()]
         require(self._terms, f"Name a reward: {', '.join([AUTO, *SHIPPED])} or MODULE:FUNCTION.")
-        self._graded = next((term.name for term in self._terms if term.name in SHIPPED and term.name != "format"), "")
+        graders = [term.name for term in self._terms if not term.function and term.name in _GRADING]
+        self._needs_answers = bool(graders)
+        self._grader = next((name for name in graders if name != AUTO), AUTO)  # It gives the accuracy.
+        self._forms: AnswerForms | None = None
+        self.chosen: dict[str, int] = {}  # For how many answers `auto` has taken each shipped reward.
 
     def fingerprint(self) -> str:
         """Changes when a file that defines one of the user's functions does."""
-        own = [term.function for term in self._terms if term.function and term.function not in SHIPPED.values()]
-        return registry.source_digest(own)
+        return registry.source_digest(term.function for term in self._terms if term.function)
+
+    def contents(self, records: Sequence[Record]) -> dict[str, str]:
+        """Digests of the user's code, with all that it imports, and of the columns, any of which it may read."""
+        if not (places := [term.place for term in self._terms if term.function]):
+            return {}
+        names = sorted({name for record in records for name in record.fields if name != record.image_column})
+        columns = {f"column {name}": digest([repr(record.fields.get(name)) for record in records]) for name in names}
+        return sources.digests(*places) | columns
 
     def check(self, records: Sequence[Record]) -> None:
-        """Shows a mistake before the model is loaded: a function that fails, or an answer that no reply can match."""
-        first = records[0]
+        """Takes in the whole dataset. Refuses a function that fails, or an answer that no reply can match."""
+        first, self._forms = records[0], AnswerForms.of(records)
         require(
-            first.answer is not None or not (self._graded or any(term.function is None for term in self._terms)),
+            first.answer is not None or not self._needs_answers,
             f"{first.place}: no column holds the answer; there are {', '.join(first.fields)}. Name "
             "one with task.columns.answer or --answer_column, or give a reward of your own that needs none.",
         )
-        for record in {(one.question, one.target): one for one in records if one.answer is not None}.values():
-            try:
-                score = self.accuracy(record.example(), Outcome(record.id, record.target))
-            except ValueError as error:
-                raise UserError(f"{record.place}: {error}.") from error
+        answered = [record for record in records if record.answer is not None]
+        if answered and self._grader == AUTO:
+            self._say_choice(answered, self._forms)
+        for record in {(one.question, one.target): one for one in answered}.values() if self._needs_answers else ():
             require(
-                score > 0.99 or not (self._graded or any(term.function is None for term in self._terms)),
-                f"{record.place}: the reward {self._graded or AUTO} cannot read the answer {record.target[:60]!r}, so "
+                self._grade(self._grader, record, self.right_reply(record)) > 0.99,
+                f"{record.place}: the reward {self._grader} cannot read the answer {record.target[:60]!r}, so "
                 "no reply could earn it.",
             )
-        self.parts(first.example(), [Outcome(first.id, first.target)])
+        self.parts(first.example(), [Outcome(first.id, self.right_reply(first))])
+
+    def right_reply(self, record: Record) -> str:
+        """The answer as a model would write it. Of several that are accepted, the commonest."""
+        name = self._grader if self._needs_answers else "exact"
+        return "" if record.answer is None else as_text(self._accepted(name, record)[0])
 
     def parts(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, np.ndarray]:
-        """Each named part of each outcome's reward, weighted. A part that a reply lacks, or that is None, is 0."""
+        """Each outcome's named parts, before weighting. Where the reward is not their sum, `overall` gives it.
+
+        A part that a reply lacks, or that is None, is 0.
+        """
         parts: dict[str, np.ndarray] = {}
+        overall, is_sum = np.zeros(len(outcomes)), True
         for term in self._terms:
-            for index, result in enumerate(_call(term, example, outcomes)):
-                for name, value in (result if isinstance(result, Mapping) else {term.name: result}).items():
-                    value = value.item() if getattr(value, "size", None) == 1 or hasattr(value, "detach") else value
-                    require(
-                        value is None or (isinstance(value, numbers.Real) and math.isfinite(value)),
-                        f"The reward {term.name} gave {value!r:.60} for {example.answer.place}, not a number.",
-                    )
-                    parts.setdefault(str(name), np.zeros(len(outcomes)))[index] += term.weight * (value or 0)
-        return parts
+            own = _columns(term.name, self._results(term, example, outcomes), example.answer.place)
+            is_sum = is_sum and term.weight == 1 and OVERALL not in own
+            total, named = split_reward(own)
+            overall += term.weight * total
+            for name, part in (named or {term.name: total}).items():
+                while name in parts:
+                    name = f"{term.name}_{name}"
+                parts[name] = part
+        return parts if is_sum else {OVERALL: overall} | parts
 
     def accuracy(self, example: Example, outcome: Outcome) -> float:
-        """By the first shipped reward that was named, or else by the one that suits the answer.
+        """By the first shipped reward that was named, or else by `auto`.
 
         Where the data has no answers, it is the reward, kept within 0 and 1.
         """
-        record = example.answer
-        if record.answer is None:
-            return float(np.clip(sum(self.parts(example, [outcome]).values()), 0, 1).item())
-        function = SHIPPED[self._graded or suited(record.question, record.target)]
-        return function(_text(outcome), {"question": record.question, "answer": record.answer})
+        if example.answer.answer is None:
+            return float(np.clip(split_reward(self.parts(example, [outcome]))[0], 0, 1).item())
+        return self._grade(self._grader, example.answer, reply_text(outcome))
+
+    def _results(self, term: _Term, example: Example, outcomes: Sequence[Outcome]) -> list[Any]:
+        if term.function:
+            return call_reward(term.name, term.function, example, outcomes)
+        if term.name == "format":  # A thinking model's template has written the opening tag.
+            opened = ("".join(turn.reply.prefill for turn in one.turns[-1:]) + reply_text(one) for one in outcomes)
+            return [tagged_format(text, {}) for text in opened]
+        return [self._grade(term.name, example.answer, reply_text(outcome)) for outcome in outcomes]
+
+    def _grade(self, name: str, record: Record, reply: str) -> float:
+        def against(answer: Any) -> float:
+            chosen = self._forms_for(record).reward_for(answer, record.question) if name == AUTO else name
+            return SHIPPED[chosen](reply, {"question": record.question, "answer": answer})
+
+        return max(map(against, self._accepted(name, record)))
+
+    def _accepted(self, name: str, record: Record) -> list[Any]:
+        """Under `exact`, a list of texts is one answer, unless the dataset's lists are plainly of alternatives."""
+        is_one = name == "exact" and not self._forms_for(record).has_alternatives
+        return [record.answer] if is_one else accepted_answers(record)
+
+    def _forms_for(self, record: Record) -> AnswerForms:
+        return self._forms or AnswerForms.of([record])
+
+    def _say_choice(self, records: Sequence[Record], forms: AnswerForms) -> None:
+        if self._needs_answers:
+            forms.require_certain()
+        accepted = [(accepted_answers(record), record) for record in records]
+        self.chosen = dict(collections.Counter(forms.reward_for(own[0], one.question) for own, one in accepted))
+        listed = ", ".join(f"{name} for {count:,}" for name, count in self.chosen.items())
+        lists = " Any member of a list of texts is accepted." * any(own != [one.answer] for own, one in accepted)
+        use = "The reward" if self._needs_answers else "For the accuracy,"
+        terminal.say(f"{use} auto chose {listed} of the {len(records):,} answers.{lists}")
 
 
 def _term(text: str) -> _Term:
@@ -95,85 +147,25 @@ def _term(text: str) -> _Term:
     except ValueError:
         raise UserError(f"In the reward {text!r}, expected a number before the *.") from None
     if name.lower() in (AUTO, *SHIPPED):
-        return _Term(name.lower(), factor, SHIPPED.get(name.lower()))
+        return _Term(name.lower(), factor)
     if ":" not in name:
         raise unknown("reward", name, [AUTO, *SHIPPED, "MODULE:FUNCTION"])
     function = registry.load("reward", name)
     require(callable(function), f"The reward {name!r} is not a function.")
-    return _Term(name.rpartition(":")[2], factor, function)
+    return _Term(name.rpartition(":")[2], factor, function, name)
 
 
-def _text(outcome: Outcome) -> str:
-    return "" if outcome.response is None else outcome.response
-
-
-def _call(term: _Term, example: Example, outcomes: Sequence[Outcome]) -> list[Any]:
-    """What the function gives for each outcome. Its parameters' names say whose convention it follows."""
-    record: Record = example.answer
-    function: Callable[..., Any] = term.function or SHIPPED[suited(record.question, record.target)]
-    replies = list(map(_text, outcomes))
-    if function in SHIPPED.values():
-        return [function(reply, {"question": record.question, "answer": record.answer}) for reply in replies]
-    parameters, fields = inspect.signature(function).parameters, _fields(example)
-    record = dataclasses.replace(record, answer=copy.deepcopy(record.answer))  # The function may change it.
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-
-    def by_name(keywords: Json) -> Any:
-        result = function(**{key: value for key, value in keywords.items() if takes_any or key in parameters})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-    try:
-        if "completions" in parameters:
-            results = list(by_name(_for_trl(record, fields, outcomes)))
-        elif "solution_str" in parameters:
-            known = {key: fields.get(key) for key in ("data_source", "extra_info")} | {"ground_truth": record.answer}
-            scores = [by_name(known | {"solution_str": reply}) for reply in replies]
-            results = [score["score"] if isinstance(score, Mapping) else score for score in scores]
-        else:
-            whole = {"question": record.question} | fields | {"answer": record.answer}
-            second = record.answer if list(parameters)[1:2] == ["ground_truth"] else whole
-            results = [function(reply, second) for reply in replies]
-    except Exception as error:  # It is the user's code.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        where = f" at {frame.filename}, line {frame.lineno}" * (frame.filename != __file__)
-        raise UserError(
-            f"The reward {term.name} failed on {record.place}{where}: {type(error).__name__}: {first_line(error)}. It "
-            f"takes (reply, record), or TRL's keywords. The record has {', '.join(fields)}."
-        ) from error
-    require(
-        "completions" in parameters or all(result is not None for result in results),
-        f"The reward {term.name} returned nothing for {record.place}.",
-    )
-    require(
-        len(results) == len(outcomes), f"The reward {term.name} gave {len(results)} values for {len(outcomes)} replies."
-    )
-    return results
-
-
-def _fields(example: Example) -> Json:
-    """Every column, with the images decoded."""
-    record: Record = example.answer
-    if not record.image_column or not example.images:
-        return copy.deepcopy(record.fields)
-    stored = record.fields.get(record.image_column)
-    if isinstance(stored, str) or (isinstance(stored, list) and isinstance(stored[0], str)):
-        return copy.deepcopy(record.fields)  # Paths stay paths.
-    images = [load() for load in example.images]
-    return copy.deepcopy(record.fields) | {record.image_column: images if isinstance(stored, list) else images[0]}
-
-
-def _for_trl(record: Record, fields: Json, outcomes: Sequence[Outcome]) -> Json:
-    """As in TRL, a completion is text if the column `prompt` is, and otherwise a list of one message."""
-    chat = [{"role": message.role, "content": message.text} for message in record.messages]
-    prompt = fields.get("prompt", chat)
-    columns = {"answer": record.answer} | {key: value for key, value in fields.items() if key != "prompt"}
-    return {key: [value] * len(outcomes) for key, value in columns.items()} | {
-        "prompts": [prompt] * len(outcomes),
-        "completions": [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for text in map(_text, outcomes)
-        ],
-        "completion_ids": [[token for turn in outcome.turns for token in turn.reply.tokens] for outcome in outcomes],
-        "trainer_state": None,
-        **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
-    }
+def _columns(reward: str, results: Sequence[Any], place: str) -> dict[str, np.ndarray]:
+    """One function's results, by part. Beside `overall`, what is no number is left out, as verl's `pred` is."""
+    columns: dict[str, np.ndarray] = {}
+    for index, result in enumerate(results):
+        named = result if isinstance(result, Mapping) else {reward: result}
+        for name, value in named.items():
+            value = value.item() if getattr(value, "size", None) == 1 or hasattr(value, "detach") else value
+            if value is None or (isinstance(value, numbers.Real) and math.isfinite(value)):
+                columns.setdefault(str(name), np.zeros(len(results)))[index] = value or 0
+            elif OVERALL not in named or name == OVERALL:
+                raise UserError(f"The reward {reward} gave {value!r:.60} for {place}, not a number.")
+    if OVERALL in columns and reward in columns:  # It gave bare numbers for some replies, as verl's functions may.
+        columns[OVERALL] += columns.pop(reward) * [not isinstance(result, Mapping) for result in results]
+    return columns or {reward: np.zeros(len(results))}

@@ -1,81 +1,77 @@
-"""The usual rewards. Each takes the reply and the record, and gives a number from 0 to 1.
-
-They skip any reasoning, and prefer an answer that is marked, as by `<answer>` or `\\boxed{}`.
-"""
+"""The usual rewards. Each takes the reply and the record, and gives a number from 0 to 1."""
 
 import contextlib
 import json
-import math
 import re
-import string
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import scipy.optimize
+import shapely
 
-from oddgrid import reading
+from oddgrid.reading import answer_text, read_shapes
+from oddgrid.reading.boxes import Shape
+from oddgrid.reading.formulas import read_formula, same_formula
+from oddgrid.reading.letters import read_choices
+from oddgrid.reading.numbers import is_quantity, read_number
+from oddgrid.reading.options import options_or_letters
+from oddgrid.reading.words import plain, read_phrases, read_yes_no
 
 Reward = Callable[[str, Mapping[str, Any]], float]
 
-_NUMBER = re.compile(
-    r"(?<![\w.])[-+]?(?:[0-9]{1,3}(?:,[0-9]{3}){1,5}|[0-9]{1,18})?(?:\.[0-9]{1,18}|/[1-9][0-9]{0,9})?(?<=[0-9])"
-)
-_LETTERS = re.compile(r"\(?[A-H]\)?(?:(?:[\s,;&]|and)*+\(?[A-H]\)?)*+\.?")
-_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
-_NOT_THE_NUMBER = re.compile(
-    r"\\(?:sqrt|pi|[dt]?frac|log|ln)|[√π^<>≤≥≠]|\b(?:not|(?:more|less|fewer|greater) than|at (?:least|most))\b",
-    re.IGNORECASE,
-)
-_ABOUT_BOXES = re.compile(r"box|locat|detect|coordinate|ground|region|where|\bfind\b|\bx_?(?:1|min)", re.IGNORECASE)
+_MOST_BOXES = 1000
 _FORMAT = re.compile(
     r"\s*+<think>(?:(?!</?think>).)++</think>\s*+<answer>(?:(?!</?answer>).)++</answer>\s*+", re.DOTALL
 )
 
 
 def exact_match(reply: str, record: Mapping[str, Any]) -> float:
-    """The same words, whatever their case, spacing and closing punctuation; or the same JSON value."""
-    said, truth = _plain(reply), _plain(_truth(record))
-    with contextlib.suppress(ValueError, RecursionError):
-        return float(json.loads(said) == json.loads(truth))
-    return float(bool(said) and said == truth)
+    """The same words, whatever their case, article and closing punctuation; or the same JSON list or object."""
+    truth = answer_text(as_text(record["answer"]))
+    if isinstance(stored := as_json(truth.casefold()), list | dict):
+        return float(as_json(answer_text(reply).casefold()) == stored)
+    return float(plain(truth) in read_phrases(reply))
 
 
 def multiple_choice(reply: str, record: Mapping[str, Any]) -> float:
     """The same set of letters. A single option may also be named in a sentence, or by its words."""
-    options = reading.read_options(reading.on_own_lines(record["question"])) or dict.fromkeys(reading.LETTERS, "")
-
-    def letters(text: str) -> set[str]:
-        bare = reading.answer_text(text).strip("*[] ").replace('"', "")
-        if _LETTERS.fullmatch(bare):
-            return set(bare) & set(reading.LETTERS)
-        return set(reading.read_choice(text, options) or "")
-
-    return float(bool(said := letters(reply)) and said == letters(_truth(record)))
+    options = options_or_letters(record["question"])
+    said = read_choices(reply, options)
+    return float(said is not None and said == read_choices(as_text(record["answer"]), options))
 
 
 def number(reply: str, record: Mapping[str, Any]) -> float:
-    """1 for the right number, to within a relative 1e-6 unless both are integers.
-
-    A reply with several numbers must mark one as its answer, or call it the total.
-    """
-    said, truth = _number(reply), _number(_truth(record))
+    """The same number, to within a millionth unless both are whole; or else a formula that is equal."""
+    question, truth_text = record.get("question", ""), as_text(record["answer"])
+    if is_formula(answer_text(truth_text)):
+        formula = read_formula(reply)
+        return float(formula is not None and same_formula(formula, answer_text(truth_text).strip("$. ")))
+    said, truth = read_number(reply, question), read_number(truth_text)
     if said is None or truth is None:
         return 0.0
-    return float(math.isclose(said, truth, rel_tol=0 if said.denominator == truth.denominator == 1 else 1e-6))
+    is_no_percentage = "how many" in question.lower() or abs(truth.value) < 1
+    if said.unit == "%" != truth.unit and is_no_percentage and not re.search("%|percent", question, re.IGNORECASE):
+        said = said.share
+    return float(said.equals(truth) or said.share.equals(truth.share))
+
+
+def yes_or_no(reply: str, record: Mapping[str, Any]) -> float:
+    """True counts as yes, and false as no."""
+    said = read_yes_no(reply, record.get("question", ""))
+    return float(said is not None and said == read_yes_no(as_text(record["answer"])))
 
 
 def box_iou(reply: str, record: Mapping[str, Any]) -> float:
     """The mean intersection over union of the best matching, in which a missing or a spare box counts as 0."""
-    said, truth = (reading.read_shapes(text) for text in (reply, _truth(record)))
+    said, truth = read_shapes(reply), read_shapes(as_text(record["answer"]))
     if not said or not truth:
         return float(said == truth == ())
-    first, second = (np.array([_envelope(shape) for shape in own[:1000]]) for own in (said, truth))
-    first = first[:, None]
-    shared = (np.minimum(first[..., 2:], second[:, 2:]) - np.maximum(first[..., :2], second[:, :2])).clip(0).prod(-1)
-    areas = (first[..., 2:] - first[..., :2]).prod(-1) + (second[:, 2:] - second[:, :2]).prod(-1)
-    iou = shared / np.maximum(areas - shared, 1e-12)
+    first, second = (np.array(list(map(_polygon, own[:_MOST_BOXES]))) for own in (said, truth))
+    rows, columns = shapely.STRtree(second).query(first)
+    shared = shapely.area(shapely.intersection(first[rows], second[columns]))
+    iou = np.zeros((len(first), len(second)))
+    iou[rows, columns] = shared / np.maximum(shapely.area(first[rows]) + shapely.area(second[columns]) - shared, 1e-12)
     return float(iou[scipy.optimize.linear_sum_assignment(iou, maximize=True)].sum() / max(len(said), len(truth)))
 
 
@@ -88,41 +84,29 @@ SHIPPED: dict[str, Reward] = {
     "exact": exact_match,
     "choice": multiple_choice,
     "number": number,
+    "yes_no": yes_or_no,
     "iou": box_iou,
     "format": tagged_format,
 }
 
 
-def suited(question: str, target: str) -> str:
-    """The name of the shipped reward that suits a record's answer."""
-    bare = reading.answer_text(target).strip()
-    if _LETTERS.fullmatch(bare.strip("[]").replace('"', "")) and reading.read_options(reading.on_own_lines(question)):
-        return "choice"
-    if _NUMBER.fullmatch(bare):
-        return "number"
-    is_boxes = bare.startswith(("[", "{", "```")) and _ABOUT_BOXES.search(question + bare) and reading.read_shapes(bare)
-    return "iou" if is_boxes else "exact"
+def is_formula(text: str) -> bool:
+    """Whether it is LaTeX or algebra, and not one number. Capitals alone make a code, such as B-52."""
+    is_algebra = re.fullmatch(r"(?!.*[a-z]{3})(?=.*[a-z].*[-+=/]|.*[+=].*[a-z])(?=.*[0-9])[0-9a-z()+\-*/=. ]+", text)
+    return bool(is_algebra or re.search(r"\\[a-zA-Z{]|\^", text)) and "\n" not in text and not is_quantity(text)
 
 
-def _truth(record: Mapping[str, Any]) -> str:
-    answer = record["answer"]
+def as_text(answer: Any) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
-def _plain(text: str) -> str:
-    unfenced = reading.answer_text(text).strip("`").removeprefix("json\n")
-    return " ".join(unfenced.casefold().split()).strip(f"{string.whitespace}*").rstrip(".!。")
+def as_json(text: str) -> Any:
+    """None unless it is JSON, which may stand in a code fence."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text.strip("` \n.").removeprefix("json"))
+    return None
 
 
-def _number(text: str) -> Fraction | None:
-    text = type(text)(_FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-"))
-    if _NOT_THE_NUMBER.search(answer := reading.answer_text(text)):
-        return None
-    if len(found := set(_NUMBER.findall(answer)) - {""}) == 1:
-        with contextlib.suppress(ValueError):
-            return Fraction(found.pop().replace(",", ""))
-    return None if (count := reading.read_count(text)) is None else Fraction(count)
-
-
-def _envelope(shape: tuple[float, ...]) -> tuple[float, ...]:
-    return min(shape[::2]), min(shape[1::2]), max(shape[::2]), max(shape[1::2])
+def _polygon(shape: Shape) -> shapely.Geometry:
+    points = shapely.multipoints(np.reshape(shape, (-1, 2)))
+    return shapely.envelope(points) if len(shape) == 4 else shapely.convex_hull(points)

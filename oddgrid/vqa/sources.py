@@ -1,6 +1,7 @@
 """Finds the files of one split of a dataset, on a disk, in a bucket or on the hub."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +23,15 @@ BENCHMARKS = {
     "mme_realworld_lite": "yifanzhang114/MME-RealWorld-lite-lmms-eval:train",
 }
 
-_TABLES = ((".arrow",), (".parquet",), (".jsonl", ".json", ".csv", ".tsv"))  # A folder's first kind is its data.
+_BINARY = (".arrow", ".parquet")
+_TABLES = (*_BINARY, ".jsonl", ".json", ".csv", ".tsv")
 _NOT_DATA = re.compile(r"(?:^|/)(?:dataset_(?:infos?|dict)\.json|state\.json|cache-[^/]*)$")
 _SPLITS = {
     "train": re.compile(r"(?<![a-z])train(?:ing)?(?![a-z])"),
     "validation": re.compile(r"(?<![a-z])(?:val(?:id|idation)?|dev)(?![a-z])"),
     "test": re.compile(r"(?<![a-z])(?:test(?:ing)?|eval)(?![a-z])"),
 }
+_DATA_JSON = re.compile("|".join([r"(?:^|/)data[^/]*$", *(split.pattern for split in _SPLITS.values())]))
 _ALL = ""  # The one split of data that names none.
 
 
@@ -84,7 +87,7 @@ def _find(location: str, split: str, *, strictly: bool) -> Source | None:
     if not re.fullmatch(r"[\w.-]+(?:/[\w.-]+)?", named) or not place or Path(location).expanduser().exists():
         place, named = location, ""
     named = "" if strictly else named
-    is_file = PurePosixPath(place).suffix.lower() in sum(_TABLES, ()) and not files.resolve(place).is_dir()
+    is_file = PurePosixPath(place).suffix.lower() in _TABLES and not files.resolve(place).is_dir()
     if is_file:
         require(not named, f"{place} is one file, so it has no split {named!r}.")
         path = store.local_file(place) if is_remote(place) else Path(place).expanduser()
@@ -107,7 +110,12 @@ def _find(location: str, split: str, *, strictly: bool) -> Source | None:
     if (chosen := _choose(splits, named or split, place, strictly=strictly, is_named=bool(named))) is None:
         return None
     names = sorted(splits[chosen])
-    if not names[0].lower().endswith((".arrow", ".parquet")):  # Its images are files of their own.
+    for first, second in itertools.pairwise(names if names[0].lower().endswith(_TABLES) else ()):
+        require(
+            first.rpartition(".")[0] != second.rpartition(".")[0],
+            f"{place} has both {first} and {second}, which may hold the same records. Give one of the files.",
+        )
+    if not all(name.lower().endswith(_BINARY) for name in names):  # Its images are files of their own.
         splits_of = {name: _folder_split(name.split("/")[:-1]) for name in listed if name.lower().endswith(SUFFIXES)}
         fetch([name for name, own in splits_of.items() if not (own and chosen) or own == _usual(chosen)])
     fetch(names)
@@ -184,5 +192,7 @@ def _data(listed: Sequence[str]) -> list[str]:
     names = [name for name in listed if not _NOT_DATA.search(name)]
     if metadata := [name for name in names if PurePosixPath(name).stem.lower() == "metadata"]:
         return metadata
-    kinds = ([name for name in names if name.lower().endswith(suffixes)] for suffixes in (*_TABLES, SUFFIXES))
-    return next(filter(None, kinds), [])
+    tables = [name for name in names if name.lower().endswith(_TABLES)]
+    if any(name.lower().endswith(_BINARY) for name in tables):  # A JSON file beside those may be a list of classes.
+        tables = [name for name in tables if not name.lower().endswith(".json") or _DATA_JSON.search(name.lower())]
+    return tables or [name for name in names if name.lower().endswith(SUFFIXES)]

@@ -4,29 +4,29 @@ import ast
 import base64
 import binascii
 import contextlib
-import csv
-import io
+import glob
 import json
 import math
 import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import filelock
+import pyarrow.parquet
 
 from oddgrid.io import files, store
-from oddgrid.io.errors import UserError, first_line, require
+from oddgrid.io.errors import UserError, first_line
 from oddgrid.io.files import Json
 from oddgrid.io.paths import cache_folder, digest
+from oddgrid.io.records import read_records, require_distinct
 from oddgrid.vqa.sources import Source
 
-_SPOOL_VERSION = 1
+_SPOOL_VERSION = 2
 _ROWS_AT_ONCE = 32
-# A data URL, or how JPEG, PNG, TIFF, WebP and GIF begin in base64.
-_BASE64 = re.compile(r"data:image/[\w.+-]+;base64,|(?=/9j/4|/9j/2|iVBORw0KGgo|SUkqA|TU0AK|UklGR|R0lGOD)")
+# A data URL, or how JPEG, PNG, TIFF, WebP, GIF and BMP begin in base64.
+_BASE64 = re.compile(r"data:image/[\w.+-]+;base64,|(?=/9j/4|/9j/2|iVBORw0KGgo|SUkqA|TU0AK|UklGR|R0lGOD|Qk.{6}AAAA)")
 _LEAST_BASE64 = 64
 _LONGEST_LIST = 1_000_000
 
@@ -53,7 +53,8 @@ class Row:
     fields: Json  # An embedded image is a `Blob` or `bytes`.
 
 
-def read_rows(source: Source) -> Iterator[Row]:
+def read_rows(source: Source, expected: Collection[str]) -> Iterator[Row]:
+    """`expected` are names by which the heading of a CSV file is told from a title."""
     if source.has_classes:
         for name, label in zip(source.names, source.classes(), strict=True):
             yield Row(str(source.root / name), source.root, {"file_name": name, "label": label})
@@ -63,8 +64,7 @@ def read_rows(source: Source) -> Iterator[Row]:
         if suffix in (".parquet", ".arrow"):
             records = _spooled(path)
         else:
-            stored = _delimited(path) if suffix in (".csv", ".tsv") else files.read_records(path)
-            records = ((place, with_images(fields, lambda data: data)) for place, fields in stored)
+            records = ((place, with_images(row, lambda data: data)) for place, row in read_records(path, expected))
         folder = path.parent
         yield from (Row(place, folder, fields) for place, fields in records)
 
@@ -93,26 +93,13 @@ def with_images(value: Any, keep: Callable[[bytes], object]) -> Any:
             return keep(base64.b64decode(value[start.end() :]))
         except (binascii.Error, ValueError):
             return value  # If it stands where an image should, it is refused there.
+    if isinstance(value, str) and value[:2] in ("['", '["') and _BASE64.match(value, 2):  # VLMEvalKit's several images.
+        return with_images(re.findall(r"[^\s'\"\[\],]+(?:(?<=base64),[^'\"]+)?", value), keep)
     if isinstance(value, dict):
         return {key: with_images(inner, keep) for key, inner in value.items()}
     if isinstance(value, list):
         return [with_images(inner, keep) for inner in value]
     return keep(value) if isinstance(value, bytes) else value
-
-
-def _delimited(path: Path) -> Iterator[tuple[str, Json]]:
-    csv.field_size_limit(min(sys.maxsize, 2**31 - 1))  # A cell may hold an image.
-    text = files.read_text(path).lstrip("\n")
-    heading = text.partition("\n")[0]
-    reader = csv.DictReader(io.StringIO(text), delimiter=max(",\t;", key=heading.count), strict=True)
-    try:
-        for row in reader:
-            place = f"{path}, line {reader.line_num}"
-            if any(isinstance(cell, list) or (cell or "").strip() for cell in row.values()):
-                require(None not in row and None not in row.values(), f"{place}: its cells do not match the heading.")
-                yield place, {key.strip(): cell for key, cell in row.items()}
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num + 1}: not valid CSV ({error}).") from error
 
 
 def _spooled(path: Path) -> Iterator[tuple[str, Json]]:
@@ -131,7 +118,7 @@ def _spooled(path: Path) -> Iterator[tuple[str, Json]]:
 
 
 def _spool(local: Path, path: Path, folder: Path) -> None:
-    import pyarrow.parquet
+    import datasets  # Slow to import, and needed only once for each file.
 
     with (folder / "blobs").open("wb") as blobs, (folder / "rows.jsonl").open("w", encoding="utf-8") as rows:
 
@@ -141,15 +128,13 @@ def _spool(local: Path, path: Path, folder: Path) -> None:
 
         try:
             if path.suffix.lower() == ".arrow":
-                batches = pyarrow.ipc.open_stream(pyarrow.OSFile(str(local)))
-                schema = batches.schema
+                table = datasets.IterableDataset.from_file(str(local))
             else:
-                table = pyarrow.parquet.ParquetFile(local, buffer_size=2**20, pre_buffer=False)
-                batches, schema = table.iter_batches(_ROWS_AT_ONCE, use_threads=False), table.schema_arrow
-            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-            for row in (row for batch in batches for row in batch.to_pylist()):
-                named = {key: _decoded(value, features.get(key)) for key, value in row.items()}
-                rows.write(json.dumps(with_images(named, keep), default=str) + "\n")
+                require_distinct(pyarrow.parquet.read_schema(local).names, path)
+                options = {"streaming": True, "batch_size": _ROWS_AT_ONCE, "cache_dir": str(folder)}
+                table = datasets.Dataset.from_parquet(glob.escape(str(local)), **options)
+            for row in table.decode(enable=False):
+                rows.write(json.dumps(with_images(_decoded(row, table.features), keep), default=str) + "\n")
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
@@ -157,16 +142,13 @@ def _spool(local: Path, path: Path, folder: Path) -> None:
 
 
 def _decoded(value: Any, feature: Any) -> Any:
-    """`datasets` stores a class as its number, and mixed values as JSON text. The file's schema says where."""
-    if not isinstance(feature, dict) or value is None:
+    """`datasets` stores a class as its number, and mixed values as JSON text."""
+    if value is None or feature is None:
         return value
-    kind = feature.get("_type")
-    if kind == "ClassLabel":
-        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
-    if kind == "Json":
-        return json.loads(value)
     if isinstance(value, list):
-        return [_decoded(inner, feature.get("feature")) for inner in value]
-    return (
-        {key: _decoded(inner, feature.get(key)) for key, inner in value.items()} if isinstance(value, dict) else value
-    )
+        return [_decoded(inner, getattr(feature, "feature", None)) for inner in value]
+    if isinstance(feature, dict):
+        return {key: _decoded(inner, feature.get(key)) for key, inner in value.items()}
+    if hasattr(feature, "int2str"):
+        return feature.int2str(value) if 0 <= value < feature.num_classes else None
+    return json.loads(value) if type(feature).__name__ == "Json" else value

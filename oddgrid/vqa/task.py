@@ -1,12 +1,12 @@
 """A user's data and reward as a training task."""
 
-import collections
+import dataclasses
 import math
+import re
 import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import scipy.cluster.hierarchy
 
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
@@ -16,12 +16,14 @@ from oddgrid.rollout import Episode, Outcome
 from oddgrid.train import Example, TaskData
 from oddgrid.vlm.messages import transcript
 from oddgrid.vqa.columns import Columns
+from oddgrid.vqa.hold_out import Keys, by_path, by_pixels, hold_out
 from oddgrid.vqa.records import Record, read_records
 from oddgrid.vqa.rewards import AUTO, Rewards
 from oddgrid.vqa.sources import find, find_named
 
 _MOST_GROUPS = 30
 _MOST_LISTED_ANSWERS = 64
+_TRACE_WORDS = 5  # A longer text that ends on the answer is taken to lead to it.
 
 
 class VqaTask:
@@ -42,12 +44,14 @@ class VqaTask:
         split_by: str = "",
         group_by: str = "",
         difficulty: str = "",
+        first_index: str = "",
         seed: int = 0,
     ) -> None:
         require(train, "Give the data with --config.task.train=DATA: a file, a folder or a hub name.")
         require(0 < validation_share < 1, f"task.validation_share must lie between 0 and 1, not {validation_share}.")
         require(min(validation_limit, seed) >= 0, "task.validation_limit and task.seed cannot be negative.")
-        self._columns = Columns(**(columns or {}), template=template, system=system, image_root=image_root)
+        wording = {"template": template, "system": system, "image_root": image_root, "first_index": first_index}
+        self._columns = Columns(**(columns or {}), **wording)
         self._rewards, self._share, self._limit, self._seed = Rewards(reward), validation_share, validation_limit, seed
         self._split_by, self._group_by, self._difficulty = split_by, group_by, difficulty
         self._train, self._validation = train, validation
@@ -57,25 +61,30 @@ class VqaTask:
         train = read_records(taught := find(self._train, "train"), self._columns)
         source = find(self._validation, "validation") if self._validation else find_named(self._train, "validation")
         if source and not source.is_same(taught):
-            validation, origin = read_records(source, self._columns), f"of {source.title}"
-            known = set(map(_identity, train))
-            if repeated := sum(_identity(record) in known for record in validation):
-                terminal.warn(f"{repeated:,} of the {len(validation):,} records {origin} are also trained on.")
+            validation = read_records(source, self._columns)
+            self._warn_of_repeats(train, validation, source.title)
+            self._rewards.check(records := [*train, *validation])
+            data = self._data(train, validation, f"of {source.title}")
         else:
-            (train, validation), origin = self._hold_out(train), f"held out of {self._train}"
-        order = np.random.default_rng(self._seed).permutation(len(validation))[: self._limit or None]
-        validation = [validation[index] for index in sorted(order)]
-        self._answers = list(dict.fromkeys(record.target for record in train))
-        examples = [[self._example(record) for record in records] for records in (train, validation)]
-        require(
-            len({example.group for example in examples[1]}) <= _MOST_GROUPS,
-            f"task.group_by={self._group_by} has more than {_MOST_GROUPS} values.",
-        )
-        for records in (train, validation):
-            self._rewards.check(records)
-        terminal.say(f"Training on {len(train):,} records, and validating on {len(validation):,} {origin}.")
-        images = [key for record in [*train, *validation] for key in record.digests]  # The trainer compares the rest.
-        return TaskData(examples[0], examples[1], f"{len(validation)} records {origin}", digest(images))
+            self._rewards.check(records := train)
+            data = self._held_out(records, by_pixels(records))
+            require(
+                data.validation,
+                f"All records of {self._train} share an image or scene, so none can be held out. Give task.validation.",
+            )
+            data = dataclasses.replace(data, as_first_split=lambda: self._held_out(records, by_path))
+        self._answers = list(dict.fromkeys(self._rewards.right_reply(example.answer) for example in data.train))
+        terminal.say(f"Training on {len(data.train):,} records, and validating on {data.description}.")
+        return dataclasses.replace(data, contents=self._rewards.contents(records))
+
+    def demonstration(self, example: Example) -> list[str]:
+        """The reply that the data writes out, with its reasoning. If a column's misses the answer, the answer alone."""
+        record: Record = example.answer
+        reply, written = self._rewards.right_reply(record), record.written_reply or ""
+        ends_on_it = len(written.split()) > _TRACE_WORDS and re.search(rf"\b{re.escape(reply)}\W*$", written)
+        if record.last_reply or (written and (ends_on_it or self.accuracy(example, Outcome("", written)) > 0.99)):
+            reply = record.last_reply or written
+        return [reply if "</think>" in reply else record.reasoning + reply]
 
     def episode(self, example: Example) -> Episode:
         return example.episode(max_tokens=sys.maxsize)  # The trainer's model has the limit.
@@ -105,29 +114,23 @@ class VqaTask:
             raise UserError(f"{record.place}: {self._difficulty} must be a number, to serve as the difficulty.")
         return record.example(difficulty, str(record.column(self._group_by)) if self._group_by else "")
 
-    def _hold_out(self, records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
-        """Records that share an image, or a value of `split_by`, stay on one side."""
-        kin, first = scipy.cluster.hierarchy.DisjointSet(range(len(records))), dict[object, int]()
-        for index, record in enumerate(records):
-            keys: list[object] = [picture.key for picture in record.pictures] or [_identity(record)]
-            if self._split_by:
-                keys.append(("column", str(record.column(self._split_by))))
-            for key in keys:
-                kin.merge(index, first.setdefault(key, index))
-        groups = collections.defaultdict(list)
-        for index in range(len(records)):
-            groups[kin[index]].append(index)
+    def _held_out(self, records: Sequence[Record], images: Keys) -> TaskData:
+        wanted = min(self._share * len(records), self._limit or math.inf)
+        return self._data(*hold_out(records, images, self._split_by, wanted, self._seed), f"held out of {self._train}")
+
+    def _data(self, train: Sequence[Record], validation: Sequence[Record], origin: str) -> TaskData:
+        order = np.random.default_rng(self._seed).permutation(len(validation))[: self._limit or None]
+        validation = [validation[index] for index in sorted(order)]
+        taught, checked = (list(map(self._example, records)) for records in (train, validation))
         require(
-            len(groups) > 1,
-            f"All records of {self._train} share an image or scene, so none can be held out. Give task.validation.",
+            len({example.group for example in checked}) <= _MOST_GROUPS,
+            f"task.group_by={self._group_by} has more than {_MOST_GROUPS} values.",
         )
-        wanted, held, members = min(self._share * len(records), self._limit or math.inf), set[int](), [*groups.values()]
-        for index in np.random.default_rng(self._seed).permutation(len(members))[:-1]:
-            if len(held) < wanted and len(held) + len(members[index]) <= 2 * math.ceil(wanted):
-                held.update(members[index])
-        held = held or min(map(set, members), key=len)
-        return [r for n, r in enumerate(records) if n not in held], [records[n] for n in sorted(held)]
+        images = [mark for record in [*train, *validation] for mark in record.sampled_digests]
+        return TaskData(taught, checked, f"{len(validation):,} records {origin}", digest(images))
 
-
-def _identity(record: Record) -> tuple[str, ...]:
-    return transcript(record.messages), *(picture.key for picture in record.pictures)
+    @staticmethod
+    def _warn_of_repeats(train: Sequence[Record], validation: Sequence[Record], title: str) -> None:
+        known = {(transcript(record.messages), record.digests) for record in train}
+        if repeated := sum((transcript(record.messages), record.digests) in known for record in validation):
+            terminal.warn(f"{repeated:,} of the {len(validation):,} records of {title} are also trained on.")

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import rasterio.warp
+import shapely
 from PIL import Image
 
 from map_agent.building.labels import read_scenes
@@ -150,3 +151,60 @@ def test_real_footprints_agree_with_their_coco_export(shared):
     assert list(placed.classes) == ["building"] and len(placed.annotations) == 43
     for one in placed.annotations:
         assert min(np.abs(np.subtract(one.box, other.box)).max() for other in exported.annotations) < 1
+
+
+def read_names(folder):
+    (scene,) = read_scenes(folder, folder)
+    return [annotation.name for annotation in scene.annotations if not annotation.doubtful]
+
+
+def test_what_coco_says_to_ignore_is_no_target(write):
+    assert read_names(write({"a.png": None, "a.json": coco(annotations=[SHIP, SHIP | {"ignore": 1}])})) == ["ship"]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ({"classes.txt": "dog\ncat\n", "data.yaml": "names: [ship, car]"}, ["ship", "car"]),
+        ({"classes.txt": "# classes\nship  # any kind\ncar\n"}, ["ship", "car"]),
+        ({"classes.txt": "0 ship\n1 car\n"}, ["ship", "car"]),
+        ({"classes.txt": "1 storey\n2 storey\n"}, ["1 storey", "2 storey"]),
+        ({"classes.txt": "737 jet\n320 airliner\n"}, ["737 jet", "320 airliner"]),
+        ({"classes.txt": "1 ship\n2 car\n"}, "an id or part of the name"),
+        ({"classes.txt": "dog\ncat\n", "../data.yaml": "names: [ship, car]"}, "name the classes differently"),
+    ],
+)
+def test_yolos_class_names(write, names, expected):
+    contents = {"a.png": None, "a.txt": "# made by a tool\n0 .1 .2 .1 .1\n1 .5 .5 .1 .1 # checked\n"} | names
+    folder = write({f"set/{name}": content for name, content in contents.items()}) / "set"
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            read_names(folder)
+    else:
+        assert read_names(folder) == expected
+
+
+def test_longitudes_past_180_in_and_out(write, tmp_path):
+    placed = {"crs": "EPSG:4326", "transform": rasterio.Affine(1e-4, 0, 179.99, 0, -1e-4, -16.8)}
+    frame = Raster(write_geotiff(tmp_path / "a.tif", np.zeros((1, 100, 200), np.uint8), **placed)).map_frame
+    huts = [shapely.box(x, -16.806, x + 0.001, -16.805) for x in (179.995, -179.995, 0)]
+    features = [{"type": "Feature", "geometry": hut.__geo_interface__, "properties": {"class": "hut"}} for hut in huts]
+    (scene,) = read_scenes(tmp_path, write({"huts.geojson": {"type": "FeatureCollection", "features": features}}))
+    assert [round(annotation.box.left) for annotation in scene.annotations] == [50, 150]
+    written = shapely.geometry.shape(frame.to_geojson(shapely.box(50, 0, 150, 10)))
+    spans = sorted(part.bounds[::2] for part in written.geoms)
+    assert spans == [pytest.approx((-180, -179.995)), pytest.approx((179.995, 180))]
+
+
+def test_a_world_file_with_a_prj(write):
+    crs = rasterio.CRS.from_epsg(32632)
+    folder = write({"a.png": None, "a.pgw": "1\n0\n0\n-1\n500000.5\n4999999.5\n", "a.prj": crs.to_wkt()})
+    frame = Raster(folder / "a.png").map_frame
+    assert frame.crs == crs and frame.to_pixels(shapely.Point(500100, 4999900)).equals(shapely.Point(100, 100))
+
+
+def test_copies_in_another_format_are_one_scene(write, capsys):
+    label = "200 150 204 150 204 154 200 154 ship 0\n"
+    folder = write({"a.png": None, "b.tif": None, "a.txt": label, "b.txt": label})
+    with pytest.raises(UserError, match=r"1 scene.s. cannot fill 2 splits"):
+        build_benchmark(folder, folder, folder / "out", splits={"Train": 1, "Test": 1}, max_share=0.01)

@@ -64,3 +64,7 @@ def test_text_stays_text_in_every_format():
     assert tables.as_csv(table).splitlines()[1] == "'=1+1,-2.5"
     assert r"| x\|y \<b\> |" in tables.as_markdown(table)
     assert r"\textbackslash{}input\{z\} 5\%" in tables.as_latex(table)
+
+
+def test_three_close_scores_leave_a_wide_interval():
+    assert statistics.mean([0.978, 0.985, 0.991]).low < 0.5

@@ -4,13 +4,14 @@ import pytest
 
 from oddgrid import UserError
 from oddgrid.io import files, terminal
+from oddgrid.io.records import read_records
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", ['{"a": "é\u2028"}\r\n\r\n{"a": 2}', '\n [{"a": "é\u2028"},\r\n{"a": 2}]\n'])
 def test_records_read_alike_however_they_were_saved(tmp_path, encoding, text):
     (tmp_path / "f").write_bytes(text.encode(encoding))
-    assert [row for _, row in files.read_records(tmp_path / "f")] == [{"a": "é\u2028"}, {"a": 2}]
+    assert [row for _, row in read_records(tmp_path / "f")] == [{"a": "é\u2028"}, {"a": 2}]
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

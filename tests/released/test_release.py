@@ -17,6 +17,7 @@ from tests.released import surface
 FIRST, SECOND = RELEASES = "c751111", "506f723"
 FROZEN = json.loads((Path(__file__).with_name(FIRST) / "surface.json").read_text())
 CHANGED = {  # See CHANGELOG.md.
+    "clip_high=1.3": "clip_high=None",
     "*batch_size=8": "*batch_size=None",
     "*prompt='long'": "*prompt='strict'",
     "*test_prompt='long'": "*test_prompt='strict'",
@@ -62,6 +63,7 @@ def test_every_config_key_is_there_and_each_presets_old_definition_is_known(pres
     expected = Settings().to_config() | {"task": {"ranges": {}, **built_in}}
     for key, value in released.items():
         config_file.put(expected, key, value)
+    expected["objective"]["clip_high"] = None  # It stands for the released 1.3.
     expected["parallel"] = today["parallel"]  # These may change when a run is resumed.
     known = [json.loads(json.dumps(config)) for config in [today, *presets.earlier_configs(today, ())]]
     assert json.loads(json.dumps(expected)) in [config | {"parallel": today["parallel"]} for config in known]
@@ -136,10 +138,9 @@ def test_an_evaluation_resumes_to_the_same_results(commands, tmp_path, folder):
     kept = rows[:-1] if folder == "grid_scores" else rows
     (tmp_path / folder / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in kept))
     evaluate.main([*commands[folder], f"--out={folder}"])
-    assert (
-        flatten(json.loads((tmp_path / folder / "results.json").read_text())).items()
-        >= flatten(json.loads(results)).items()
-    )
+    found, stored = (flatten(json.loads(text)) for text in ((tmp_path / folder / "results.json").read_text(), results))
+    changed = [key for key in stored if found[key] != stored[key]]
+    assert [key for key in changed if "interval" not in key] == ["format_version"]  # See CHANGELOG.md on intervals.
     assert read_rows(tmp_path / folder / "samples.jsonl")[-1]["response"] == rows[-1]["response"]
 
 

@@ -1,5 +1,7 @@
+import argparse
 import csv
 import io
+import json
 import re
 import socket
 
@@ -7,8 +9,10 @@ import pytest
 
 from oddgrid import UserError
 from oddgrid.cli import evaluate, tools
+from oddgrid.cli.models import add_model_flags, open_model
 from oddgrid.evaluation import EndpointModel, Request
 from oddgrid.rollout import IMAGE, Message, Sampling
+from oddgrid.rollout.secrets import is_openai_key_for
 from tests.endpoint import reply
 from tests.helpers import noise_image, read_rows, write_icons
 
@@ -93,7 +97,7 @@ def test_the_command_retries_failures_next_time_and_never_writes_the_key(server,
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     server.script = [(500, {"echo": KEY}), reply(KEY)]
     command = ["--bench=oddgrid", "--model=openai:m", f"--base_url={server.url}?token={KEY}x", "--attempts=1"]
-    command += [f"--data={tmp_path}", f"--out={tmp_path / 'out'}"]
+    command += ["--api_key_env=OPENAI_API_KEY", f"--data={tmp_path}", f"--out={tmp_path / 'out'}"]
     evaluate.main(command)
     printed = "".join(capsys.readouterr())
     assert "1 of 4 failed" in printed
@@ -196,3 +200,34 @@ def test_every_table_counts_cut_off_and_filtered_replies(server, tmp_path, capsy
     tools.main(["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--format=csv"])
     first, second, *_ = csv.DictReader(io.StringIO(capsys.readouterr().out))
     assert [(row["cut off"], row["filtered"]) for row in (first, second)] == [("2", "1"), ("0", "0")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_paired", "sent"),
+    [([], False, "unused"), ([], True, "sk-0123456789"), (["--api_key_env=OPENAI_API_KEY"], False, "sk-0123456789")],
+)
+def test_openais_key_goes_elsewhere_only_when_asked(server, monkeypatch, flags, is_paired, sent):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url if is_paired else "http://127.0.0.1:1/v1")
+    add_model_flags(parser := argparse.ArgumentParser())
+    open_model(parser.parse_args([*server.flags, *flags])).answer([Request("?", (), 1)])
+    assert server.keys == {f"Bearer {sent}"}
+
+
+def test_which_addresses_are_openais():
+    hosts = [
+        "https://api.openai.com/v1",
+        "https://eu.api.openai.com",
+        "http://api.openai.com",
+        "https://api.openai.com.test",
+    ]
+    assert list(map(is_openai_key_for, hosts)) == [True, True, False, False]
+
+
+def test_the_texts_of_extra_body_are_sent_but_neither_stored_nor_quoted(server):
+    body = {"auth": {"value": "hunter2hunter2"}, "tenant": "opensesame", "top_k": 5, "reasoning_effort": "low"}
+    server.usual = lambda asked: (400, {"error": json.dumps(asked)})
+    model = EndpointModel("m", server.url, extra_body=body)
+    stored = json.dumps(model.settings) + model.answer([Request("?", (), 1)])[0].error
+    assert body.items() <= server.bodies[0].items() and "hunter2" not in stored and "opensesame" not in stored
+    assert model.settings["extra_body"].items() >= {"top_k": 5, "reasoning_effort": "low"}.items()

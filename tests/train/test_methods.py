@@ -70,7 +70,8 @@ def test_exact_is_refused_for_a_task_that_cannot_list_its_replies(tmp_path):
 
 
 def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_off(warm):
-    assert Objective("dapo") == Objective("dapo", 0.8, 1.28, kl_weight=0.0)
+    assert Objective("dapo").resolved == Objective("dapo", 0.8, 1.28, kl_weight=0.0).resolved
+    assert Objective("dapo", clip_high=1.3).upper_bound == Objective().upper_bound == 1.3
     plain, dapo = trainer(warm, "grpo", replies=2).collect(0), trainer(warm, "dapo", replies=2).collect(0)
     tied = [not any(branch.weight for branch in group.branches) for group in groups(plain)]
     assert 0 < sum(tied) < 8 and dapo.metrics["flat_groups"] == plain.metrics["flat_groups"] == np.mean(tied)
@@ -79,6 +80,7 @@ def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_of
         assert (after.metrics["resamples"] > 0) == was_tied
         assert all((group.example != before.groups[0].example) == was_tied for group in after.groups)
     assert len(groups(dapo)) > 8 - sum(tied)
+    assert all(one.log["id"] == group.example for one in dapo.updates[0] for group in one.groups)
 
     cut_off = trainer(warm, "dapo", task=Lengths(), replies=2, temperature=2.0)
     rollouts = cut_off.collect(0)

@@ -121,3 +121,15 @@ def test_tree_scoring_equals_scoring_each_reply_alone_in_value_and_gradient(expe
     for name, gradient in gradients.items():
         assert np.abs(gradient).max() > 0, name
         np.testing.assert_allclose(found_gradients[name], gradient, atol=1e-4 * np.abs(gradient).max(), err_msg=name)
+
+
+def test_entropy_has_a_gradient(tiny):
+    prompts, weights = collate([tiny.processor.encode("Which?")], tiny.config), tiny.weights()
+
+    def entropy(scale):
+        scaled = weights | {"decoder.norm.scale": scale * weights["decoder.norm.scale"]}
+        return score(VLM.with_weights(tiny.config, scaled), prompts, jnp.array([[[7, 8]]]))[1].sum()
+
+    value_and_slope = jax.jit(jax.value_and_grad(entropy))
+    (above, _), (_, slope), (below, _) = map(value_and_slope, (1.05, 1.0, 0.95))
+    assert slope < 0 and slope == pytest.approx((above - below) / 0.1, rel=0.02)

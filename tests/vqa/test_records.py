@@ -146,7 +146,7 @@ GOOD = {"question": "Which?", "answer": "7", "image": "a.png"}
         ({"A": "6", "B": "", "C": "7"}, "option B is blank"),
         ({"options": "['6' '7']"}, "two or more"),
         ({"options": ["red", "blue"], "answer": "green"}, "neither the letter nor the words"),
-        ({"options": ["red", "blue"], "answer": 2}, "no index"),
+        ({"options": ["red", "blue"], "answer": [0, 2]}, "no index"),
         ({"answer": None}, "the answer is missing"),
         ({"solution": "8"}, "could be in answer or solution. Name one with task.columns.answer"),
         ({"question": [{"role": "tool", "content": ""}]}, "the role 'tool'"),
@@ -255,3 +255,132 @@ def test_the_released_reader_keeps_json_and_places_image_tags(write):
     assert (first.prompt, first.target, second.prompt[0].parts) == ("Which?", '[{"a": 1}]', ("Is ", IMAGE, " it?"))
     with pytest.raises(UserError, match=r"configs/vqa\.py trains on parquet"):
         read_examples(write("a.parquet", rows))
+
+
+FOUR = "ship,car,plane,tank"
+LETTERED = "Which?\nA. ship\nB. car\nC. plane\nD. tank\nAnswer with the letter of each right option, and nothing else."
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "question", "answers"),
+    [
+        *(
+            ("a.csv", f"question,{names},answer\nWhich?,{FOUR},B\n", LETTERED, ["B"])
+            for names in ("a,b,c,d", "option_a,option_b,option_c,option_d", "Option 1,Option 2,Option 3,Option 4")
+        ),
+        ("a.csv", "question,a,b,answer\nSum?,3,4,7\n", "Sum?", ["7"]),
+        ("a.csv", "sep=;\nquestion;answer\nWhich, then?;7\n", "Which, then?", ["7"]),
+        ("a.csv", "My data,,\nExported, 2026\n\nQuestion,Answer,\nWhich?,007,\n,,\n", "Which?", ["007"]),
+        ("a.csv", "question;answer\nLong?;12,5\nLong?;1,250\nLong?;1.250\n", "Long?", ["12.5", "1.250", "1250"]),
+        (
+            "a.tsv",
+            "question\thint\tanswer\nWhich?\t\t7\nWhich?\tRed is land.\t8\n",
+            "Hint: Red is land.\nWhich?",
+            ["7", "8"],
+        ),
+        ("a.json", json.dumps({"v": 1, "data": [{"question": "Which?", "answer": 7}]}, indent=1), "Which?", ["7"]),
+        ("a.json", json.dumps({"data": [{"question": "Which?", "answer": 7}]}), "Which?", ["7"]),
+        (
+            "a.jsonl",
+            [{"question": "Which?", "options": FOUR.split(","), "answer": n} for n in (1, 4)],
+            LETTERED,
+            ["A", "D"],
+        ),
+        (
+            "a.jsonl",
+            [{"question": "?", "options": ["E. coli", "B. subtilis"], "answer": "E. coli"}],
+            "?\nA. E. coli\nB. B. subtilis\n" + LETTERED.splitlines()[-1],
+            ["A"],
+        ),
+        (
+            "a.jsonl",
+            [
+                {
+                    "messages": [
+                        {"role": "user", "content": "Find <ref-object>."},
+                        {"role": "gpt", "content": "<bbox>"},
+                    ],
+                    "objects": {"ref": ["the ferry"], "bbox": [[8, 6, 40, 30]]},
+                }
+            ],
+            "Find the ferry.",
+            ["[8, 6, 40, 30]"],
+        ),
+    ],
+)
+def test_tables_as_people_save_them(write, name, content, question, answers):
+    records = read_records(write(name, content))
+    assert (records[-1].question, [record.target for record in records]) == (question, answers)
+
+
+def options(listed, *answers):
+    return [{"question": "?", "options": own, "answer": one} for own, one in zip(listed, answers, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,answer,Answer\n?,7,8\n", "line 1: 2 columns are named 'answer'"),
+        ("a.csv", "question;answer\n?;1,250\n", "line 2: in answer, 1,250 may have a decimal mark"),
+        ("a.csv", "question,answer\nWhich, then?,7\n", "line 2: it has 3 cell"),
+        (
+            "a.jsonl",
+            options([["1", "2"], ["1", "2"], ["1", "2 or more"]], "2", "1", "2"),
+            "line 3: the answer 2 is none",
+        ),
+        ("a.jsonl", options([FOUR.split(",")] * 2, 1, 2), "from 0 or from 1"),
+        ("a.jsonl", [GOOD | {"question": "<image 2>?"}], "cites <image 2>"),
+        ("a.jsonl", [GOOD | {"question": "Find <ref-object>."}], "no column objects"),
+    ],
+)
+def test_a_table_that_leaves_doubt_is_refused(write, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read_records(write(name, content))
+
+
+def test_what_indices_count_from_can_be_stated(write):
+    path = write("a.jsonl", options([FOUR.split(",")] * 2, 1, 2))
+    assert [record.target for record in read_records(path, Columns(first_index="1"))] == ["A", "B"]
+
+
+def test_images_stand_where_they_are_cited_or_tagged(write):
+    other = {"bytes": encode_png(noise_image(4, 4))}
+    rows = [{"question": "Is <image 2> like <image 1>?", "image_1": CELL, "image_2": other, "answer": "no"}]
+    first, second = read_records(write("a.parquet", [*rows, rows[0] | {"question": "Which?", "image_2": None}]))
+    assert first.messages[0].parts == ("Is ", "image 2", IMAGE, " like ", "image 1", IMAGE, "?")
+    assert (first.sizes, second.sizes) == (((4, 4), (12, 8)), ((12, 8),))
+    (tagged,) = read_records(write("a.jsonl", [{"question": "See <img>a.png</img>. Which?", "answer": "7"}]))
+    assert (tagged.messages[0].parts, tagged.sizes) == (("See ", IMAGE, ". Which?"), ((12, 8),))
+
+
+def test_vlmevalkits_image_cells(write):
+    cells = [ENCODED, "0", [ENCODED, ENCODED]]
+    table = "index\tquestion\tanswer\timage\n" + "".join(f"{n}\t?\t7\t{cell}\n" for n, cell in enumerate(cells))
+    assert [len(record.sizes) for record in read_records(write("a.tsv", table))] == [1, 1, 2]
+
+
+def test_a_folder_with_two_kinds_of_table_loses_neither(write, tmp_path):
+    write("first.parquet", [GOOD])
+    write("second.jsonl", [GOOD])
+    assert len(read_records(str(tmp_path))) == 2
+    write("first.jsonl", [GOOD])
+    with pytest.raises(UserError, match=r"both first\.jsonl and first\.parquet"):
+        read_records(str(tmp_path))
+
+
+def test_copies_of_an_image_stay_on_one_side(write, tmp_path):
+    names = [f"{n}.{kind}" for n in range(10) for kind in ("png", "bmp", "tif")]
+    for name in names:
+        noise_image(6, 6, int(name[0])).save(tmp_path / name)
+    path = write("a.jsonl", [GOOD | {"image": name} for name in names])
+    for seed in range(5):
+        held = VqaTask(train=path, seed=seed).load().validation
+        assert len(held) == 3 and len({example.answer.fields["image"][0] for example in held}) == 1
+
+
+def test_predictions_in_csv(write):
+    benchmark = VqaBenchmark(write("a.jsonl", [GOOD, GOOD]))
+    assert benchmark.read_predictions(write("b.csv", "Replies\nID;Response\n1;7\n2;Seven, I think\n")) == {
+        "1": "7",
+        "2": "Seven, I think",
+    }

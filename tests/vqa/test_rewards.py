@@ -24,7 +24,7 @@ def parts(names, answer, *replies, **fields):
         ("number", 1200, {"1,200 cars": 1, "\\boxed{1200.0}": 1, "1200 or 5": 0, "-1200": 0}),
         ("number", 3, {"\\sqrt{3}": 0, "3\\pi": 0, "\u22123": 0, "more than 3": 0, "not 3": 0, "three": 1}),
         ("number", 12345678, {"12345679": 0, "12345678.0": 1}),
-        ("exact", [1, 2, 5, 8], {"[1,2,5,8]": 1, "[1, 2, 5, 9]": 0}),
+        ("exact", [1, 2, 5], {"[1,2,5]": 1, "[1, 2, 6]": 0}),
         ("number", "<answer> 0.5 </answer>", {"1/2": 1, ".5": 1, "\\boxed{\\frac{1}{2}}": 1, "5": 0}),
         ("iou", [{"bbox_2d": [0, 0, 10, 10]}], {"[0, 0, 10, 5]": 0.5, "[[0,0,10,10],[20,20,30,30]]": 0.5, "here": 0}),
         ("format", "7", {"<think>a</think>\n<answer>1</answer>": 1, "<answer>1</answer>": 0}),
@@ -48,7 +48,7 @@ async def trl_on_text(prompts, completions):
 
 
 def verl(data_source, solution_str, ground_truth, extra_info=None):
-    return {"score": float(solution_str == ground_truth), "pred": solution_str}
+    return {"score": float(solution_str == ground_truth), "pred": solution_str, "length": len(solution_str)}
 
 
 def broken(reply, record):
@@ -59,7 +59,7 @@ def broken(reply, record):
 
 def test_functions_for_us_for_trl_and_for_verl_are_weighed_and_named():
     found = parts(f"{__file__}:ours, 0.5*{__file__}:trl,{__file__}:verl", "7", "7", "8", weight=3)
-    assert found == {"right": [1, 0], "weight": [3, 3], "trl": [1.5, 0], "verl": [1, 0]}
+    assert found == {"overall": [6.5, 3], "right": [1, 0], "weight": [3, 3], "trl": [3, 0], "length": [1, 1]}
     assert parts(f"{__file__}:trl_on_text", "7", "abc", prompt="Hi") == {"trl_on_text": [5]}
 
 
@@ -75,3 +75,26 @@ def test_functions_for_us_for_trl_and_for_verl_are_weighed_and_named():
 def test_a_reward_that_fails_names_the_record_and_the_line(reply, message):
     with pytest.raises(UserError, match=message):
         parts(f"{__file__}:broken", "7", reply)
+
+
+def easyr1_pair(predict, ground_truth, format_weight=0.5):
+    right = float(predict == ground_truth)
+    return {"overall": (1 - format_weight) * right + format_weight, "format": 1.0, "accuracy": right}
+
+
+def easyr1_lists(predicts, ground_truths):
+    return list(map(easyr1_pair, predicts, ground_truths))
+
+
+def easyr1_one(reward_input):
+    return easyr1_pair(reward_input["response"], reward_input["ground_truth"])
+
+
+def easyr1_batch(reward_inputs):
+    return list(map(easyr1_one, reward_inputs))
+
+
+@pytest.mark.parametrize("form", ["pair", "lists", "one", "batch"])
+def test_easyr1s_overall_is_the_reward_and_its_parts_are_only_logged(form):
+    found = parts(f"{__file__}:easyr1_{form}", "7", "7", "8")
+    assert found == {"overall": [1, 0.5], "format": [1, 1], "accuracy": [1, 0]}

@@ -69,8 +69,9 @@ def test_zooms_are_counted_and_earn_only_for_nearing_a_target(roofs):
     *zooms, answer = task.demonstration(example)
     far = "Row {}, Column {}".format(*(4 if int(zooms[0][place]) < 3 else 1 for place in (4, -1)))
     outcomes = [play(task, example, own) for own in ([*zooms, answer], [far, far, answer], [answer], [*zooms, "?"])]
-    parts = grade(task, example, outcomes).parts
-    assert parts["answer"].tolist() == [1, 1, 1, 0] and parts["zoom"].tolist() == [0.5, 0, 0, 0.5]
+    rewards, _, parts = grade(task, example, outcomes)
+    assert rewards.tolist() == [1.5, 1, 1, 0.5]
+    assert parts["answer"].tolist() == [1, 1, 1, 0] and parts["zoom"].tolist() == [1, 0, 0, 1]
     assert task.metrics(example, outcomes) == {"zooms": 1.5, "on_target": pytest.approx(2 / 3)}
     assert task.metrics(example, outcomes[2:3]) == {"zooms": 0, "on_target": None}
     assert ZoomTask(data=str(roofs), zoom=CELLS, zoom_weight=0).rewards(example, outcomes).keys() == {"answer"}

@@ -12,7 +12,7 @@ from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.agent.search import cells
 from map_agent.agent.wording import COORDINATES, coordinates, without_format_request
 from map_agent.imagery.geometry import Point, Rect, Size
-from oddgrid.reading.options import OPTION
+from oddgrid.reading.options import without_options
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -86,7 +86,7 @@ class Goal:
 
 
 def stem(contract: Contract) -> str:
-    return " ".join(OPTION.sub("", without_format_request(contract.question)).split())
+    return " ".join(without_options(without_format_request(contract.question)).split())
 
 
 def read_goal(contract: Contract) -> Goal:

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from map_agent.agent import answers, loose, rewriting
 from map_agent.agent.contract import AnswerType, Contract, Situation
-from map_agent.agent.replies import UNANSWERED, Value
+from map_agent.agent.replies import Value
 from map_agent.agent.search import cells, goal
 from map_agent.agent.search.context import LIKELY, Asking, SearchContext, Unanswered
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Point, Rect, Shape
-from oddgrid.reading import answer_text, read_count
-from oddgrid.reading.options import OPTION, read_options
+from oddgrid.reading import UNANSWERED, answer_text, read_count
+from oddgrid.reading.options import read_options, without_options
 from oddgrid.rollout import Call
 
 _OBJECT_SIDE = 64  # The search for one object ends at a cell of this side.
@@ -52,7 +52,7 @@ def _subject(contract: Contract) -> tuple[views.View, str]:
     if contract.situation is Situation.REGION:
         return (view := views.exact(contract.given[0])), rewriting.for_view(contract, view)
     if contract.situation is not Situation.TARGET:
-        return views.overview(contract.size), OPTION.sub("", rewriting.for_overview(contract)).strip()
+        return views.overview(contract.size), without_options(rewriting.for_overview(contract)).strip()
     target = contract.given[0]
     side = max(_LEAST_CONTEXT, _CONTEXT * cells.side(target))
     view = views.close_up(Rect.centred(target.centre, side, side), [target.grown(side / 24)])

@@ -3,17 +3,18 @@
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import cast
 
 from map_agent.agent import answers, loose
 from map_agent.agent.contract import AnswerType, Contract
-from map_agent.agent.replies import UNANSWERED, Value
+from map_agent.agent.replies import Value
 from map_agent.agent.wording import COORDINATES, coordinates
 from map_agent.agent.zoom.actions import ANSWERING, ON_NEWEST, Action, IllegalZoomError, ZoomSettings
 from map_agent.agent.zoom.box import BoxAction
 from map_agent.agent.zoom.cell import CellAction
 from map_agent.imagery import View
 from map_agent.imagery.geometry import Shape, bracketed
-from oddgrid.reading import after_thinking, answer_text, read_choice, read_count, read_options
+from oddgrid.reading import UNANSWERED, after_thinking, answer_text, read_answer
 from oddgrid.rollout import IMAGE, Call, Message
 from oddgrid.vlm.messages import ImageSlot
 
@@ -111,12 +112,8 @@ def _answer(state: ZoomState, reply: str) -> tuple[ZoomState, str]:
 
 def _value(state: ZoomState, reply: str) -> Value | None:
     answer = state.contract.answer
-    if answer is AnswerType.COUNT:
-        return read_count(reply)
-    if answer is AnswerType.CHOICE:
-        return read_choice(reply, read_options(state.contract.question))
-    if answer is AnswerType.TEXT:
-        return answer_text(reply) or None
+    if answer not in _BOXES:
+        return cast("int | str | None", read_answer(reply, answer, state.contract.question))
     shapes = _shapes(reply, state.views)
     return shapes if answer is AnswerType.BOXES or len(shapes or ()) == 1 else None
 

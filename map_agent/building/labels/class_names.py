@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from oddgrid.io import files
-from oddgrid.io.errors import UserError, first_line
+from oddgrid.io.errors import UserError, first_line, require
 
 FILES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml", "data.yml", "xview_class_labels.txt")
 
-_YAML = (".yaml", ".yml")
+_NUMBERED = re.compile(r"([0-9]+)(?:\s*([:\t])\s*| +)(.+)")
 
 
 class ClassFiles:
@@ -24,9 +24,9 @@ class ClassFiles:
 
     @functools.cached_property
     def _paths(self) -> list[Path]:
-        return self._given + [
-            path for near in self._near for path in sorted(near.iterdir()) if path.name.lower() in FILES
-        ]
+        """The nearest first. In one folder, the YAML file that a trainer reads comes before a labelling tool's list."""
+        found = ([path for path in near.iterdir() if path.name.lower() in FILES] for near in self._near)
+        return self._given + [path for own in found for path in sorted(own, key=lambda one: (not _is_yaml(one), one))]
 
     @functools.cached_property
     def names(self) -> dict[int, str]:
@@ -35,24 +35,42 @@ class ClassFiles:
                 f"{self._labels} gives classes as numbers. Name them with --classes, a file that has a name or "
                 "id:name on each line."
             )
-        path = self._paths[0]
-        if path.suffix.lower() in _YAML:
-            names = _yaml(path).get("names")
-            listed = names if isinstance(names, dict) else dict(enumerate(names)) if isinstance(names, list) else {}
-            if not listed or not all(str(key).isdecimal() for key in listed):
-                raise UserError(f"{path}: expected YAML with a list of names.")
-            return {int(key): name for key, name in listed.items()}
-        lines = [line.strip() for line in files.read_text(path).split("\n") if line.strip()]
-        numbered = [match for line in lines if (match := re.fullmatch(r"([0-9]+)\s*[:\s]\s*(.+)", line))]
-        return (
-            {int(match[1]): match[2] for match in numbered} if len(numbered) == len(lines) else dict(enumerate(lines))
-        )
+        first, names = self._paths[0], _names(self._paths[0])
+        for other in () if self._given or _is_yaml(first) else filter(_is_yaml, self._paths):
+            require(
+                "names" not in _yaml(other) or _names(other) == names,
+                f"{first} and {other} name the classes differently. Give the right one with --classes.",
+            )
+        return names
 
     @functools.cached_property
     def has_keypoints(self) -> bool:
-        named = [path for path in self._paths if path.suffix.lower() in _YAML]
+        named = [path for path in self._paths if _is_yaml(path)]
         others = [path for near in self._near[:2] for path in near.glob("*pose*.y*ml")]
         return any("kpt_shape" in _yaml(path) for path in named[:1] or others)
+
+
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def _names(path: Path) -> dict[int, str]:
+    if _is_yaml(path):
+        names = _yaml(path).get("names")
+        listed = names if isinstance(names, dict) else dict(enumerate(names)) if isinstance(names, list) else {}
+        if not listed or not all(str(key).isdecimal() for key in listed):
+            raise UserError(f"{path}: expected YAML with a list of names.")
+        return {int(key): name for key, name in listed.items()}
+    lines = [text for line in files.read_text(path).split("\n") if (text := re.sub(r"(?:^|\s)#.*", "", line).strip())]
+    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
+    by_id = {int(match[1]): match[3] for match in numbered}
+    if len(numbered) == len(lines) and all(match[2] for match in numbered):
+        return by_id
+    # After a mere space, the number may be part of the name, as in "2 storey".
+    if len(set(by_id.values())) == len(lines) and sorted(by_id) in ([*range(len(lines))], [*range(1, len(lines) + 1)]):
+        require(0 in by_id, f"{path}: in {lines[0]!r}, the number may be an id or part of the name. Write id:name.")
+        return by_id
+    return dict(enumerate(lines))
 
 
 def _yaml(path: Path) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def read_coco(path: Path, stored: Json) -> Iterator[Labelled]:
                 categories[kind]["name"],
                 rotated((x, y, x + width, y + height), turn),
                 family=families[kind],
-                doubtful=bool(float(entry.get("iscrowd") or 0)),
+                doubtful=any(float(entry.get(flag) or 0) for flag in ("iscrowd", "ignore")),
                 outline=_outline(entry.get("segmentation")),
             )
             if entry.get("part_of") is None:

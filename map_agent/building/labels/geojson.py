@@ -54,7 +54,7 @@ def read_footprints_on(pictures: Pictures, path: Path, stored: Json, naming: Nam
             continue
         is_placed, whole = True, shapely.box(0, 0, *raster.size)
         try:
-            near = np.sort(index.query(frame.to_map(whole.segmentize(max(raster.size) / 16), crs)))
+            near = np.unique(index.query(frame.outlines(whole.segmentize(max(raster.size) / 16), crs))[1])
             placed = frame.to_pixels(index.geometries[near], crs)
         except ValueError:  # The image lies where the labels' projection does not reach.
             continue

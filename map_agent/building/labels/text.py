@@ -22,12 +22,12 @@ _SCORE = re.compile(r"[0-9]*\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+")
 def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
     for number, line in enumerate(files.read_text(path).split("\n"), 1):
         if line.strip() and not _DOTA_HEADER.match(line.strip()) and not line.lstrip().startswith("#"):
-            yield f"{path}, line {number}", line.replace(",", " ").split()
+            yield f"{path}, line {number}", line.partition(" #")[0].replace(",", " ").split()
 
 
 def opens_with_numbers(path: Path) -> bool:
     """Whether the file starts with a row of numbers, as labels do and a README in any encoding does not."""
-    return bool(re.match(rb"\W*(?:[a-z ]+:.*\s+)*(?:-?[0-9.]+[ ,\t]+){4}", files.read_bytes(path)[:400]))
+    return bool(re.match(rb"\W*(?:(?:[a-z ]+:|(?<=#)|#).*\s+)*(?:-?[0-9.]+[ ,\t]+){4}", files.read_bytes(path)[:4000]))
 
 
 def looks_like_dota(paths: Sequence[Path]) -> bool:

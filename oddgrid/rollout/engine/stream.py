@@ -41,6 +41,7 @@ class EngineStream:
         self._preparing: deque[tuple[Future[Opening], Mapping[Hashable, Request]]] = deque()
         self._answering: dict[Sequence, _Answering] = {}
         self._answers: dict[Hashable, Any] = {}
+        self._has_cancelled = False
 
     def __enter__(self) -> "EngineStream":
         with self._lock:
@@ -50,7 +51,7 @@ class EngineStream:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._streams.remove(self)
-            if self._answering and not self._streams:
+            if (self._answering or self._has_cancelled) and not self._streams:
                 self._engine.reset()
 
     @property
@@ -62,6 +63,17 @@ class EngineStream:
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         with self._lock:
             self._preparing.append((self._prepare(next(iter(requests.values()))), requests))
+
+    def cancel(self, names: Iterable[Hashable]) -> None:
+        """A sequence that the engine has already ends at its next token."""
+        with self._lock:
+            names = set(names)
+            kept = ((opening, {n: one for n, one in own.items() if n not in names}) for opening, own in self._preparing)
+            self._preparing = deque(entry for entry in kept if entry[1])
+            self._answers = {name: answer for name, answer in self._answers.items() if name not in names}
+            for sequence in [one for one, answering in self._answering.items() if answering.name in names]:
+                sequence.limit, self._has_cancelled = len(sequence.tokens) + 1, True
+                del self._answering[sequence]
 
     def step(self) -> dict[Hashable, Any]:
         with self._lock:

@@ -149,7 +149,10 @@ class Dapo(Grpo):
     """Replaces each zero-variance group with a new prompt's, and leaves cut-off episodes out of the loss."""
 
     def collect(self, slots: Sequence[Slot], context: StepContext) -> list[Rollout]:
-        """The metrics describe the prompts before resampling, since the groups that are kept are a biased sample."""
+        """The metrics describe the prompts before resampling, since the groups that are kept are a biased sample.
+
+        The group that is logged is the one that is trained on.
+        """
         first = self._sample(slots, context)
         kept, attempts = list(first), [0] * len(slots)
         for attempt in range(1, self.settings.objective.max_resamples + 1):
@@ -158,15 +161,13 @@ class Dapo(Grpo):
             others = [Slot(place := slots[index].place, context.substitute(place, attempt)) for index in tied]
             for index, sampled in zip(tied, self._sample(others, context, attempt), strict=True):
                 kept[index], attempts[index] = sampled, attempt
-        return [
-            Rollout(
-                [] if last.tied else self._groups(last),
-                rollout.metrics | {"resamples": count, "dropped_groups": last.tied},
-                rollout.samples,
-                rollout.log,
-            )
-            for rollout, last, count in zip(map(self._rollout, first), kept, attempts, strict=True)
-        ]
+        rollouts = []
+        for before, last, count in zip(first, kept, attempts, strict=True):
+            rollout = self._rollout(last)
+            metrics = (self._rollout(before) if count else rollout).metrics
+            metrics = metrics | {"resamples": count, "dropped_groups": last.tied}
+            rollouts.append(dataclasses.replace(rollout, groups=[] if last.tied else rollout.groups, metrics=metrics))
+        return rollouts
 
     def _carries_loss(self, outcome: Outcome) -> bool:
         return all(turn.reply.finish_reason != "length" for turn in outcome.turns)
