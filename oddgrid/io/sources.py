@@ -47,6 +47,9 @@ def _imported(path: Path, named: set[str]) -> Iterator[tuple[Path, str]]:
             elif isinstance(node, ast.ImportFrom):
                 for name in (f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names):
                     yield from _within([path.parents[node.level - 1]], name) if node.level else _files(name, named)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+                names = [str(one.value) for one in node.args[:1] if isinstance(one, ast.Constant)]
+                yield from (found for name in names if not name.startswith(".") for found in _files(name, named))
 
 
 def _files(module: str, named: set[str]) -> list[tuple[Path, str]]:
@@ -65,4 +68,5 @@ def _within(folders: list[Path], module: str) -> list[tuple[Path, str]]:
     parts = module.split(".")
     stems = ["/".join(parts[: count + 1]) for count in range(len(parts))]
     names = [name for stem in stems for name in (f"{stem}.py", f"{stem}/__init__.py")]
-    return [((folder / name).resolve(), name) for folder in folders for name in names if (folder / name).is_file()]
+    paths = [(folder, path) for folder in folders for name in names for path in sorted(folder.glob(name))]  # For `*`.
+    return [(path.resolve(), path.relative_to(folder).as_posix()) for folder, path in paths]

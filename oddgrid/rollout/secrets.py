@@ -8,7 +8,12 @@ from typing import Any
 
 from oddgrid.io.paths import digest
 
-_SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|bearer|signature|cookie|session", re.IGNORECASE)
+# By a name's last word, so that `stop_tokens` and `session_mode` are none. A model's special tokens are none either.
+_SECRET_NAME = re.compile(
+    r"(?:keys?|(?<!think_)(?<!stop_)(?<!eos_)(?<!bos_)token|secrets?|passw(?:or)?d|auth(?:orization)?|credentials?"
+    r"|bearer|signature|cookies?|session(?:.?id)?)$",
+    re.IGNORECASE,
+)
 _PLAIN_NAMES = ("reasoning_effort", "effort", "verbosity", "service_tier", "type", "detail", "stop")
 
 
@@ -39,9 +44,9 @@ def without_secrets(value: Any, name: str = "", *, is_secret: bool = False) -> A
         }
     if isinstance(value, list):
         return [without_secrets(inner, name, is_secret=is_secret) for inner in value]
-    if not isinstance(value, str) or (name in _PLAIN_NAMES and not is_secret):
-        return value
-    return "[secret]" if is_secret else f"[text {digest(value)}]"
+    if is_secret and type(value) in (str, int):
+        return "[secret]"
+    return f"[text {digest(value)}]" if isinstance(value, str) and name not in _PLAIN_NAMES else value
 
 
 def hidden_texts(value: Any, stored: Any) -> Iterator[tuple[str, bool]]:
@@ -50,4 +55,4 @@ def hidden_texts(value: Any, stored: Any) -> Iterator[tuple[str, bool]]:
         for key in value if isinstance(value, dict) else range(len(value)):
             yield from hidden_texts(value[key], stored[key])
     elif value != stored:
-        yield value, stored == "[secret]"
+        yield str(value), stored == "[secret]"

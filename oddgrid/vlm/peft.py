@@ -11,7 +11,7 @@ from oddgrid.io.files import write_json
 from oddgrid.vlm import adapters
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.lora import is_adapter
-from oddgrid.vlm.tensors import as_theirs, save_tensors
+from oddgrid.vlm.tensors import HEAD, as_theirs, save_tensors
 
 
 def write_adapter(folder: Path, config: ModelConfig, trained: Mapping[str, Any], base: str) -> None:
@@ -21,6 +21,8 @@ def write_adapter(folder: Path, config: ModelConfig, trained: Mapping[str, Any],
     for name, weight in trained.items():
         if not is_adapter(name):
             own = as_theirs(config, name, weight)
+            if name == "decoder.embedding" and config.decoder.tied:  # PEFT would leave the head as it was.
+                own[HEAD] = next(iter(own.values())).copy()
             tensors |= {adapters.PREFIX + key: tensor for key, tensor in own.items()}
             whole |= {key.rpartition(".")[0] for key in own}
             continue

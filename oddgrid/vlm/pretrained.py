@@ -36,6 +36,7 @@ _DECIDING = (
     *("generation_config.json", "chat_template.json", "chat_template.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
 )
+_TEMPLATES = {"chat_template.json", "chat_template.jinja"}
 _MOST_ADAPTERS = 8  # On top of each other.
 
 
@@ -202,6 +203,10 @@ def _small_files(folder: Path, own_adapters: Sequence[Adapter]) -> dict[str, Pat
     found: dict[str, Path] = {}
     for place in (folder, *(adapter.folder for adapter in own_adapters)):
         own = {path.name: path for pattern in _SMALL_FILES for path in place.glob(pattern)}
+        if own.keys() & _TEMPLATES:
+            found = {name: path for name, path in found.items() if name not in _TEMPLATES}
+        if "preprocessor_config.json" in own and "image_processor" in _optional(found.get("processor_config.json")):
+            del found["processor_config.json"]  # Its image settings would take precedence.
         found |= {name: path for name, path in own.items() if name != "config.json" or place == folder}
     return found
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from PIL import Image
 
+from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.vlm.config import ModelConfig, VisionConfig
 from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder, rope_settings
@@ -133,6 +134,8 @@ class QwenImageRules:
 
 
 def _image_rules(stored: Json, config: ModelConfig, options: ImageOptions) -> QwenImageRules:
+    for key, size in (("patch_size", config.vision.patch), ("merge_size", config.vision.merge)):
+        require(stored.get(key, size) == size, f"the image setting {key} is {stored.get(key)}, and the model's {size}")
     least = options.min_pixels or stored.get("min_pixels") or stored["size"]["shortest_edge"]
     most = options.max_pixels or stored.get("max_pixels") or stored["size"]["longest_edge"]
     # One limit that is given moves the other, stored one out of its way.

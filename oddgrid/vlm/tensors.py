@@ -23,7 +23,8 @@ from oddgrid.vlm.model import FAMILIES, VLM
 
 _INDEX = "model.safetensors.index.json"
 _PATCH_KERNEL = "tower.patches.kernel"
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
 _BUFFERS = (".inv_freq", ".position_ids")  # Older versions of transformers stored these, and none reads them.
 _SHARD_BYTES = 4 * 2**30
 _STRIP = 64  # Columns of a matrix that are transposed at a time, so that they stay in the CPU's cache.
@@ -95,11 +96,11 @@ class Tensors:
 
     def fit(self, config: ModelConfig) -> ModelConfig:
         """Refuses files that hold less or more than the model. As in transformers, a head of its own unties it."""
-        if config.decoder.tied and _HEAD in self._places:
+        if config.decoder.tied and HEAD in self._places:
             ((embedding,),) = _their_names(config, "decoder.embedding", ())
-            is_tied = embedding in self._places and np.array_equal(self.read(_HEAD), self.read(embedding))
+            is_tied = embedding in self._places and np.array_equal(self.read(HEAD), self.read(embedding))
             config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=is_tied))
-        used = {_HEAD}
+        used = {HEAD}
         for name, wanted in VLM(config).weights().items():
             used.update(keys := [key for layer in _their_names(config, name, wanted.shape) for key in layer])
             for key in keys:
@@ -128,6 +129,10 @@ class Tensors:
         for stored_key, shape in shapes.items():
             key, count = re.subn(r"\.lora_[AB]\.", ".", stored_key.removeprefix(PREFIX).replace(".base_layer.", "."))
             if not count:  # A weight that was trained whole.
+                if key.endswith(_EMBEDDING) and key in self._places and not adapter.settings.get("ensure_weight_tying"):
+                    # PEFT replaces the embedding alone, so a tied head stays the base model's.
+                    self._places.setdefault(HEAD, self._places[key])
+                    self._shapes.setdefault(HEAD, shape)
                 self._places[key], self._shapes[key] = (path, stored_key), shape
             elif ".lora_B." in stored_key:
                 a = shapes.get(stored_key.replace(".lora_B.", ".lora_A."), [0, 0])

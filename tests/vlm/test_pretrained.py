@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from oddgrid import UserError
-from oddgrid.vlm import Lora, open_pretrained
+from oddgrid.vlm import Lora, TinySize, create_tiny, open_pretrained
 from oddgrid.vlm.lora import merge_lora, new_adapters
 from oddgrid.vlm.peft import write_adapter
 
@@ -105,3 +105,26 @@ def test_an_adapter_is_merged_into_its_base(folder, tiny, tmp_path, is_beside):
     (place / "adapter_config.json").write_text(json.dumps(stored | {"use_dora": True}))
     with pytest.raises(UserError, match="use_dora is True"):
         open_pretrained(place)
+
+
+def test_an_adapters_embedding_leaves_a_tied_head_alone_and_its_processor_comes_first(tmp_path):
+    create_tiny(folder := tmp_path / "base", ["Hi"], TinySize(width=16, layers=1, vision_layers=1, heads=2))
+    stored, weights = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
+    stored["tie_word_embeddings"] = stored["text_config"]["tie_word_embeddings"] = True
+    (folder / "config.json").write_text(json.dumps(stored))
+    safetensors.numpy.save_file(
+        {k: v for k, v in safetensors.numpy.load_file(weights).items() if "lm_head" not in k}, weights
+    )
+    tiny = open_pretrained(folder)
+    config, before = dataclasses.replace(tiny.config, lora=Lora(2, 6.0)), tiny.weights()["decoder.embedding"]
+    (place := tmp_path / "tuned").mkdir()
+    write_adapter(place, config, new_adapters(config, 0) | {"decoder.embedding": before + 1}, str(folder))
+    assert open_pretrained(place).config.decoder.tied
+    tensors = safetensors.numpy.load_file(place / "adapter_model.safetensors")
+    del tensors["base_model.model.lm_head.weight"]
+    safetensors.numpy.save_file(tensors, place / "adapter_model.safetensors")
+    template = (folder / "chat_template.jinja").read_text()
+    (place / "chat_template.json").write_text(json.dumps({"chat_template": "Well, " * 9 + template}))
+    opened = open_pretrained(place)
+    assert not opened.config.decoder.tied and np.allclose(opened.weights()["decoder.embedding"], before + 1)
+    assert opened.processor.measure("Hi", []).tokens > tiny.processor.measure("Hi", []).tokens

@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 from oddgrid.cli import evaluate, train
+from oddgrid.io import sources
 from oddgrid.io.image_file import ImageFile
+from oddgrid.rollout.secrets import without_secrets
 from oddgrid.train.metrics import Metrics
 from oddgrid.vqa import task as vqa_task
 from tests.helpers import noise_image, read_rows
@@ -176,3 +178,22 @@ def test_a_run_that_was_split_by_path_keeps_its_split(begin, monkeypatch, capsys
     Path("run/digests.json").unlink()
     train.main([*TRAIN, "--config.task.validation=", "--config.task.validation_share=0.25"])
     assert "keeps the split that it began with" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["from kit import *", "import importlib; importlib.import_module('kit.part')"])
+def test_a_module_that_is_imported_by_a_star_or_by_name_counts(line):
+    Path("kit").mkdir()
+    Path("kit/__init__.py").write_text("__all__ = ['part']\n")
+    Path("kit/part.py").write_text("FACTOR = 1\n")
+    Path("rewards.py").write_text(line)
+    sys.path.append(str(Path.cwd()))
+    assert "kit/part.py" in sources.digests("rewards.py:right")
+
+
+def test_only_a_secret_may_change_within_an_evaluation():
+    def stored(key, value):
+        return without_secrets({key: value})
+
+    assert stored("api_key", 123456789012) == stored("api_key", "other") == {"api_key": "[secret]"}
+    for key in ("stop_tokens", "keywords", "author", "session_mode", "think_token"):
+        assert stored(key, ["a"]) != stored(key, ["b"])
