@@ -89,9 +89,10 @@ def collect_predictions(
         raise UserError(f"{place}: expected a field {' or '.join(keys)}; found {', '.join(record) or 'none'}.")
 
     known, replies = set(known), {}
+    whole = {name.removesuffix(".0"): name for name in known}  # A table may save whole numbers as floats.
     for place, record in records:
         name, reply = str(field(place, record, id_keys)).strip(), field(place, record, reply_keys)
-        name = name if name in known else Path(name.replace("\\", "/")).as_posix()
+        name = name if name in known else whole.get(name.removesuffix(".0"), Path(name.replace("\\", "/")).as_posix())
         require(name in known, f"{place}: the data has no sample {name!r}. Check --data and --split.")
         require(name not in replies, f"{place}: {name!r} has a prediction already.")
         replies[name] = _reply_text(reply, place)

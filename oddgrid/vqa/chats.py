@@ -13,15 +13,21 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
 }
-_TAG = re.compile(r"""<image>|<img>([^<>]+)</img>|<img\s[^<>]*?src=["']([^"'<>]+)["'][^<>]*>""")
+_TAG = re.compile(r"<image>|<img>([^<>]+)</img>", re.IGNORECASE)
+# HTML's and Markdown's images too. In a reply, those are text that the model is to write.
+_TAG_OR_MARKUP = re.compile(
+    _TAG.pattern + r"""|<img\s(?:[^<>]*?\s)?src\s*=\s*(?:"([^"<>]+)"|'([^'<>]+)'|([^\s"'<>]+?)(?=\s|/?>))[^<>]*>"""
+    r"""|!\[[^\[\]]*\]\(<?((?:[^()<>"\n]|\([^()]*\))+?)>?(?: "[^"]*")?\)""",
+    re.IGNORECASE,
+)
 _LISTED = object()  # A place for the next of the images that are given beside the conversation.
 
 
 def read_chat(chat: Any, images: Sequence[Any] = (), *, tags: bool = True) -> tuple[list[Message], list[Any]]:
     """The messages, and their images in order, as the data holds them.
 
-    An image is placed by a typed part or, with `tags`, by `<image>` or `<img>PATH</img>`. If none is placed, they
-    open the first question.
+    An image is placed by a typed part or, with `tags`, by `<image>`, `<img>PATH</img>`, HTML or Markdown. If none is
+    placed, they open the first question.
     """
     turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
     require(isinstance(turns, list | tuple) and turns, "the prompt must be text, or a list of messages.")
@@ -56,7 +62,7 @@ def _turn(turn: Any, number: int, tags: bool) -> tuple[str, list[Any]]:
         kind = part.get("type") if isinstance(part, Mapping) else "text"
         text = part.get("text") if isinstance(part, Mapping) else part
         if kind in ("text", "input_text") and isinstance(text, str):
-            parts += _tagged(text) if tags else [_Text(text)]
+            parts += _tagged(text, _TAG if _ROLES[role] == "assistant" else _TAG_OR_MARKUP) if tags else [_Text(text)]
         elif kind in ("image", "image_url", "input_image"):
             own = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), _LISTED)
             parts.append(own["url"] if isinstance(own, Mapping) and "url" in own else own)
@@ -68,11 +74,11 @@ def _turn(turn: Any, number: int, tags: bool) -> tuple[str, list[Any]]:
     return _ROLES[role], parts
 
 
-def _tagged(text: str) -> Iterator[Any]:
+def _tagged(text: str, tags: re.Pattern[str]) -> Iterator[Any]:
     position = 0
-    for tag in _TAG.finditer(text):
+    for tag in tags.finditer(text):
         yield from map(_Text, filter(None, [text[position : tag.start()]]))
-        yield tag[1] or tag[2] or _LISTED
+        yield next(filter(None, tag.groups()), _LISTED)
         position = tag.end()
     yield from map(_Text, filter(None, [text[position:]]))
 

@@ -8,16 +8,23 @@ from typing import Any, NamedTuple
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.image_file import SUFFIXES
+from oddgrid.reading import read_options
 from oddgrid.vqa.tables import Blob, as_list, is_blank
 
 TRUTHS = ("reward_model.ground_truth", "answer", "solution", "ground_truth")
 _REPLIES = ("completion", "target", "response", "output")
 _REASONING = ("reasoning", "reasoning_content", "thinking", "think", "rationale", "cot")
-_NUMBERED_IMAGE = re.compile(r"(?:image|img)[ _]?([0-9]{1,3})")
+_NUMBERED_IMAGE = re.compile(
+    r"(?:(?:image|img)(?:[ _-]?(?:path|file|url))?|file_name)[ _-]?([0-9]{1,3})(?:[ _-](?:path|file|file_name|url))?"
+)
+_OPTION_LIST = re.compile(
+    r"(?:(?:answer|multi(?:ple)?)[ _-]?)?(?:option|choice|candidate)s?(?:[ _-]?(?:answers|list))?"
+)
+_RIGHT_ONE = re.compile(r"correct|gold|answer[ _]?(?:idx|index|key)")  # Beside it, `answers` may be the options.
 # For each role, the usual column names in order of preference. Two matches of equal preference are ambiguous.
 _GUESSES = {
     "prompt": (("prompt",), ("messages", "conversations"), ("problem", "question", "query", "instruction"), ("text",)),
-    "answer": (TRUTHS[:1], TRUTHS[1:], _REPLIES, ("label",)),
+    "answer": (TRUTHS[:1], TRUTHS[1:], _REPLIES, ("label",), ("answers",)),
     "images": (("images", "image"), ("file_name", "file_names", "image_path", "img", "bytes")),
     "options": (("multi-choice options", "options", "choices"),),
     "id": (("id",), ("question_id",), ("index",), ("extra_info.index",)),
@@ -63,13 +70,17 @@ class Layout(NamedTuple):
             fields |= {key: value for key, value in row.items() if is_blank(fields.get(key)) or fields[key] == []}
         return cls(*(_choose(role, fields, columns) for role in cls._fields))
 
-    def images_of(self, fields: Json) -> dict[int, Any]:
-        """A row's image cells by their numbers. The column image_1 brings image_2 and the others with it."""
-        numbered = _numbered_images(fields)
-        if self.images not in numbered.values() and (1 in numbered or not numbered):
-            return dict(enumerate([] if (own := cell(fields, self.images)) is None else as_list(own), 1))
-        keys = {1: self.images} | numbered if self.images not in numbered.values() else numbered
-        return {number: own for number, key in keys.items() if (own := cell(fields, key)) is not None}
+    def images_of(self, fields: Json, *, is_named: bool = False) -> dict[int, Any]:
+        """A row's image cells by their numbers. The columns image_1, image_2 and so on follow an unnumbered one."""
+        keys = _numbered_images(fields)
+        numbered = {number: own for number, key in keys.items() if (own := cell(fields, key)) is not None}
+        if self.images in keys.values():
+            return numbered
+        listed = [] if (own := cell(fields, self.images)) is None else as_list(own)
+        if not numbered or (is_named and 1 in keys):
+            return dict(enumerate(listed, 1))
+        listed = [one for one in listed if one not in numbered.values()]
+        return dict(enumerate(listed, min(numbered) - len(listed))) | numbered
 
     def written_reply(self, fields: Json) -> str | None:
         """A reply that a column other than the answer's writes out, such as a worked solution."""
@@ -90,8 +101,13 @@ def _choose(role: str, fields: Json, columns: Columns) -> str:
     found: list[str] = next(filter(None, ([key for key in own if cell(fields, key) is not None] for own in keys)), [])
     if role == "images" and not found:
         found = [*_numbered_images(fields).values()][:1] or [key for key, own in fields.items() if _holds_images(own)]
+    if role == "options" and not found:
+        found = [key for key, own in fields.items() if _OPTION_LIST.fullmatch(key.strip().lower()) and _is_several(own)]
+    if role == "answer" and found and found[0].strip().lower() == "answers":
+        found += [key for key in fields if _RIGHT_ONE.match(key.strip().lower())]
     if role == "answer" and len(found) > 1 and _is_worked_out(fields):
         found = [key for key in found if key.lower() != "solution"]
+    require(len(found) <= 1 or role != "options", f"the options could be in {' or '.join(found)}. Keep one of them.")
     require(
         len(found) <= 1 or (role == "prompt" and columns.template),
         f"the {role} could be in {' or '.join(found)}. Name one with task.columns.{role} or --{role}_column.",
@@ -100,8 +116,12 @@ def _choose(role: str, fields: Json, columns: Columns) -> str:
 
 
 def _numbered_images(fields: Json) -> dict[int, str]:
-    matches = ((_NUMBERED_IMAGE.fullmatch(key.strip().lower()), key) for key in fields)
-    return dict(sorted((int(match[1]), key) for match, key in matches if match))
+    matches = ((_NUMBERED_IMAGE.fullmatch(key.strip().lower()), key) for key in sorted(fields, key=len, reverse=True))
+    return dict(sorted({int(match[1]): key for match, key in matches if match}.items()))  # The shortest name wins.
+
+
+def _is_several(value: Any) -> bool:
+    return isinstance(value, dict) or len(as_list(value)) > 1 or (isinstance(value, str) and bool(read_options(value)))
 
 
 def _is_worked_out(fields: Json) -> bool:

@@ -39,8 +39,32 @@ def prompt_of(fields: Json, layout: Layout, template: str) -> Any:
             return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     if isinstance(prompt, list):
         return prompt
-    text, hint = filled(template, fields, prompt) if template else prompt, cell(fields, find_key(fields, "hint"))
-    return f"Hint: {hint}\n{text}" if isinstance(hint, str) and hint.strip() not in str(text) else text
+    text = filled(template, fields, prompt) if template else prompt
+    return line + str(text) if (line := _hint_line(fields, str(text), template)) else text
+
+
+def with_hint(question: Message, fields: Json, template: str) -> Message:
+    """For a conversation's last question. The hint follows any images that open it."""
+    if not (line := _hint_line(fields, question.text, template)):
+        return question
+    start = next((n for n, part in enumerate(question.parts) if part is not IMAGE), len(question.parts))
+    return Message(question.role, (*question.parts[:start], line, *question.parts[start:]))
+
+
+def _hint(fields: Json) -> str:
+    """Empty where a table has written a missing value out."""
+    hint = cell(fields, find_key(fields, "hint"))
+    text = " ".join(map(str, hint)) if isinstance(hint, list) else "" if hint is None else str(hint)
+    return "" if text.strip().lower() in ("nan", "null", "<na>") else text
+
+
+def _hint_line(fields: Json, question: str, template: str) -> str:
+    """Empty if the question states the hint already, as a sentence or a line of its own."""
+    if not (words := (hint := _hint(fields)).strip()) or "hint" in map(str.lower, fields_of(template)):
+        return ""
+    end = r"(?:(?<=[.?!])|(?=[.?!]?[ \t]*$|[.?!]\s))"
+    is_stated = words in question and re.search(rf"(?m)(?:^|[.?!:]\s|>)\s*{re.escape(words)}{end}", question)
+    return "" if is_stated else f"Hint: {hint}\n"
 
 
 def filled(template: str, fields: Json, question: str | None) -> str:
@@ -48,7 +72,7 @@ def filled(template: str, fields: Json, question: str | None) -> str:
     values = {"question": question} | {key.lower(): value for key, value in fields.items()}
     values |= {"prompt": question} if question else {}
     for name in map(str.lower, fields_of(template)):
-        if name == "hint" and cell(values, name) is None:
+        if name == "hint" and not _hint(fields):
             template = re.sub(r"\{hint\}\s*", "", template, flags=re.IGNORECASE)
             continue
         cause = "that is blank here" if name in map(str.lower, fields) else f"the columns are {', '.join(fields)}"
@@ -58,15 +82,19 @@ def filled(template: str, fields: Json, question: str | None) -> str:
     return fill(template, **values)
 
 
-def with_objects(messages: Sequence[Message], fields: Json) -> list[Message]:
+def with_objects(messages: Sequence[Message], answer: Any, fields: Json) -> tuple[list[Message], Any]:
     """With each of ms-swift's placeholders replaced by the next name or box of the column `objects`."""
     objects = cell(fields, find_key(fields, "objects"))
     if isinstance(objects, str) and objects.startswith("{"):
         objects = as_list(f"[{objects}]")[0]
+    if (listed := as_list(objects)) != [objects] and all(isinstance(one, dict) and "caption" in one for one in listed):
+        objects = {"ref": [one["caption"] for one in listed], "bbox": [one.get("bbox") for one in listed]}  # Version 2.
     if not isinstance(objects, Mapping):
-        has_placeholder = any("<ref-object>" in one.text or one.text.strip() == "<bbox>" for one in messages)
-        require(not has_placeholder, "it has <ref-object> or <bbox>, but no column objects says what they stand for.")
-        return list(messages)
+        texts = [*(one.text for one in messages), str(answer)]
+        has_placeholder = any("<ref-object>" in text or text.strip() == "<bbox>" for text in texts)
+        cause = "no column objects says what they stand for" if objects is None else "objects lacks ref and bbox"
+        require(not has_placeholder, f"it has <ref-object> or <bbox>, but {cause}.")
+        return list(messages), answer
     remaining = {tag: iter(objects.get(key) or ()) for tag, key in _PLACEHOLDERS.items()}
 
     def next_object(match: re.Match[str]) -> str:
@@ -74,10 +102,11 @@ def with_objects(messages: Sequence[Message], fields: Json) -> list[Message]:
             raise UserError(f"it has more of {match[0]} than objects.{_PLACEHOLDERS[match[0]]} has entries.")
         return value if isinstance(value, str) else json.dumps(value)
 
-    def replaced(part: str | ImageSlot) -> str | ImageSlot:
+    def replaced(part: Any) -> Any:
         return re.sub("|".join(_PLACEHOLDERS), next_object, part) if isinstance(part, str) else part
 
-    return [Message(message.role, tuple(map(replaced, message.parts))) for message in messages]
+    messages = [Message(message.role, tuple(map(replaced, message.parts))) for message in messages]
+    return messages, answer if messages[-1].role == "assistant" else replaced(answer)
 
 
 def with_cited_images(messages: Sequence[Message], numbers: Sequence[int]) -> tuple[list[Message], list[int]]:

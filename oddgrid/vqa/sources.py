@@ -1,6 +1,7 @@
 """Finds the files of one split of a dataset, on a disk, in a bucket or on the hub."""
 
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ _SPLITS = {
     "test": re.compile(r"(?<![a-z])(?:test(?:ing)?|eval)(?![a-z])"),
 }
 _DATA_JSON = re.compile("|".join([r"(?:^|/)data[^/]*$", *(split.pattern for split in _SPLITS.values())]))
+_RECORD_NAMES = "prompt|messages|conversations|problem|question|query|instruction|answers?|solution|ground_truth"
 _ALL = ""  # The one split of data that names none.
 
 
@@ -105,10 +107,23 @@ def _find(location: str, split: str, *, strictly: bool) -> Source | None:
     fetch: Callable[[Sequence[str]], None] = repository.fetch if repository else lambda _: None
     if "README.md" in listed:
         fetch(["README.md"])
-    splits = _declared(root / "README.md", listed) or _by_name(listed)
+
+    @functools.cache
+    def holds_records(name: str) -> bool:
+        if not name.lower().endswith(_BINARY):
+            fetch([name])
+        return _holds_records(root / name)
+
+    splits = _declared(root / "README.md", listed, holds_records) or _by_name(listed, holds_records)
     require(splits, f"{place} holds neither a table nor images. Found {', '.join(listed[:12]) or 'nothing'}.")
     if (chosen := _choose(splits, named or split, place, strictly=strictly, is_named=bool(named))) is None:
         return None
+    for name in splits.get(_ALL, ()) if chosen and not (named or strictly) else ():
+        require(
+            not (name.lower().endswith(_TABLES) and holds_records(name)),
+            f"{place}: {name} holds records, but its name gives no split. Put {chosen} in its name to read it, or "
+            f"leave it out by giving {place}:{chosen}.",
+        )
     names = sorted(splits[chosen])
     for first, second in itertools.pairwise(names if names[0].lower().endswith(_TABLES) else ()):
         require(
@@ -154,7 +169,7 @@ def _folder_split(folders: Sequence[str]) -> str:
     return next(filter(None, map(_split_named, folders)), _ALL)
 
 
-def _declared(card: Path, listed: Sequence[str]) -> dict[str, list[str]]:
+def _declared(card: Path, listed: Sequence[str], holds_records: Callable[[str], bool]) -> dict[str, list[str]]:
     """The splits that a dataset card lists, as `CONFIG/SPLIT` if it has several configs."""
     header = re.match(r"---\n(.*?)\n---", files.read_text(card), re.DOTALL) if "README.md" in listed else None
     try:
@@ -165,16 +180,16 @@ def _declared(card: Path, listed: Sequence[str]) -> dict[str, list[str]]:
             for entry in entries if is_by_split else [{"split": "train", "path": entries}]:
                 patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
                 name = f"{config['config_name']}/" * (len(configs) > 1) + entry["split"]
-                splits[name] = _data([n for pattern in patterns for n in fnmatch.filter(listed, pattern)])
+                splits[name] = _data([n for own in patterns for n in fnmatch.filter(listed, own)], holds_records)
     except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{card}: its list of configs cannot be read ({error!r}).") from error
     return {name: names for name, names in splits.items() if names}
 
 
-def _by_name(listed: Sequence[str]) -> dict[str, list[str]]:
+def _by_name(listed: Sequence[str], holds_records: Callable[[str], bool]) -> dict[str, list[str]]:
     """By a table's name or else its folders. An image's own name and folder do not count: a class may be "train"."""
     splits: dict[str, list[str]] = {}
-    for name in _data(listed):
+    for name in _data(listed, holds_records):
         parts = name.split("/")
         if "dataset_dict.json" in listed:
             split = parts[0]
@@ -188,11 +203,26 @@ def _by_name(listed: Sequence[str]) -> dict[str, list[str]]:
     return splits
 
 
-def _data(listed: Sequence[str]) -> list[str]:
+def _data(listed: Sequence[str], holds_records: Callable[[str], bool]) -> list[str]:
+    """A table beside `metadata`, or JSON beside parquet, may be a list of classes. Its content decides."""
     names = [name for name in listed if not _NOT_DATA.search(name)]
-    if metadata := [name for name in names if PurePosixPath(name).stem.lower() == "metadata"]:
-        return metadata
-    tables = [name for name in names if name.lower().endswith(_TABLES)]
-    if any(name.lower().endswith(_BINARY) for name in tables):  # A JSON file beside those may be a list of classes.
-        tables = [name for name in tables if not name.lower().endswith(".json") or _DATA_JSON.search(name.lower())]
+    tables = sure = [name for name in names if name.lower().endswith(_TABLES)]
+    if metadata := [name for name in tables if PurePosixPath(name).stem.lower() == "metadata"]:
+        sure = metadata
+    elif any(name.lower().endswith(_BINARY) for name in tables):
+        sure = [name for name in tables if not name.lower().endswith(".json") or _DATA_JSON.search(name.lower())]
+    tables = [*sure, *filter(holds_records, sorted(set(tables) - set(sure)))]
     return tables or [name for name in names if name.lower().endswith(SUFFIXES)]
+
+
+def _holds_records(path: Path) -> bool:
+    """Whether a table has a column for questions or answers, or columns for images and their labels."""
+    if path.suffix.lower() in _BINARY:
+        return True
+    text = "\n".join(files.read_bytes(path).decode("utf-8-sig", "replace").splitlines())
+    form = r'"(?:{})"\s*:' if "json" in path.suffix.lower() else r'(?m)(?:^|[,;\t|])"?(?:{})"?(?:$|[,;\t|])'
+    asks, shows, labels = (
+        re.search(form.format(names), text, re.IGNORECASE)
+        for names in (_RECORD_NAMES, "file_name|image|image_path", "label|text")
+    )
+    return bool(asks or (shows and labels))
