@@ -9,7 +9,7 @@ from oddgrid.reading.numbers import Quantity, read_count, read_number
 from oddgrid.reading.options import options_or_letters
 from oddgrid.reading.words import read_yes_no
 
-VERSION = 2  # Raised when some reply is read as another answer.
+VERSION = 3  # Raised when some reply is read as another answer.
 
 Value = int | Quantity | bool | str | tuple[Shape, ...]
 

@@ -14,7 +14,9 @@ _NUMBERS = rf"{_ITEM}(?:(?:\s*+,\s*+|[ ]++){_ITEM}){{3,7}}+"
 _SHAPE = pattern(rf"(?m)[\[(>]\s*+({_NUMBERS})\s*+,?\s*+[\])<]|(?:^|:|\b(?:at|is))[ ]*+({_NUMBERS})\.?[ ]*+$")
 _POINTS = pattern(rf"(?:[\[(]\s*+{_NUMBER}\s*+,\s*+{_NUMBER}\s*+[\])](?:\s*+(?:,|to|and)\s*+(?=[\[(]))?){{2,4}}")
 _FIELD = rf"\b([xy]_?(?:[1-4]|min|max)?|width|height|left|top|right|bottom)[\"']?\s*+[=:]\s*+[\"']?({_NUMBER})[\"']?"
-_FIELDS = pattern(rf"(?:{_FIELD}[\s,;\"']*+){{4,8}}")
+_FIELDS = pattern(rf"(?:{_FIELD}[\s,;\"'*-]*+){{4,8}}")
+_IN_ANGLES = pattern(r"\{" + rf"<({_NUMBER})>" * 4 + r"\}")  # GeoChat's form.
+_NEXT_CORNER = pattern(r"(?<=[\])])[\s,;*-]*+(?:[a-z]+ ){0,3}(?:bottom|lower)[ -]right[a-z :*]{0,20}(?=[\[(])")
 _ORDERS = (
     tuple(f"{axis}{corner}" for corner in "1234" for axis in "xy"),
     ("x1", "y1", "x2", "y2"),
@@ -29,13 +31,17 @@ _ANOTHER = pattern(r"\b(?:or|wait|actually|alternatively|instead)\b[^\[\]\"]*$")
 _IN_QUOTES = pattern(r'"[^"]*"')  # A label may be any words.
 
 
-def read_shapes(reply: str) -> tuple[Shape, ...] | None:
-    """Every box or quad, x first, in the reply's own units. Empty if the reply says that there is none."""
+def read_shapes(reply: str, question: str | None = None) -> tuple[Shape, ...] | None:
+    """Every box or quad, x first, in the reply's own units. Empty if the reply says that there is none.
+
+    A "region" is taken for the one that was asked about, unless the question is given and does not have it.
+    """
     passages = marks.passages(reply)
-    text = "\n".join(passage.text for passage in passages)
+    text = "\n".join(dict.fromkeys(passage.text for passage in passages))
     if any(passage.is_opening for passage in passages) and not _is_whole_statement(text):
         return None
-    plain = _FIELDS.sub(_by_name, _ASKED.sub(" ", text))
+    plain = _ASKED.sub(lambda match: " " if _is_asked(match[0], question) else match[0], text)
+    plain = _FIELDS.sub(_by_name, _NEXT_CORNER.sub(", ", _IN_ANGLES.sub(r"[\1, \2, \3, \4]", plain)))
     plain = _POINTS.sub(lambda match: f"[{', '.join(re.findall(_NUMBER, match[0]))}]", plain)
     shapes: tuple[Shape, ...] = ()
     for match in _SHAPE.finditer(plain):
@@ -47,7 +53,8 @@ def read_shapes(reply: str) -> tuple[Shape, ...] | None:
             continue
         if cues.is_doubted(_IN_QUOTES.sub("", before), after) or (shapes and _ANOTHER.search(before)):
             return None
-        shapes += (shape,)
+        if shape not in shapes or not before.endswith((" is ", " at ")):  # A sentence may repeat a box.
+            shapes += (shape,)
     if cues.retracts(text):
         return None
     if _Y_FIRST.search(text):
@@ -57,9 +64,15 @@ def read_shapes(reply: str) -> tuple[Shape, ...] | None:
     return shapes or _none(text)
 
 
+def _is_asked(place: str, question: str | None) -> bool:
+    if question is None or place.lower().startswith("no "):
+        return True
+    return f" {' '.join(re.findall(_NUMBER, place))} " in f" {' '.join(re.findall(_NUMBER, question))} "
+
+
 def _is_whole_statement(text: str) -> bool:
     """Whether the start of a reply that was cut off is one sentence with all its boxes, and then only words."""
-    first, *later = cues.SENTENCE_END.split(text)
+    first, *later = text.split("```")[1:] if text.startswith("```") else cues.SENTENCE_END.split(text)
     is_closed = first.count("[") == first.count("]") and not cues.MUSES.match(first)
     return bool(later or first.endswith("]")) and is_closed and not re.search(r"[0-9]", "".join(later))
 

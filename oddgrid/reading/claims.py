@@ -5,6 +5,7 @@ it offers another value beside that one.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,38 +21,59 @@ _FILLER = rf"[\s:>#\[\]{{}}'-]*(?:(?:and|or)\s+)?{ROUGHLY}(?:(?:an?|the|option|c
 _NOTHING_BEFORE = pattern(_FILLER)
 _LITTLE_AFTER = pattern(r"(?!.*(?:=|\b(?:is|has|have|does|would|lacks)\b))(?:[\s/]*+[^\s{}\\]++){0,2}[\s\]}]*")
 _STATES = pattern(
-    rf"(?:{COPULA}|\b(?:see|count(?:ed)?|shows?|contains?|has|have|found|find|get|total|say|option|choice|letter"
-    rf"|choose|select|pick|go with)\b|[:有共选项])\s*{ROUGHLY}(?:an?\s+|the\s+)?[\s$]*$"
+    rf"(?:{COPULA}|\b(?:see|count(?:ed)?|shows?|contains?|has|have|found|find|get|total|gives us|say"
+    rf"|option|choice|letter|choose|select|pick|go with)\b|[:有共选项])\s*{ROUGHLY}(?:an?\s+|the\s+)?[\s$]*$"
 )
 _PREDICATE = pattern(r"(?:\s+[a-z-]+){0,3}?\s+(?:are|is|can|were|in|visible)\b")
 _NAMES_ANSWER = pattern(
     rf"(?:\b(?:it|that|this|answer|result|count|option|choice|one)\s*(?:must|should|would|has to)?\s*{COPULA}"
-    rf"|\b(?:choose|select|pick|say|go with))\s*(?:also\s+)?{_FILLER}$"
+    rf"|\b(?:choose|select|pick|say|go with|lean towards?))\s*(?:also\s+)?{_FILLER}$"
 )
-_CALLS_IT_RIGHT = pattern(r"\s*(?:is|seems|looks)?\s*(?:also|too|as well|(?:the )?(?:correct|right|best|possible))\b")
+_CALLS_IT_RIGHT = pattern(
+    r" *(?:is|seems|looks|[:-])? *(?:also|too\b(?! \w)|as well|yes|likely(?! \w)|if|fits|works"
+    r"|(?:the )?(?:correct|right|best|better|possible))\b"
+)
 _LEADS_TO_TOTAL = pattern(
-    r"(?:\b(?:total(?:\s+(?:count|number))?(?:\s+of(?:\s+\w+\s+is)?|\s+is)?|(?:total|altogether|overall),? there (?:are"
-    rf"|is)|count\s+is|(?:correct|right|best) (?:option|choice|one)(?: is)?)|共有?)[\s:(]*{ROUGHLY}$"
+    r"(?:\b(?:total(?:\s+(?:count|number))?(?:\s+of(?:\s+\w+\s+is)?|\s+is)?|count\s+is"
+    r"|(?:total|altogether|overall|conclusion)\W+there (?:are|is)"
+    rf"|(?:correct|right|best) (?:option|choice|one)(?: is)?)|共有?)[\s:(]*{ROUGHLY}$"
 )
 _FOLLOWS_TOTAL = pattern(
     r"(?:\s+[a-z-]+){0,2}\s+(?:in\s+total|in\s+all|altogether)\b|\s*is (?:the )?(?:correct|right|best)\b"
 )
 _WORKED_OUT = pattern(rf"{X}[^=,;]*(?:=|\bequals|\bmakes|\bgives)\s*{ROUGHLY}$")
-_THEREFORE = pattern(r"(?:^|,)\s*(?:and )?(?:so|therefore|thus|hence|that makes|in conclusion)\b|所以|因此")
+_CHECKS = pattern(rf"{X}(?:[ ,(]+(?:because|since)|\W+check)\b[^,.]*$")
+_LAST_STEP = pattern(r"=.*\n+[a-z] = $")
+_THEREFORE = pattern(
+    r"(?:^|,)\s*(?:and )?(?:so|therefore|thus|hence|(?:that|which) (?:makes|gives)|making|in conclusion)\b|所以|因此"
+)
 _IN_A_LIST = pattern(rf"{X}(?:\s*[a-z]+){{0,2}}?[\s,(]*(?:\b(?:or|to)\b|[/&或])\s*(?:[a-z]+\s+){{0,3}}$|{X}\s*$")
 _ADDS = pattern(r"\b(?:another|plus|also)\b")
 _BREAKS_OFF = pattern(rf"(?!,\s*and\b)(?:{cues.CLAUSE_END.pattern})|:")
 _PLACE = pattern(r"\s+(?:(?:are|is) )?(?:visible|present|shown|(?:in|on) (?:the|this) (?:image|picture|photo|scene))")
-_SUBJECT = pattern(rf"([a-z]+)\s*(?:{COPULA}|:)\s*{ROUGHLY}$")
+_PART_OF_IMAGE = pattern(r"\b(?:left|right|top|bottom|upper|lower|corner|side|row|\w+ground|so far|first|here)\b")
+_SUBJECT = pattern(
+    rf"(?<!{X})\b(?!(?:number|count|total|value|measure) of)([a-z]+)"
+    rf"(?: (?:of|in|for|with) (?:(?!\b(?:is|are|was)\b)[^:=])*?)?\s*(?:{COPULA}|:)\s*{ROUGHLY}(?:in )?$"
+)
+_OWNER = pattern(r"\bof the ([a-z]+) is $")
 _NO_TOPIC = re.compile(
     "an?|the|it|that|this|there|they|which|is|are|was|were|can|and|or|of|in|on|at|by|to|near|more|further|other|here"
+    "|with|for|from|but|number|count|answer|result|too|also|instead"
 )
+_MEASURES = {"area", "perimeter", "volume", "circumference", "diameter", "radiu"}  # As stems.
+_ASIDE = pattern(rf"\b(?:in|on|at|by|of|to|for|from|with|near|than|per|each|all|both|between|{X} and)\s+{ROUGHLY}$")
+_GOES_WITH = pattern(r"[ ,/&]*(?:(?:and|or)\s+)?")
+_REST_OF_LIST = pattern(rf"^(?:,\s*{X})*(?:,?\s*(?:and|or)\s+{X}\)?|\))(?=\s+(?:are|do)(?:n't)?\b)")
+_START_OF_LIST = pattern(rf"(?:{X},\s*)+(?:n?or\s+)?$")
+_ENDS_IN_OR = pattern(rf"(?:,\s*{X})*,?\s*n?or\s+{X}")
 
 
 class Mention(NamedTuple):
     value: Any  # None if it is no exact value, as a bound or a range is not.
     start: int
     end: int
+    is_indirect: bool = False  # It gives an option's words without its letter.
 
 
 @dataclass(frozen=True)
@@ -61,6 +83,12 @@ class _Claim:
     value: Any
     masked: str  # The passage, with `X` for every mention.
     at: int
+    is_indirect: bool
+
+    def agrees(self, other: "_Claim") -> bool:
+        if hasattr(self.value, "agrees") and other.value is not None:
+            return self.value.agrees(other.value)
+        return self.value == other.value
 
     @functools.cached_property
     def before(self) -> str:
@@ -99,36 +127,55 @@ class _Claim:
         return bool(self.is_bare or _STATES.search(self.before) or is_subject or is_in_sentence)
 
     @property
+    def is_denied(self) -> bool:
+        """Also as one of a list, as in "not A, B or C" and "A, B and C are wrong"."""
+        is_listed = self.before.endswith("or ") or _ENDS_IN_OR.match(self.after)
+        before = _START_OF_LIST.sub("", self.before) if is_listed else self.before
+        return cues.is_denied(before, _REST_OF_LIST.sub("", self.after))
+
+    @property
     def is_total(self) -> bool:
         return bool(_LEADS_TO_TOTAL.search(self.before) or _FOLLOWS_TOTAL.match(self.after))
 
     @property
     def is_offered(self) -> bool:
         """Whether it is put forward as the answer, or as a possible one."""
-        revises = cues.REVISES.search(self.sentence_before) or _ADDS.search(self.clause_before)
+        sentence = re.sub(f"{X},? or ", "", self.sentence_before) if self.is_indirect else self.sentence_before
+        revises = cues.REVISES.search(sentence) or _ADDS.search(self.clause_before)
         is_named = _NAMES_ANSWER.search(self.before) or re.search(r"\bthere (?:are|is) $", self.before, re.IGNORECASE)
         is_named = is_named and self.ends_clause
-        return bool(revises or is_named or self.is_total or _CALLS_IT_RIGHT.match(self.after))
+        is_allowed = cues.ALLOWS.search(self.clause_before + X + self.clause_after) or _CALLS_IT_RIGHT.match(self.after)
+        return bool(revises or is_named or is_allowed or self.is_total)
+
+    @functools.cached_property
+    def subject(self) -> str:
+        """As "area" in "the area of the lot is 12"."""
+        match = _SUBJECT.search(self.clause_before)
+        return _stem(match[1]) if match and not _NO_TOPIC.fullmatch(match[1].lower()) else ""
+
+    @functools.cached_property
+    def topics(self) -> set[str]:
+        """What it measures or counts: its subject, or else "red" and "ship" in "3 red ships are moored"."""
+        words = re.findall(r"[a-z]+", re.split(r"[^a-z ]", self.clause_after.lower())[0])[:2]
+        nouns = itertools.takewhile(lambda word: not _NO_TOPIC.fullmatch(word), words)
+        return {self.subject} if self.subject else set() if "ones" in words else set(map(_stem, nouns))
 
     @property
-    def topic(self) -> str:
-        """What it counts or measures, as "ship" in "3 ships" and "area" in "the area is 12"."""
-        for match in (_SUBJECT.search(self.clause_before), re.match(r"\s+([A-Za-z]+)", self.clause_after)):
-            if match and not _NO_TOPIC.fullmatch(match[1].lower()):
-                return _stem(match[1])
-        return ""
+    def owner(self) -> str:
+        """As "lot" in "the area of the lot is 12"."""
+        return _stem(match[1]) if (match := _OWNER.search(self.before)) else ""
 
 
 def settle(passage: Passage, mentions: Iterable[Mention], question: str = "") -> Any:
     """The value that the passage gives as its answer, or None. The mentions are in order, and do not overlap."""
-    claims = _claims(passage.text, mentions)
-    denied = [claim for claim in claims if cues.is_denied(claim.before, claim.after)]
-    live = _about(question, [claim for claim in claims if claim not in denied])
+    claims, asked = _claims(passage.text, mentions), _stems(question)
+    denied = [claim for claim in claims if claim.is_denied]
+    live = _about(asked, [claim for claim in claims if claim not in denied])
     if not live:
         return None
     first = live[0]
     opens = first.is_bare and not first.masked[: first.at].strip(" :>#[({'-\n")
-    if passage.is_opening and (cues.MUSES.match(first.masked) or not first.ends_clause):
+    if passage.is_opening and not _can_open(first):
         return None
     conclusion = None if opens or passage.is_opening else _conclusion(live)
     chosen = conclusion or first
@@ -137,36 +184,65 @@ def settle(passage: Passage, mentions: Iterable[Mention], question: str = "") ->
     if cues.is_doubted(chosen.before, chosen.after) or cues.retracts(chosen.masked[chosen.at + 1 :]):
         return None
     if conclusion:
-        return None if _is_one_of_several(conclusion, live) else conclusion.value
-    is_only_marked = passage.is_marked and all(claim.value == first.value for claim in live)
+        return None if _is_one_of_several(conclusion, live, asked) else conclusion.value
+    is_only_marked = passage.is_marked and all(map(first.agrees, live))
     is_answer = (first.is_stated or is_only_marked) and not marks.declines(first.masked[: first.at])
-    return first.value if is_answer and not _has_rival(first, live[1:], opens=opens) else None
+    return first.value if is_answer and not _has_rival(first, live[1:], asked, opens=opens) else None
+
+
+def is_rivalled(text: str, mentions: Iterable[Mention], question: str = "") -> bool:
+    """Whether a text that opens with a marked answer goes on to offer another."""
+    answer, *later = _claims(text, mentions)
+    asked = _stems(question)
+    later = [claim for claim in later if not claim.is_denied and _may_be_about(asked, claim)]
+    return _has_rival(answer, later, asked, opens=True)
 
 
 def _claims(text: str, mentions: Iterable[Mention]) -> list[_Claim]:
     masked, places, position = "", [], 0
     for mention in mentions:
         masked += text[position : mention.start].replace(X, " ")
-        places.append((mention.value, len(masked)))
+        places.append((mention, len(masked)))
         masked, position = masked + X, mention.end
     masked += text[position:].replace(X, " ")
-    return [_Claim(value, masked, at) for value, at in places]
+    return [_Claim(mention.value, masked, at, mention.is_indirect) for mention, at in places]
 
 
-def _about(question: str, claims: list[_Claim]) -> list[_Claim]:
-    """Without those that are plainly about something else, as the cars are in "3 ships and 2 cars"."""
-    asked = set(map(_stem, re.findall(r"[A-Za-z]+", question)))
-    if not any(claim.topic in asked for claim in claims):
+def _about(asked: set[str], claims: list[_Claim]) -> list[_Claim]:
+    """Without those that are about something else, as in "3 ships and 2 cars" and "in 2020, the count was 3"."""
+    if asked & _MEASURES:
+        claims = [claim for claim in claims if claim.subject not in _MEASURES - asked]
+    if any(claim.owner in asked for claim in claims):
+        claims = [claim for claim in claims if not claim.owner or claim.owner in asked]
+    if not any(claim.topics & asked for claim in claims):
         return claims
-    return [
-        claim
-        for claim in claims
-        if claim.topic in asked or not claim.topic or claim.is_total or cues.REVISES.search(claim.sentence_before)
-    ]
+    claims = [claim for claim in claims if _may_be_about(asked, claim)]
+    named = next((index for index, claim in enumerate(claims) if claim.subject in asked), 0)
+    is_total = "number of" in claims[named].clause_before.lower()
+    has_answered = any(
+        one.is_bare or one.is_offered or (_STATES.search(one.before) and not is_total) for one in claims[:named]
+    )
+    return claims if has_answered else claims[named:]
+
+
+def _may_be_about(asked: set[str], claim: _Claim) -> bool:
+    is_total = claim.is_total and not claim.before.endswith("of ")  # Not "a total of 40 containers".
+    is_offered = cues.REVISES.search(claim.sentence_before) or cues.ALLOWS.search(claim.clause_before)
+    return bool(not asked or not claim.topics or claim.topics & asked or is_total or is_offered)
+
+
+def _can_open(claim: _Claim) -> bool:
+    """Whether it answers a reply that was cut off, and is not a step in its reasoning or a count of one part."""
+    is_whole = not cues.SENTENCE_END.search(claim.masked[: claim.at]) and not _PART_OF_IMAGE.search(claim.clause_after)
+    return not cues.MUSES.match(claim.masked) and (claim.ends_clause or (is_whole and claim.is_stated))
 
 
 def _stem(word: str) -> str:
     return word.lower().removesuffix("s")
+
+
+def _stems(text: str) -> set[str]:
+    return set(map(_stem, re.findall(r"[A-Za-z]+", text)))
 
 
 def _conclusion(claims: Sequence[_Claim]) -> _Claim | None:
@@ -180,28 +256,62 @@ def _conclusion(claims: Sequence[_Claim]) -> _Claim | None:
     )
     has_line = last.is_bare and last.before.rstrip(" ").endswith("\n") and not last.after.strip(" .\n")
     is_listed = any(claim.is_bare and claim.value != last.value for claim in claims)
-    return last if _WORKED_OUT.search(last.sentence_before) or follows_so or (has_line and not is_listed) else None
+    is_solved = _LAST_STEP.search(last.before) and all(claim.subject != last.subject for claim in claims[:-1])
+    is_worked_out = _WORKED_OUT.search(last.sentence_before) and not _CHECKS.search(last.before)
+    return last if is_solved or is_worked_out or follows_so or (has_line and not is_listed) else None
 
 
-def _is_one_of_several(conclusion: _Claim, claims: Sequence[_Claim]) -> bool:
+def _is_one_of_several(conclusion: _Claim, claims: Sequence[_Claim], asked: set[str]) -> bool:
     earlier = [claim for claim in claims if claim.at < conclusion.at]
-    if earlier and earlier[-1].value != conclusion.value and _IN_A_LIST.search(conclusion.before):
+    if earlier and not earlier[-1].agrees(conclusion) and _IN_A_LIST.search(conclusion.before):
         return True
     if any(claim.is_total and claim.value != conclusion.value for claim in earlier):
         return True
-    return _has_rival(conclusion, claims[len(earlier) + 1 :], opens=True)
+    return _has_rival(conclusion, claims[len(earlier) + 1 :], asked, opens=True)
 
 
-def _has_rival(answer: _Claim, later: Sequence[_Claim], *, opens: bool) -> bool:
-    """After an answer that `opens` the passage by itself, another statement is part of the explanation."""
-    others = [claim for claim in later if claim.value != answer.value]
+def _has_rival(answer: _Claim, later: Sequence[_Claim], asked: set[str], *, opens: bool) -> bool:
+    """Any other value is a rival unless it explains the answer. That is likelier if the answer `opens` the passage."""
+    others = [claim for claim in later if not claim.agrees(answer)]
     has_nouns = all(re.match(r"\s+[A-Za-z]", claim.after) for claim in others)
     parts = [getattr(claim.value, "value", claim.value) for claim in (answer, *others)]
     if len(others) > 1 and has_nouns and all(isinstance(part, int) for part in parts) and sum(parts[1:]) == parts[0]:
         return any(cues.REVISES.search(claim.sentence_before) for claim in others)  # It lists the parts of its count.
+    repeated_at = max((claim.at for claim in later if claim.agrees(answer)), default=0)
     for claim in others:
         between = answer.masked[answer.at + 1 : claim.at]
+        if claim.is_offered:
+            return True
+        if _BREAKS_OFF.search(between) and _is_worked_through(claim, answer, asked):
+            continue
+        if claim.is_bare or _GOES_WITH.fullmatch(between):
+            return True
+        if claim.is_indirect and not answer.is_indirect and not (_STATES.search(claim.before) and claim.ends_clause):
+            continue
         is_new_statement = not opens and cues.SENTENCE_END.search(between) and _STATES.search(claim.before)
-        if claim.is_bare or claim.is_offered or is_new_statement or not _BREAKS_OFF.search(between):
+        is_explanation = claim.at < repeated_at or _explains(claim, answer, asked)
+        if is_new_statement or not _BREAKS_OFF.search(between) or not is_explanation:
             return True
     return False
+
+
+def _is_worked_through(claim: _Claim, answer: _Claim, asked: set[str]) -> bool:
+    """Whether it is an option with a comment, as in "C: has wheels", or a term of some other equation."""
+    if isinstance(claim.value, str):
+        return bool(re.match(r"\s*[:\u2013\u2014-] +[A-Za-z]", claim.after))
+    is_in_equation = "=" in claim.sentence_before + cues.SENTENCE_END.split(claim.after)[0]
+    is_same_subject = claim.subject and claim.subject in {answer.subject, *asked} and claim.ends_clause
+    return is_in_equation and not (claim.is_bare and claim.before.endswith(", ")) and not is_same_subject
+
+
+def _explains(claim: _Claim, answer: _Claim, asked: set[str]) -> bool:
+    """Whether it is an aside, a part of the count, a number of something else, or an option that is described."""
+    if claim.value is None or _ASIDE.search(claim.before):
+        return True
+    if isinstance(claim.value, str):
+        return not _STATES.search(claim.before) or not claim.ends_clause
+    if isinstance(claim.value, bool) or answer.value is None:
+        return False
+    if claim.value.unit != answer.value.unit or (claim.topics and not claim.topics & (asked | answer.topics)):
+        return True
+    return claim.value.value < answer.value.value and not (_STATES.search(claim.before) and claim.ends_clause)

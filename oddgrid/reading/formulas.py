@@ -17,6 +17,7 @@ _SECONDS = 5
 
 _INLINE = re.compile(r"\$+([^$]+)\$+|\\[(\[](.+?)\\[)\]]", re.DOTALL)
 _PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}|\b(?:or|is|no)\b")
+_OPENING = re.compile(r"^(?:It|The (?:\w+ )?(?:result|expression)) is ")
 _COSTLY = re.compile(r"\\(?:i*nt|sum|prod|lim|Gamma|gamma *\()|[0-9]{3}\W*!|!\W*!|\\binom\W*[0-9]{4}|[})]\s*!")
 
 
@@ -49,6 +50,7 @@ def is_too_nested(text: str) -> bool:
 def _formula_in(passage: Passage) -> str | None:
     text = passage.text.strip(" .")
     if len(inline := list(_INLINE.finditer(text))) != 1:
+        text = _OPENING.sub("", text).replace("²", "^2").replace("³", "^3")
         return None if inline or _PROSE.search(text) or passage.is_opening else text or None
     before, after = text[: inline[0].start()], text[inline[0].end() :]
     is_qualified = cues.is_denied(before, after) or cues.is_doubted(before, after) or cues.REVISES.search(after)

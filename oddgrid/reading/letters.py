@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator, Mapping
 
 from oddgrid.reading import marks
-from oddgrid.reading.claims import Mention, settle
+from oddgrid.reading.claims import Mention, is_rivalled, settle
 from oddgrid.reading.marks import Passage
+from oddgrid.reading.numbers import is_resized
 
 # A capital, but not the article of "A ship" or the pronoun of "I see". Some small letters count too.
 _LETTER = re.compile(
     r"\(([A-Za-z])\)|(?<=[Oo]ption )([a-z])\b"
-    r"|(?<![\w'])((?![AI] +(?!(?:is|because|or|and|since)\b)[a-z])[A-Z])(?![\w'])"
+    r"|(?<![\w'])((?![AI] +(?!(?:is|because|or|and|since|fits|has|would|could|seems)\b)[a-z])[A-Z])(?![\w'])"
     r"|(?<=[Oo]ption )([AI])\b|^([a-z])(?=[.)] )",
     re.ASCII,
 )
@@ -31,7 +32,8 @@ def read_choices(reply: str, options: Mapping[str, str]) -> frozenset[str] | Non
             return frozenset(letter)
         text = re.sub(r"^[\w ]+ (?:are|is):? | are (?:both |all )?(?:correct|right)\.?$", "", _bare(passage.text))
         listed = frozenset(re.findall("[A-Z]", text))
-        return listed if _LIST.fullmatch(text) and listed <= options.keys() and not passage.is_opening else None
+        is_list = len(listed) > 1 and _LIST.fullmatch(text) and listed <= options.keys()
+        return listed if is_list and not passage.is_opening else None
 
     return marks.read_agreed(reply, letters)
 
@@ -42,9 +44,12 @@ def _bare(text: str) -> str:
 
 def _choice(passage: Passage, options: Mapping[str, str]) -> str | None:
     text = _bare(passage.text)
-    if (letter := text.strip("(). \n").upper()) in options:
-        return letter
-    return settle(passage._replace(text=text), _mentions(text, options))
+    if (letter := text.strip("(). \n").upper()) not in options:
+        letter = settle(passage._replace(text=text), _mentions(text, options))
+    if letter and passage.tail.strip():
+        text = _bare(f"({letter}){passage.tail}")
+        return None if is_rivalled(text, _mentions(text, options)) else letter
+    return letter
 
 
 def _mentions(text: str, options: Mapping[str, str]) -> Iterator[Mention]:
@@ -75,4 +80,5 @@ def _by_words(text: str, options: Mapping[str, str]) -> Iterator[tuple[int, Ment
     for spelling, named in spellings.items():
         whole = rf"(?<![\w.-])(?:(?:an?|the) )?{spelling}(?!\w|[.,][0-9])"
         for match in re.finditer(whole, text, re.IGNORECASE | re.ASCII):
-            yield match.start(), Mention(named, *match.span())
+            is_other = match[0][-1].isdigit() and is_resized(text, *match.span())
+            yield match.start(), Mention(None if is_other else named, *match.span(), is_indirect=True)

@@ -19,7 +19,7 @@ _THOUGHT_START = pattern(rf"<(?:{_THINK})>|◁think▷|\[THINK\]|<\|begin_of_tho
 _THOUGHT_END = pattern(rf"</(?:{_THINK})>|◁/think▷|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>")
 _OPENS_MARK = pattern(r"<\|begin_of_box\|>|<answer>|\\(?:boxed|fbox)\s*+\{")
 _CLOSINGS = {"<|begin_of_box|>": pattern(r"<\|end_of_box\|>"), "<answer>": pattern("</answer>")}
-_LABEL = r"answer(?:\s++is)?[\s*\"]*+[:=]|answer(?<!this answer)\s++is\b|答案[是为:]++"
+_LABEL = r"answer(?:\s++is| \(yes/no\))?[\s*\"]*+[:=]|answer(?<!this answer)\s++is\b|答案[是为:]++"
 _LABELS = pattern(rf"final\s++(?:{_LABEL})"), pattern(_LABEL)
 _STYLED = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox|operatorname)\s*+\{([^{}]*+)\}")
 _DELIMITERS = re.compile(r"[$*`]|\\[()\[\]]|</?answer>")
@@ -31,6 +31,8 @@ _GOES_ON = pattern(
     rf"\s*(?:(?:{'|'.join(cues.SCALES)})s?\b|and a half|[/^+\u00d7]|\\times|,\s*[0-9]+\W*$|(?:to|and|-) ?[0-9]+\W*$)"
     r"|(?:\s+\w+)?[\s,.;(]*(?:or|wait|actually|alternatively|(?:but )?(?:it (?:could|might|may)|maybe|perhaps))\b"
 )
+_COUNTS_ON = pattern(r"^[^.:\n]*,? and [0-9]|\b(?:(?:are|is) also|also see) [0-9][^.]{0,40}$")
+_RECONSIDERS = pattern(r"\W*(?:but )?(?:wait|or|alternatively|on second thought)\b")
 
 _DECLINES = pattern(
     r"\b(?:no (?:idea|way|clue|answer|image|picture|information|comment)|not (?:sure|certain|clear|possible|able)|sorry"
@@ -43,7 +45,9 @@ _NOTHING = pattern(
     r"|\b(?:do(?:es)? not|don.t|doesn.t|cannot|can.t) (?:see|find|show|contain) any\b|\bnot (?:found|visible|present)\b"
     r"|\bthere (?:are|is)(?:n.t| not) (?:an?|any)\b"
 )
-_SOMETHING = pattern(rf"\b(?:but|however|except|several|some|many|a few|or (?:one|[0-9]))\b|[^没]有|{cues.HEDGE}")
+_SOMETHING = pattern(
+    rf"\b(?:but|however|except|several|some|many|a few|no (?:other|more)|or (?:one|[0-9]))\b|[^没]有|{cues.HEDGE}"
+)
 
 UNANSWERED = "Unanswered."  # Opens the response of an agent that has found nothing to go on. The reason follows.
 
@@ -58,6 +62,7 @@ class Passage(NamedTuple):
     text: str
     is_marked: bool = False
     is_opening: bool = False  # It is the start of a reply that was cut off, so only its first words can answer.
+    tail: str = ""  # What follows the reply's last mark.
 
 
 class _Mark(NamedTuple):
@@ -93,12 +98,14 @@ def passages(reply: str) -> list[Passage]:
         return []
     if (in_json := _json_answer(text)) is not None:
         return [Passage(in_json, is_marked=True)]
+    is_counting = is_cut and _COUNTS_ON.search(text)
     text = _whole_clauses(text) if is_cut else text
     marks = list(_enclosed(text))
     marks += _labelled(text, marks[-1].end if marks else 0)
     if marks := [mark for mark in marks if mark.text.strip()]:
-        return [] if _is_disowned(marks[-1], text) else [Passage(_unstyled(mark.text), True) for mark in marks]
-    return [Passage(_unstyled(text), is_opening=is_cut)]
+        *earlier, last = (Passage(_unstyled(mark.text), is_marked=True) for mark in marks)
+        return [] if _is_disowned(marks[-1], text) else [*earlier, last._replace(tail=_tail(marks[-1], text))]
+    return [] if is_counting else [Passage(_unstyled(text), is_opening=is_cut)]
 
 
 def declines(text: str) -> bool:
@@ -114,9 +121,12 @@ def denies(text: str) -> bool:
 
 def _whole_clauses(text: str) -> str:
     """Without the clause that was cut. Its last word may be the start of another, as 3 is of 35."""
+    if _RECONSIDERS.match(cues.SENTENCE_END.split(text)[-1]):
+        return ""
     ends = [end.end() for end in cues.CLAUSE_END.finditer(text) if end.end() < len(text) and end[0] not in ",("]
-    ends += [comma.start() for comma in re.finditer(r", (?=[A-Za-z])", text)]
-    return text[: max([0, *ends, *(mark.end for mark in _enclosed(text, must_close=True))])]
+    ends += [joint.start() for joint in re.finditer(r", (?=[A-Za-z])| and (?:they|it) |(?<=^Yes) there ", text)]
+    whole = text[: max([0, *ends, *(mark.end for mark in _enclosed(text, must_close=True))])]
+    return re.sub(r"(?<=\n)[0-9]+[.)]$", "", whole) if text[len(whole) :].strip() else whole
 
 
 def _json_answer(text: str) -> str | None:
@@ -161,10 +171,17 @@ def _labelled(text: str, start: int) -> list[_Mark]:
     return [_Mark(label.start(), end, text[label.end() : end]) for label, end in zip(labels, ends, strict=False)]
 
 
+def _tail(mark: _Mark, text: str) -> str:
+    """Only a box touches what follows it, as in `\\boxed{12}\\pi`."""
+    gap = "" if text[mark.end - 1] == "}" else " "
+    return gap + _DELIMITERS.sub("", _unstyled(text[mark.end : mark.end + LONGEST_PROSE], strip=False))
+
+
 def _is_disowned(mark: _Mark, text: str) -> bool:
     before = _DELIMITERS.sub("", text[max(mark.start - CONTEXT, 0) : mark.start])
-    after = _DELIMITERS.sub("", _unstyled(text[mark.end : mark.end + LONGEST_PROSE], strip=False))
-    is_qualified = _JOINS_ANOTHER.search(before) or before == "-" or _GOES_ON.match(after)
+    after = _tail(mark, text)
+    is_joined = before == "-" or re.search(r"[0-9]\\$", text[max(mark.start - 1, 0) : mark.start + 1])
+    is_qualified = is_joined or _JOINS_ANOTHER.search(before) or _GOES_ON.match(after)
     return bool(is_qualified or cues.is_denied(before, after) or cues.is_doubted(before, after) or cues.retracts(after))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import regex
 
 from oddgrid.reading import cues, formulas, marks
-from oddgrid.reading.claims import Mention, settle
+from oddgrid.reading.claims import Mention, is_rivalled, settle
 from oddgrid.reading.cues import SCALES, pattern
 from oddgrid.reading.marks import Passage
 
@@ -21,7 +21,7 @@ _SMALL = (
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _WORDS = {word: n for n, word in enumerate(_SMALL)} | {word: 10 * n for n, word in enumerate(_TENS, 2)}
 _WORDS |= {sign: n for n, sign in enumerate("一二三四五六七八九十", 1)} | {"两": 2}
-_SCALES = SCALES | {"k": 10**3, "mn": 10**6, "bn": 10**9, "lakh": 10**5, "crore": 10**7}
+_SCALES = SCALES | {"k": 10**3, "mn": 10**6, "bn": 10**9, "mil": 10**6, "grand": 10**3, "lakh": 10**5, "crore": 10**7}
 _SCALES |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 # Each unit's spellings. Two quantities differ if both have one of these and it is not the same.
 _UNITS = {
@@ -64,13 +64,16 @@ _UNWORKED = pattern(r"(?!.*(?:\\(?!times|cdot)|10\^)).*[0-9] ?(?:[-+*\u00d7x÷]|
 _CHANGED_BY_BEFORE = pattern(cues.CHANGES_NEXT)
 _CHANGED_BY_AFTER = pattern(
     r"\+(?! ?[0-9])|\.[0-9]|\^|[a-z]\b|-?ish\b|[多余]|\s*(?:±|\\pm|\+/-)|\s+(?:\w+\s+)?at (?:least|most)\W*$"
-    rf"|[ -](?:and (?:an?|one) (?:half|third|quarter)|(?:{'|'.join(SCALES)})(?:s|ths?)|(?:third|quarter|fourth|fifth"
-    r"|tenth)s?|half|halves|squared|cubed|factorial|pairs?|pi|e)\b"
+    r"|:[0-9]| ?[-+*/] ?(?-i:[b-z])\b(?!-)|\s+(?:\w+\s+)?(?:minimum|maximum)\W*$"
+    rf"|[ -](?:and (?:an?|one) (?:half|third|quarter)|(?:{'|'.join(_SCALES)})(?:s|ths?)|(?:third|quarter|fourth|fifth"
+    r"|tenth)s?|half|halves|squared|cubed|factorial|pairs?|tens|score\W*$|BCE?|pi|e)\b"
 )
 # Numbers that are no quantity: coordinates, ordinals, labels, the pronoun "one", parts, and a list's numbering.
 _NO_QUANTITY = pattern(
     r"\[[-0-9.\s]++(?:,[-0-9.\s]++)++\]|\([-0-9.\s]++(?:,[-0-9.\s]++)++\)|\b[0-9]+(?:st|nd|rd|th|d)\b|\bone of\b"
-    r"|\b(?:image|picture|photo|figure|step) [0-9]\b|\b(?:the|this|that|each|every|no|which|an?) (?:(?!is )\w+ )?one\b"
+    r"|\bone (?:by one|hand|moment)\b|(?:\bangle |∠)[0-9](?= ?(?:is|=))|\b\w+ (?:decimal places?|significant \w+)"
+    r"|\b(?:image|picture|photo|figure|step|option) [0-9]\b"
+    r"|\b(?:the|this|that|each|every|no|which|an?) (?:(?!is )\w+ )?one\b(?! by one)"
     r"|\b\w+ of (?:which|them are|them is)\b[^.]*"
     r"|(?m:^[0-9]+[.)] (?=.*\n+[0-9]+[.)] [a-z]))|(?<=\n)[0-9]+[.)] (?=[a-z])"
 )
@@ -80,6 +83,9 @@ _RESPELLED = (
     (r"\\[,;: !]|\\q?quad|\\displaystyle|\\left|\\right|\\[()\[\]]|\*\*|[`\"]|(?<!\w)[*_]|[*_](?![\w (])", " "),
     (r"\^\{?\\circ\}?|\\degree", "°"),
     (r"\\%", "%"),
+    (r"\\approx", "≈"),
+    (r"(?i)\b(?:a|one) single\b", "1"),
+    (r"(?i)(?<!and )\bone[ -]half\b(?! of)", "1/2"),
     (r"\\?\$", ""),
     (r"[\u2212\u2013](?=[0-9\\])|\u2212", "-"),
     (r"√ ?([0-9.]+)", r"\\sqrt{\1}"),
@@ -88,6 +94,9 @@ _RESPELLED = (
     (r" +", " "),
 )
 _LONGEST_NUMERAL = 100
+_COUNTED = pattern(r"how many ((?:[a-z-]+ ){0,2}?[a-z-]+?)s?(?= (?:are|is|were|can|do|does|in|on|at|appear)\b|\?|$)")
+_NAMES_UNIT = pattern(rf"%|percent|\b(?:{'|'.join(_UNITS.values())})\b")
+_GROUPS = pattern(r" (row|group|cluster|set|type|kind)s of\b")
 
 
 class Quantity(NamedTuple):
@@ -101,6 +110,10 @@ class Quantity(NamedTuple):
         are_whole = isinstance(self.value, int) and isinstance(other.value, int)
         return self.value == other.value if are_whole else math.isclose(self.value, other.value, rel_tol=1e-6)
 
+    def agrees(self, other: "Quantity") -> bool:
+        """As `equals`, and a half agrees with 50%."""
+        return self.equals(other) or self.share.equals(other.share)
+
     @property
     def share(self) -> "Quantity":
         """50% as a half. Any other quantity stays as it is."""
@@ -108,8 +121,9 @@ class Quantity(NamedTuple):
 
 
 def read_number(reply: str, question: str = "") -> Quantity | None:
-    """A reply that says there is none gives 0."""
-    return marks.read_agreed(reply, lambda passage: _read(passage, question, counts=False))
+    """A reply that says there is none gives 0. A measure does not answer a question about how many things there are."""
+    counts = bool(_COUNTED.search(question)) and not _NAMES_UNIT.search(question)
+    return marks.read_agreed(reply, lambda passage: _read(passage, question, counts=counts))
 
 
 def read_count(reply: str, question: str = "") -> int | None:
@@ -125,16 +139,53 @@ def is_quantity(text: str) -> bool:
     return bool(match and match["digits"] and _quantity(match))
 
 
+def is_resized(text: str, start: int, end: int) -> bool:
+    """Whether the words around the digits in this span make them another number, as in "3 million" and "over 3"."""
+    after = text[end : end + 40]
+    is_scaled = pattern(rf"\s?(?:%|/ ?[0-9]|(?:{'|'.join(_SCALES)})\b)").match(after)
+    return bool(is_scaled or _CHANGED_BY_AFTER.match(after) or _CHANGED_BY_BEFORE.search(text[:start][-40:]))
+
+
 def _read(passage: Passage, question: str, *, counts: bool) -> Quantity | None:
     if formulas.is_too_nested(text := _respelled(passage.text)):
         return None
     if re.fullmatch(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})\.?", text):  # A decimal comma.
         text = text.replace(",", ".")
-    text = _NO_QUANTITY.sub(" ~ ", text)
-    mentions = [one for one in _mentions(text) if not (counts and one.value and one.value.unit)]
-    if not mentions:
-        return Quantity(0) if marks.denies(text) and not passage.is_opening else None
-    return settle(passage._replace(text=text), mentions, question)
+    text = _without_labels(text, question)
+    mentions = [one for one in _mentions(text, question) if not (counts and one.value and one.value.unit)]
+    if not mentions and marks.denies(text) and not passage.is_opening:
+        return Quantity(0)
+    mentions = sorted([*mentions, *_absences(text, question)], key=lambda mention: mention.start)
+    found = settle(passage._replace(text=text), mentions, question)
+    return _with_tail(found, passage.tail, question) if found and passage.tail.strip() else found
+
+
+def _with_tail(found: Quantity, tail: str, question: str) -> Quantity | None:
+    """The marked quantity with the unit that follows it. None if what follows changes its size or offers another."""
+    text = "1" + _without_labels(_respelled("1" + tail)[1:], question)  # The 1 stands for the mark.
+    if formulas.is_too_nested(text):
+        return None
+    mark, *later = _mentions(text, question)
+    if not mark.value or mark.value.value != 1:
+        return None
+    found = found._replace(unit=found.unit or mark.value.unit)
+    return None if is_rivalled(text, [mark._replace(value=found), *later], question) else found
+
+
+def _without_labels(text: str, question: str) -> str:
+    """Also without the numbers that name the things to be counted, as in "Ship 2 is red"."""
+    if counted := _COUNTED.search(question):
+        text = pattern(rf"\b{counted[1]} (?:number |#)?[0-9]+(?=:| is\b)").sub(" ~ ", text)
+    return _NO_QUANTITY.sub(" ~ ", text)
+
+
+def _absences(text: str, question: str) -> Iterator[Mention]:
+    """The "no" of "no ships in the image" is a mention of 0, if the question is how many ships there are."""
+    if counted := _COUNTED.search(question):
+        none = r"\b(?:no|(?:do(?:es)? not|do(?:es)?n't) (?:see|show|contain)(?: any)?)"
+        place = r"(?: (?:are|is|visible|present|in (?:the|this) (?:\w+ )?(?:image|picture|photo|scene)))*"
+        for match in pattern(rf"{none}(?= {counted[1]}s?{place}(?:[.;]|,(?! except)|$))").finditer(text):
+            yield Mention(Quantity(0), *match.span())
 
 
 def _respelled(text: str) -> str:
@@ -145,11 +196,12 @@ def _respelled(text: str) -> str:
     return text.strip()
 
 
-def _mentions(text: str) -> Iterator[Mention]:
+def _mentions(text: str, question: str) -> Iterator[Mention]:
     for match in _MENTION.finditer(text):
         before, after = text[max(match.start() - 40, 0) : match.start()], text[match.end() : match.end() + 40]
         is_changed = _CHANGED_BY_BEFORE.search(before) or (not match["unit"] and _CHANGED_BY_AFTER.match(after))
-        yield Mention(None if is_changed else _quantity(match), *match.span())
+        counts_groups = (groups := _GROUPS.match(after)) and _COUNTED.search(question) and groups[1] not in question
+        yield Mention(None if is_changed or counts_groups else _quantity(match), *match.span())
 
 
 def _quantity(match: regex.Match[str]) -> Quantity | None:

@@ -31,7 +31,7 @@ def exact_match(reply: str, record: Mapping[str, Any]) -> float:
     truth = answer_text(as_text(record["answer"]))
     if isinstance(stored := as_json(truth.casefold()), list | dict):
         return float(as_json(answer_text(reply).casefold()) == stored)
-    return float(plain(truth) in read_phrases(reply))
+    return float(plain(truth) in read_phrases(reply, record.get("question", "")))
 
 
 def multiple_choice(reply: str, record: Mapping[str, Any]) -> float:
@@ -53,7 +53,7 @@ def number(reply: str, record: Mapping[str, Any]) -> float:
     is_no_percentage = "how many" in question.lower() or abs(truth.value) < 1
     if said.unit == "%" != truth.unit and is_no_percentage and not re.search("%|percent", question, re.IGNORECASE):
         said = said.share
-    return float(said.equals(truth) or said.share.equals(truth.share))
+    return float(said.agrees(truth))
 
 
 def yes_or_no(reply: str, record: Mapping[str, Any]) -> float:
@@ -63,8 +63,11 @@ def yes_or_no(reply: str, record: Mapping[str, Any]) -> float:
 
 
 def box_iou(reply: str, record: Mapping[str, Any]) -> float:
-    """The mean intersection over union of the best matching, in which a missing or a spare box counts as 0."""
-    said, truth = read_shapes(reply), read_shapes(as_text(record["answer"]))
+    """The mean intersection over union of the best matching, in which a missing or a spare box counts as 0.
+
+    So does a box whose corners are in the wrong order.
+    """
+    said, truth = read_shapes(reply, record.get("question", "")), read_shapes(as_text(record["answer"]))
     if not said or not truth:
         return float(said == truth == ())
     first, second = (np.array(list(map(_polygon, own[:_MOST_BOXES]))) for own in (said, truth))
@@ -108,5 +111,7 @@ def as_json(text: str) -> Any:
 
 
 def _polygon(shape: Shape) -> shapely.Geometry:
+    if len(shape) == 4 and (shape[0] > shape[2] or shape[1] > shape[3]):
+        return shapely.Polygon()
     points = shapely.multipoints(np.reshape(shape, (-1, 2)))
     return shapely.envelope(points) if len(shape) == 4 else shapely.convex_hull(points)

@@ -163,6 +163,152 @@ CASES = [
     ),
     (("Locate it.", "<|box_start|>(10,10),(50,50)<|box_end|>"), ["[10, 10, 50, 50]"], ["[60, 60, 70, 70]"]),
     (("Locate the ship.", []), ["There are no ships.", "[]", "None"], ["[1,1,5,5]", "", "Maybe there are no ships."]),
+    (
+        ("How many ships are in the image?", "3"),
+        [
+            *("I counted the ships one by one, and there are 3.", "There are 3 cargo ships near 2 piers."),
+            "Ship 1: top left. Ship 2: center. Ship 3: bottom right. There are 3 ships.",
+            "There are 3 ships, a total of 40 containers aboard.",
+            "Two ships are docked and one is sailing, which gives us 3 ships.",
+            CutOff("There are 3 ships in the image:\n\n1. A large cargo ship in the cen"),
+            CutOff("There are 3 ships docked at the harbor. The largest of th"),
+            CutOff("The image shows 3 ships moored along the quay, and each of th"),
+            CutOff("There are 3 ships in the image and they appear to be moo"),
+            CutOff("Looking at the image, there are 3 ships. The first is a"),
+            CutOff("**3** ships are visible in the harbor. They"),
+            "There are 3 ships. The largest ship is about 200 meters long.",
+        ],
+        [
+            *("There are 3 ships, but there might be more.", "There are 3 ships, but I could be missing some."),
+            *("3 (±1)", "There are 3 cars and no ships.", "There are no ships, only 3 buoys.", "3 lakhs", "3 mil"),
+            *("I see 3 rows of ships.", "3 grand", "3 tens", "three score", "3 minimum", "3, give or take"),
+            *("It's 3. Or is it?", "3. Equally likely: 4.", "3 is a possibility.", "It is possible that there are 3."),
+            *("Answer: 3\nSecond choice: 4", "3, otherwise 4", "The answer is 3. However, 4 is equally plausible."),
+            *("\\boxed{3} (4 is also possible)", "\\boxed{3}, but really there are 4 ships.", "3 seems too low."),
+            *("\\boxed{3}\nOn second thought, there are 4 ships.", "<answer>3</answer> Correction: 4", "\\boxed{3} 4"),
+            *("Some would say 3, but the correct number is 5.", "You said 3, but I see 5.", "3 is too many."),
+            *("Ship number 3 is red.", "The image is 3 km wide.", "3. The image shows 5 ships.", "\\boxed{3}\n4"),
+            *("There are 3 ships. I can't be certain, as the image is blurry.", "3, but 4 if you count the tug"),
+            *(CutOff("I see 3 ships. Wait, there is anoth"), "\\boxed{3}. There are 2 ships.", "3. I count 2."),
+            *("<answer>3</answer> 4 5 6", "3, up to 5", "3, at most 5", "3. 2 is my other option."),
+            "There are 3 ships and no ships.",
+        ],
+    ),
+    (
+        ("What is the area of the triangle?", "12"),
+        [
+            "The area of the triangle with base 4 and height 6 is 12.",
+            "With a base of 4 and a height of 6, the area is 12.",
+        ],
+        [
+            *("12 + x", "\\boxed{12}\\pi", "\\boxed{12}\\sqrt{3}", "\\boxed{12}k", "\\boxed{12}.5", "1\\boxed{12}"),
+            *("The perimeter is 12.", "12:30", "12 - x", "\\boxed{12}. The area is 24.", "\\boxed{12}000"),
+        ],
+    ),
+    (
+        ("What is the probability?", "0.5"),
+        ["one half", "The probability is 1/2, or 50%.", "The probability is 0.5 (50%)."],
+        ["\\boxed{0.5}\\%"],
+    ),
+    (("What is the value?", "3.14"), ["\\approx 3.14", "3.14 to two decimal places"], []),
+    (
+        ("In which year was the peak?", "2019"),
+        ["Between 2015 and 2020, the peak was in 2019."],
+        ["After 2019.", "2019 BC"],
+    ),
+    (
+        ("What was the revenue in 2020?", "45"),
+        [
+            *("In 2020, the revenue was 45.", "The revenue in 2020 was $45."),
+            "According to the chart, revenue in 2020 was 45, up from 40 in 2019.",
+        ],
+        [],
+    ),
+    (
+        ("How many ships?", "0"),
+        [
+            *("There are no ships, but there are some cars.", "The image does not contain ships."),
+            "No ships are visible. The image shows 2 cars.",
+            "There are no ships in this image. It shows several buildings.",
+        ],
+        ["There are no other ships."],
+    ),
+    (
+        ("How many ships?", "1"),
+        ["There is a single ship in the image."],
+        ["On one hand it is hard.", "One moment please."],
+    ),
+    (
+        (WHICH, "B"),
+        [
+            *("B. A barge is a flat-bottomed ship used on rivers.", "The answer is B. A barge is a type of ship."),
+            *("The answer is (B), since (A), (C), and (D) do not match.", "B is correct. A, C and D are incorrect."),
+            *("The answer is B. Options A, C, and D are not supported by the image.", "B. It is not A, C, or D."),
+            *("Answer: B\n\nA: too large\nC: has wheels", "B. The other options (A, C, D) do not fit."),
+        ],
+        [
+            *("B, though A is plausible too.", "B. A is equally likely.", "B (second choice: A)", "\\boxed{B} a ship"),
+            *("B can be eliminated.", "B is the least likely.", "We can exclude B.", "Eliminate B.", "I reject B."),
+            *("B is a distractor.", "B is out.", "It is hardly a barge.", "B. A fits too.", "\\boxed{B}, C"),
+            *("\\boxed{B}\nC", "B. The object is a ship.", "B. I lean towards A.", "B, but A fits better."),
+        ],
+    ),
+    (("How many ships?\nA. 2\nB. 3\nC. 4\nD. 5", "B"), [], ["3 million", "3/7", "3+", "3%"]),
+    (
+        ("Is there a ship in the image?", "yes"),
+        [
+            *("There is a large ship in the center of the image.", "Indeed, there is.", "Correct."),
+            *("Answer (yes/no): yes", CutOff("Yes there is a ship in the ima")),
+        ],
+        [
+            *("Yes, but I am not sure it is a ship.", "Yes, there are no ships here at all."),
+            *("Yes, if that blur is one.", "Yes, or it might be a rock.", "It depends. Yes is possible."),
+            *("True north is at the top.", "Yes. It's impossible to tell.", "<answer>yes</answer> No."),
+        ],
+    ),
+    (
+        ("Is there a ship in the image?", "no"),
+        ["There is no ship visible in the provided image.", "Not at all.", "没有。"],
+        ["No, I cannot determine that.", "No, there are two ships."],
+    ),
+    (
+        ("What color is the car?", "red"),
+        [
+            *("It's a red car.", "The car in the image is red in color.", "The car is red, with a black roof."),
+            *("The car is bright red.", "The car appears red.", "Color: red", "The car is painted red.", "Red car"),
+            *("The car that is parked is red.", "**Color:** Red"),
+        ],
+        [
+            *("Red. Though it could be orange.", "Red - orange is equally likely.", "Red. The car is blue."),
+            *("Red. However, blue is also possible.", "Red\nOther candidates are blue, green and black."),
+        ],
+    ),
+    (("What does the sign say?", "stop"), ["STOP sign"], []),
+    (("What city?", "St. Louis"), ["It is St. Louis.", "The city is St. Louis."], []),
+    (("What is the code?", "007"), ["Code: 007"], []),
+    (
+        ("Find the ship.", BOX),
+        [
+            *("The ship is located at [10, 10, 50, 50]. So the box is [10, 10, 50, 50].", "{<10><10><50><50>}"),
+            *("Top-left: (10, 10), bottom-right: (50, 50)", "- x1: 10\n- y1: 10\n- x2: 50\n- y2: 50"),
+            "The box has its top-left corner at (10, 10) and its bottom-right corner at (50, 50).",
+            "\\boxed{[10, 10, 50, 50]}\n<answer>[10, 10, 50, 50]</answer>",
+            *("The ship that is not moving is at [10, 10, 50, 50].", "The ship occupies the region [10, 10, 50, 50]."),
+            "The ship is in the area [10, 10, 50, 50].",
+            CutOff('```json\n[{"bbox_2d": [10, 10, 50, 50], "label": "ship"}]\n```\nThe ship is lo'),
+        ],
+        ["[50, 50, 10, 10]"],
+    ),
+    (("Solve.", "x^2+1"), ["The result is x^2 + 1.", "x² + 1"], []),
+    (("Angle?", "60"), ["Angle 1 is 60°.", "The measure of angle 2 is 60 degrees."], []),
+    (
+        ("What is the value of x?", "5"),
+        [
+            *("2x + 3 = 13\n2x = 10\nx = 5", "x = 5, since 2x = 10.", "x = 5 (because 2 \u00d7 5 = 10)"),
+            "x = 5. Check: 2(5) + 3 = 13.",
+        ],
+        ["x = 5, x = 7"],
+    ),
 ]
 
 
