@@ -98,6 +98,10 @@ def accepted_answers(record: Record) -> list[Any]:
     return [spelling for one in answers for spelling in _spellings(one)] + [members] * is_set
 
 
+def has_alternatives(record: Record) -> bool:
+    return len(_members(record)) > 1
+
+
 def _members(record: Record) -> list[Any]:
     """Empty unless the answer is a list of alternatives. Several letters of options are one answer, as a box is."""
     listed = as_list(record.answer)

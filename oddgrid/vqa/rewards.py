@@ -14,7 +14,7 @@ from oddgrid.io.paths import digest
 from oddgrid.rollout import Outcome
 from oddgrid.train import Example
 from oddgrid.train.env import OVERALL, split_reward
-from oddgrid.vqa.answer_forms import AnswerForms, accepted_answers
+from oddgrid.vqa.answer_forms import AnswerForms, accepted_answers, has_alternatives
 from oddgrid.vqa.records import Record
 from oddgrid.vqa.reward_functions import call_reward, reply_text
 from oddgrid.vqa.shipped import SHIPPED, as_text, tagged_format
@@ -135,7 +135,7 @@ class Rewards:
         accepted = [(accepted_answers(record), record) for record in records]
         self.chosen = dict(collections.Counter(forms.reward_for(own[0], one.question) for own, one in accepted))
         listed = ", ".join(f"{name} for {count:,}" for name, count in self.chosen.items())
-        lists = " Any member of a list of texts is accepted." * any(own != [one.answer] for own, one in accepted)
+        lists = " Any member of a list of texts is accepted." * any(map(has_alternatives, records))
         use = "The reward" if self._needs_answers else "For the accuracy,"
         terminal.say(f"{use} auto chose {listed} of the {len(records):,} answers.{lists}")
 
