@@ -16,7 +16,7 @@ import transformers
 from PIL import Image
 from workload import SMOLVLM, grids
 
-from oddgrid.evaluation import JaxModel, Request
+from oddgrid.rollout import JaxModel, Request
 from oddgrid.vlm import ImageOptions, open_pretrained
 
 Answer = Callable[[Sequence[tuple[str, Image.Image]]], list[str]]

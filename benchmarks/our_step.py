@@ -7,24 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from etils import epath
 from PIL import Image
 from workload import compile_times
 
 from oddgrid.distributed import chips
 from oddgrid.distributed.placement import STRATEGIES
 from oddgrid.io.files import Json
+from oddgrid.rollout import Episode, Outcome
 from oddgrid.rollout.engine import Usage
 from oddgrid.rollout.engine.sizes import sharded
 from oddgrid.train import Example, Settings
-from oddgrid.train.batching import BatchSplit
-from oddgrid.train.buckets import choose_buckets, measure
-from oddgrid.train.budget import Budget
-from oddgrid.train.env import TaskEnv
-from oddgrid.train.methods import Grpo
-from oddgrid.train.methods.base import Slot
+from oddgrid.train.batching.buckets import choose_buckets, measure
+from oddgrid.train.batching.trees import BatchSplit
+from oddgrid.train.metrics.groups import describe_sampled
+from oddgrid.train.metrics.speed import Meter
 from oddgrid.train.optimizer import main_optimizer
-from oddgrid.train.policy import Policy, load_weights
-from oddgrid.train.step import Step
+from oddgrid.train.policy.budget import Budget
+from oddgrid.train.policy.policy import Policy, load_weights
+from oddgrid.train.step import Trainer
 from oddgrid.vlm import Pretrained, TinySize, create_tiny, open_pretrained
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.memory import Memory
@@ -36,14 +37,11 @@ LARGE_SETTINGS = {"dtype": "bfloat16", "remat": True, "min_pixels": 262_144, "ma
 class _ByLength:
     """A reward that differs between replies and costs nothing."""
 
-    def parse(self, example: object, reply: str) -> Sequence[float]:
-        return (len(reply),)
+    def episode(self, example: Example) -> Episode:
+        return example.episode()
 
-    def reward(self, parsed: Any) -> Any:
-        return parsed[..., 0]
-
-    def score(self, example: object, reply: str) -> float:
-        return 0
+    def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, list[int]]:
+        return {"length": [len(outcome.response or "") for outcome in outcomes]}
 
 
 def random_large(settings: Settings, texts: Sequence[str], layers: int | None) -> Pretrained:
@@ -88,11 +86,10 @@ def time_step(
     examples = [Example(str(n), text, (image.copy,), (image.size,), "") for n, (text, image) in enumerate(prompts)]
     sizes = measure(examples, base.processor, 4096)
     policy = Policy(config, base.processor, frozen, placement, settings, choose_buckets(sizes, 8))
-    method = Grpo(settings, TaskEnv(_ByLength()), base.processor)  # type: ignore[arg-type]
     count = settings.grpo.prompts
     split = BatchSplit.of("--prompts", count, 1, len(placement.devices), settings.parallel.micro_batch)
-    step = Step(policy, method, main_optimizer(settings.grpo, settings.optimizer), split)
-    state = step.programs.start(trainable)
+    trainer = Trainer(settings, _ByLength(), policy, main_optimizer(settings.grpo, settings.optimizer), split)
+    state = trainer.updater.start(trainable)
     del trainable
 
     memory, compiling = Memory(sharded(config, policy.on_host.shards)), compile_times()
@@ -100,16 +97,16 @@ def time_step(
     def take(number: int) -> Json:
         nonlocal state
         first = number * count % len(examples)
-        updates = split.deal(sizes[first : first + count], *placement.host)
-        slots = [[Slot(place, examples[first + place]) for place in update] for update in updates]
+        batch = {place: examples[first + place] for place in split.deal(sizes[first : first + count], *placement.host)}
         usage = policy.model.engine.usage = Usage()
         began, compiled = time.perf_counter(), len(compiling)
-        rollouts = step.collect(state.trainable, number, slots, lambda place, _: examples[first + place])
-        state, metrics = step.learn(state, rollouts)
+        with (meter := Meter()).phase("sample"):
+            rollouts = trainer.collect(state.trainable, number, batch, lambda place, _: examples[first + place])
+        state, metrics = trainer.learn(state, rollouts, meter)
         cache = usage.attended * memory.page // memory.page_tokens // policy.on_host.replicas
-        work = {"flops": rollouts.meter.flops, "decoding_bytes": usage.steps * memory.decoding_weights + cache}
+        work = {"flops": meter.flops, "decoding_bytes": usage.steps * memory.decoding_weights + cache}
         times = {"seconds": time.perf_counter() - began, "compile_seconds": sum(compiling[compiled:])}
-        return metrics | rollouts.metrics | work | times
+        return metrics | describe_sampled(rollouts, 0, epath.Path(), resamples=False).metrics | work | times
 
     first, *timed = map(take, range(1 + steps))
     if profile:

@@ -22,11 +22,13 @@ from oddgrid.bench.icons import IconSet
 from oddgrid.bench.ranges import PAPER
 from oddgrid.bench.sampling import draw
 from oddgrid.io.threads import in_groups
-from oddgrid.train import Curriculum, Settings
-from oddgrid.train.batching import Branch, Group, plan_micro_batches
-from oddgrid.train.buckets import choose_buckets
+from oddgrid.train import Settings
+from oddgrid.train.batching.buckets import choose_buckets
+from oddgrid.train.batching.micro_batches import plan_micro_batches
+from oddgrid.train.batching.trees import Branch, Tree
+from oddgrid.train.curriculum import Curriculum
+from oddgrid.train.metrics.speed import step_flops
 from oddgrid.train.run import batch_splits
-from oddgrid.train.speed import step_flops
 from oddgrid.vlm import Bucket, Prompt
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.prompts import bucket_for
@@ -66,9 +68,9 @@ def main() -> None:
     bucket = functools.partial(bucket_for, buckets=buckets, padded=rules.padded)
     flops = functools.partial(step_flops, config, settings, True, True)
 
-    def group(size: Bucket, length: Callable[[], float]) -> Group:
+    def group(size: Bucket, length: Callable[[], float]) -> Tree:
         lengths = (int(np.clip(length(), 1, grpo.max_reply_tokens)) for _ in range(grpo.replies))
-        return Group("", Prompt(np.zeros(0), (), size), [Branch((n,) * count) for n, count in enumerate(lengths)])
+        return Tree("", Prompt(np.zeros(0), (), size), [Branch((n,) * count) for n, count in enumerate(lengths)])
 
     figures: dict[str, Any] = {}
     for name, length in _LENGTHS.items():

@@ -20,15 +20,16 @@ import numpy as np
 
 from map_agent.asking.replaying import replay_folder
 from map_agent.imagery import View
+from map_agent.questions.metrics import GATES
 from map_agent.uhr_micro import TASKS, Frame, aggregate, judge
 from map_agent.uhr_micro.agents import Agent
-from map_agent.uhr_micro.metrics import GATES
 from oddgrid.cli.command import as_command, positive
-from oddgrid.evaluation import Call, Table
 from oddgrid.evaluation.comparison import Evaluation
 from oddgrid.io import terminal
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
+from oddgrid.io.terminal import Table
+from oddgrid.rollout import Call
 from oddgrid.rollout.episodes import stored_observation
 
 Replier = Callable[[str, str, Call], Any]  # From a scene, one of its images, and a call.
@@ -74,7 +75,8 @@ def _score(agent: Agent, reply: Replier, row: Json) -> float:
     state, step = agent.start(row["question"], TASKS[row["task"]], frame)
     state, wanted = step(state, ())
     while not isinstance(wanted, str):
-        state, wanted = step(state, tuple(reply(_scene(row), row["image"], call) for call in wanted))
+        calls = [call for call in wanted if isinstance(call, Call)]
+        state, wanted = step(state, tuple(reply(_scene(row), row["image"], call) for call in calls))
     return judge(row["task"], row["answer"], wanted, frame).scores[GATES[0]]
 
 

@@ -57,12 +57,13 @@ def _ours(config: Any) -> Json:
 
 
 def _trl(config: Any) -> Json:
-    import jax.numpy as jnp
     import their_step
     import transformers
     import trl
 
     from oddgrid.bench.task import OddGridTask
+    from oddgrid.envs import grade
+    from oddgrid.rollout import Outcome
     from oddgrid.train import Example, Settings
     from oddgrid.vlm.pretrained import peek_config
 
@@ -76,8 +77,8 @@ def _trl(config: Any) -> Json:
         return [{"role": "user", "content": content}]
 
     def reward(completions: Sequence[Any], index: Sequence[int], **_: Any) -> list[float]:
-        parsed = [task.parse(data.train[n], reply[0]["content"]) for n, reply in zip(index, completions, strict=True)]
-        return task.reward(jnp.array([parsed], jnp.float32))[0].tolist()
+        pairs = zip(index, completions, strict=True)
+        return [grade(task, data.train[n], [Outcome("", reply[0]["content"])]).rewards.item() for n, reply in pairs]
 
     def scores(examples: Sequence[Example]) -> list[float]:
         chats = list(map(chat, examples))
@@ -86,7 +87,7 @@ def _trl(config: Any) -> Json:
         inputs = processor(text=texts, images=images, padding=True, return_tensors="pt").to(trainer.model.device)
         out = trainer.model.generate(**inputs, max_new_tokens=settings.grpo.max_reply_tokens, do_sample=False, **never)
         replies = processor.batch_decode(out[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return list(map(task.score, examples, replies))
+        return [task.accuracy(example, Outcome("", reply)) for example, reply in zip(examples, replies, strict=True)]
 
     class Validation(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:

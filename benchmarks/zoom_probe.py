@@ -22,7 +22,7 @@ from workload import SMOLVLM
 from map_agent.agent.zoom import ZoomSettings
 from map_agent.agent.zoom.cell import CellAction
 from map_agent.imagery import Raster, Rect
-from map_agent.uhr_micro.dataset import Question, read_dataset
+from map_agent.questions.dataset import Question, read_dataset
 from map_agent.uhr_micro.diagnosis import holds_target, targets_of
 from oddgrid.io import terminal
 from oddgrid.report.statistics import mean

@@ -34,7 +34,7 @@ def _config(model: Path, warmup_steps: int, steps: int) -> Any:
     config.task.update(validation_limit=8)
     config.task.zoom.update(action="box", side=_SIDE)
     config.warmup.update(steps=warmup_steps, prompts=8, learning_rate=3e-3, validate_every=_WARMUP_STEPS)
-    config.warmup.update(stop_accuracy=1.0, max_accuracy=1.0)
+    config.warmup.update(stop_accuracy=1.0)
     config.optimizer.update(name="muon" if warmup_steps else "adamw")
     config.grpo.update(steps=steps, prompts=8, learning_rate=1e-5, schedule="constant", max_reply_tokens=40)
     config.grpo.update(curriculum=False)
@@ -43,7 +43,7 @@ def _config(model: Path, warmup_steps: int, steps: int) -> Any:
 
 
 def _task(config: Any) -> Any:
-    from oddgrid.train.run import create_env
+    from oddgrid.envs.env import create_env
 
     return create_env(config.task.to_dict())
 

@@ -55,7 +55,6 @@ def _cpu(config: ConfigDict) -> None:
     config.task.zoom.update(action="cell", zooms=2, side=32, margin=0.0)
     config.optimizer.update(name="muon", beta2=0.99)
     config.warmup.update(steps=1000, prompts=16, learning_rate=1e-3, validate_every=10, stop_accuracy=0.52)
-    config.warmup.update(max_accuracy=0.62)
     config.objective.update(kl_weight=0.0)
     config.grpo.update(steps=200, prompts=16, learning_rate=4e-4, max_reply_tokens=8, validate_every=25)
     config.parallel.update(micro_batch=16, buckets=1)

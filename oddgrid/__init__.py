@@ -1,10 +1,11 @@
 """Measure and improve how vision-language models see small things.
 
-The public names are those in each subpackage's `__all__`.
+docs/api.md lists the public names.
 """
 
 from typing import TYPE_CHECKING, Any
 
+from oddgrid.io import registry
 from oddgrid.io.errors import Stopped, UserError
 
 if TYPE_CHECKING:
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = ["Stopped", "UserError", "__version__", "load"]
+
+registry.register("task", oddgrid="oddgrid.bench.task:OddGridTask", vqa="oddgrid.vqa.task:VqaTask")
+registry.register("benchmark", oddgrid="oddgrid.cli.oddgrid_flags:ODDGRID", vqa="oddgrid.cli.vqa_flags:VQA")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ from map_agent.agent.replies import FINAL, Missing, Value, in_range, read_member
 from map_agent.agent.state import Observation, State
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Rect, Shape, bracketed, corners, is_proper
+from oddgrid.rollout import FinalAnswer
 
 _SAME_OBJECT = 0.5
 
@@ -20,8 +21,14 @@ def written(value: Value, contract: Contract, places: int = 6) -> str:
     return texts[0] if contract.answer is AnswerType.BOX else f"[{', '.join(texts)}]"
 
 
-def final(value: Value, contract: Contract) -> str:
-    return f"{FINAL} {written(value, contract)}"
+def final(value: Value, contract: Contract) -> FinalAnswer:
+    """Its value has shapes in the whole image's pixels."""
+    text = f"{FINAL} {written(value, contract)}"
+    if not isinstance(value, tuple):
+        return FinalAnswer(value, text)
+    shapes = [corners(shape) if contract.oriented else Rect.around(shape) for shape in value]
+    inside = [tuple(min(max(x, 0), contract.size[n % 2]) for n, x in enumerate(shape)) for shape in shapes]
+    return FinalAnswer(tuple(inside[: 1 if contract.answer is AnswerType.BOX else None]), text)
 
 
 def closed(state: State) -> Value | None:

@@ -14,10 +14,10 @@ from map_agent.asking.queries import Query, pose
 from map_agent.imagery import Raster, Rect, views
 from map_agent.imagery.area import AreaRaster
 from map_agent.imagery.geometry import bracketed
+from map_agent.questions.parser import Parsed
+from map_agent.questions.protocols import Frame
+from map_agent.questions.tasks import kind_of
 from map_agent.uhr_micro.agents import Agent
-from map_agent.uhr_micro.parser import Parsed
-from map_agent.uhr_micro.protocols import Frame
-from map_agent.uhr_micro.tasks import kind_of
 from oddgrid.io.files import Json
 from oddgrid.reading import UNANSWERED, CutOff, answer_text, read_answer
 from oddgrid.rollout import Episode, Model, Outcome
@@ -47,13 +47,13 @@ class Answer:
     @functools.cached_property
     def _found(self) -> Parsed | None:
         contract, reply = self.query.contract, self.outcome.response
-        if reply is None:
-            return None
+        if reply is None or self.outcome.answer is not None:
+            return self.outcome.answer
         if contract.answer in (AnswerType.COUNT, AnswerType.CHOICE):
             return cast("int | str | None", read_answer(reply, contract.answer, contract.question))
         if contract.answer is AnswerType.TEXT:
             return (payload(reply) or None) if answer_text(reply) else None
-        # An answer that the agent wrote is exact, however close to the corner of a huge image it lies.
+        # An answer that a user's agent wrote is exact, however close to the corner of a huge image it lies.
         shapes = loose.read_units(reply, fractions=any(turn.reply.text == reply for turn in self.outcome.turns))
         return None if shapes is None else tuple(map(views.overview(contract.size).to_source, shapes))
 
@@ -86,7 +86,7 @@ class Answer:
         kept = self.value if isinstance(self.value, tuple) else ()
         if isinstance(self._found, tuple) and (outside := len(self._found) - len(kept)):
             caveats.append(f"{outside} box(es) lay outside the area, and are left out.")
-        if self.value not in (None, ()) and contract.answer is not AnswerType.TEXT:
+        if self.value not in (None, ()) and self.outcome.answer is None and contract.answer is not AnswerType.TEXT:
             if read_value(reply, views.overview(contract.size), contract) != self._found:
                 caveats.append(f"The reply was not in the form asked for, and was read leniently: {_quoted(reply)}")
             if contract.answer is AnswerType.BOX and isinstance(self.value, tuple) and len(self.value) > 1:

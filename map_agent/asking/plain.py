@@ -1,6 +1,7 @@
 """Wraps an agent so that it returns a bare answer, for evaluation harnesses that score a reply as it is."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from map_agent.asking.answers import Answer, episode_for
@@ -9,7 +10,7 @@ from map_agent.imagery import Raster
 from map_agent.imagery.geometry import bracketed
 from map_agent.uhr_micro.agents import Agent
 from oddgrid.reading import UNANSWERED
-from oddgrid.rollout import Call, Episode, Outcome
+from oddgrid.rollout import Call, Episode, Outcome, ToolCall
 
 
 def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> Episode:
@@ -17,7 +18,7 @@ def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> E
     query = pose(Raster(image), question)
     inner = episode_for(query, agent)
 
-    def step(state: Any, replies: tuple[Any, ...]) -> tuple[Any, tuple[Call, ...] | str]:
+    def step(state: Any, replies: tuple[Any, ...]) -> tuple[Any, Sequence[Call | ToolCall] | str]:
         state, wanted = inner.step(state, replies)
         if not isinstance(wanted, str):
             return state, wanted

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from map_agent.agent import VERSION, Contract
 from map_agent.agent.first_wording import read_first_contract
 from map_agent.asking import folder as ask_folder
+from map_agent.questions.tasks import TASKS, kind_of
 from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.prompt import direct_frame
-from map_agent.uhr_micro.tasks import TASKS, kind_of
 from oddgrid.evaluation import folder as evaluation_folder
 from oddgrid.io import files
 from oddgrid.io.errors import require

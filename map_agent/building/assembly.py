@@ -16,8 +16,8 @@ from map_agent.building.labels.geojson import Naming
 from map_agent.building.questions import MAKERS
 from map_agent.building.scene import Scene
 from map_agent.building.windows import windows
-from map_agent.uhr_micro import tasks as task_table
-from map_agent.uhr_micro.dataset import FORMAT_VERSION, MARKED, PROVENANCE, WINDOW, split_name
+from map_agent.questions import tasks as task_table
+from map_agent.questions.dataset import FORMAT_VERSION, MARKED, PROVENANCE, WINDOW, split_name
 from oddgrid.io import files, terminal
 from oddgrid.io.contents import same_pixels
 from oddgrid.io.errors import require

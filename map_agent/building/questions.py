@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from map_agent.building.asking import MOST_BOXES, Draft, QuestionGenerator, distance, plural
 from map_agent.building.scene import Annotation
 from map_agent.imagery.geometry import Rect, bracketed
-from map_agent.uhr_micro.masks import Mask
+from map_agent.questions.masks import Mask
 
 Drafts = Iterator[Draft]
 

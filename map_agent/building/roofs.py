@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from map_agent.imagery import Rect
-from map_agent.uhr_micro.dataset import FORMAT_VERSION, PROVENANCE
+from map_agent.questions.dataset import FORMAT_VERSION, PROVENANCE
 from oddgrid.io import files, terminal
 from oddgrid.io.paths import cache_folder
 

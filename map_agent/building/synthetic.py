@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from map_agent.building.assembly import build_benchmark
 from map_agent.imagery.geometry import Rect, Shape
-from map_agent.uhr_micro.dataset import PROVENANCE
+from map_agent.questions.dataset import PROVENANCE
 from oddgrid.io import files
 from oddgrid.io.files import Json
 

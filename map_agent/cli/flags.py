@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from map_agent.training import ZoomTask
     from map_agent.uhr_micro.agents import Agent
     from oddgrid.io.files import Json
-    from oddgrid.vqa.benchmark import StartAgent
+    from oddgrid.vqa.env import StartAgent
 
 
 def add_agent_flags(parser: argparse.ArgumentParser, *, has_bands: bool = True, default: str = "map") -> None:
@@ -48,9 +48,9 @@ def bands(text: str) -> list[int]:
 def trained_task(flags: argparse.Namespace) -> "ZoomTask | None":
     """What `--model` was trained on, if it is a workdir of configs/zoom_grpo.py."""
     from map_agent.training import ZoomTask
-    from oddgrid.train.workdir import Workdir
+    from oddgrid.train.workdir.models import trained_settings
 
-    keys = dict(Workdir.at(flags.model).settings().task) if flags.model and Workdir.at(flags.model).holds_run() else {}
+    keys = dict(run.task) if (run := trained_settings(flags.model)) else {}
     return ZoomTask(**keys) if keys.pop("name", "") == "zoom" else None
 
 

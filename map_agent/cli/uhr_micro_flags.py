@@ -28,11 +28,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _create(flags: argparse.Namespace) -> "UhrMicroBenchmark":
     from map_agent.building import synthetic
+    from map_agent.questions.dataset import has_split
+    from map_agent.questions.tasks import TASKS
     from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
     from map_agent.uhr_micro.builder import load_dataset
-    from map_agent.uhr_micro.dataset import has_split
     from map_agent.uhr_micro.prompt import FIELDS
-    from map_agent.uhr_micro.tasks import TASKS
 
     apply_pixel_limits(flags)
     zoom = None if flags.predictions else choose_agent(flags).zoom

@@ -9,6 +9,7 @@ import socket
 import threading
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -158,7 +159,7 @@ class Server:
 
     async def _answer(self, completion: Completion, request: Request) -> list[Outcome]:
         answered = asyncio.wrap_future(self._worker.submit(completion.episodes))
-        hung_up = asyncio.ensure_future(request.receive())  # After the body, that is the only message.
+        hung_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())  # The only message after the body.
         try:
             await asyncio.wait([answered, hung_up], return_when=asyncio.FIRST_COMPLETED)
             if not answered.done():

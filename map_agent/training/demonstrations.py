@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from map_agent.agent.zoom import ZoomState, zoom_step
 from map_agent.imagery import Rect, View
 from map_agent.imagery.geometry import bracketed
-from map_agent.uhr_micro.dataset import Question
-from map_agent.uhr_micro.masks import Mask
-from map_agent.uhr_micro.scoring import read_truth
-from map_agent.uhr_micro.tasks import TASKS, Kind
+from map_agent.questions.dataset import Question
+from map_agent.questions.masks import Mask
+from map_agent.questions.scoring import read_truth
+from map_agent.questions.tasks import TASKS, Kind
 
 
 def demonstrate(state: ZoomState, question: Question, targets: Sequence[Rect]) -> list[str]:

@@ -9,7 +9,7 @@ import cachetools
 from PIL import Image
 
 from map_agent.imagery import Raster, View
-from map_agent.uhr_micro.dataset import Question
+from map_agent.questions.dataset import Question
 from oddgrid.io.errors import require
 
 _SCENE_PIXELS, _VIEW_PIXELS = 200_000_000, 200_000_000  # The sizes of the two caches: at most 1.4 GB and 0.8 GB.

@@ -6,45 +6,36 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from map_agent.agent import Situation, read_contract
 from map_agent.agent.zoom import LAST_TURN, ZoomSettings, ZoomState
 from map_agent.building import roofs
 from map_agent.imagery import Rect, views
+from map_agent.questions import tasks as task_table
+from map_agent.questions.dataset import HUB_DATASET, Dataset, Question, has_split, read_dataset
+from map_agent.questions.packed import LAYOUT
+from map_agent.questions.parser import parse_truth_boxes
+from map_agent.questions.protocols import Frame
 from map_agent.training.demonstrations import answer_on, demonstrate
 from map_agent.training.pictures import Pictures
 from map_agent.training.rewards import zoom_reward
 from map_agent.uhr_micro import diagnosis
-from map_agent.uhr_micro import tasks as task_table
 from map_agent.uhr_micro.agents import Agent
-from map_agent.uhr_micro.dataset import HUB_DATASET, Dataset, Question, has_split, read_dataset
-from map_agent.uhr_micro.metrics import GATES
-from map_agent.uhr_micro.packed import LAYOUT
-from map_agent.uhr_micro.parser import parse_truth_boxes
-from map_agent.uhr_micro.protocols import Frame
-from map_agent.uhr_micro.scoring import judge
+from map_agent.uhr_micro.env import Labelled, UhrMicroEnv
+from oddgrid.envs import Example, TaskData
 from oddgrid.evaluation.benchmark import even_sample
 from oddgrid.io import hub, terminal
 from oddgrid.io.contents import file_digests
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
-from oddgrid.rollout import Episode, Outcome
-from oddgrid.train import Example, TaskData
+from oddgrid.rollout import Call, Outcome
 
 _AGENTS = ("zoom", "direct")
 
 
-class _Labelled(NamedTuple):
-    """An example's `answer`. Its episode is made from the question's text and the image alone."""
-
-    question: Question
-    targets: Sequence[Rect]
-    replies: Sequence[str]
-
-
-class ZoomTask:
+class ZoomTask(UhrMicroEnv):
     """Trains an agent on questions in UHR-Micro's layout. The arguments are the keys of `config.task`."""
 
     def __init__(
@@ -72,7 +63,8 @@ class ZoomTask:
             len(chosen) in (0, 1, 3) and all(map(str.isdecimal, chosen)),
             "task.bands must be one number, or three as in 3,2,1.",
         )
-        self.agent = Agent(agent, zoom=ZoomSettings(**zoom or {}) if agent == "zoom" else None)
+        settings = ZoomSettings(**zoom or {}) if agent == "zoom" else None
+        super().__init__(Agent(agent, zoom=settings), lambda question, view: self._pictures.draw(question, view))
         self.bands, self._tasks = list(map(int, chosen)), task_table.select(tasks.replace(",", " ").split())
         self._data, self._zoom_weight, self._limit, self._seed = data, zoom_weight, validation_limit, seed
         self._max_boxes = max_boxes or math.inf
@@ -106,11 +98,6 @@ class ZoomTask:
             texts=[LAST_TURN, *(reply for example in taught for reply in example.answer.replies)],
         )
 
-    def episode(self, example: Example) -> Episode:
-        question = example.answer.question
-        draw, recurs = functools.partial(self._pictures.draw, question), views.is_overview if self.agent.zoom else None
-        return Episode(example.id, *self._start(question), draw, recurs=recurs)
-
     def demonstration(self, example: Example) -> Sequence[str]:
         return example.answer.replies
 
@@ -122,20 +109,11 @@ class ZoomTask:
         overall = [answer + self._zoom_weight * zoom for answer, zoom in zip(answers, zooms, strict=True)]
         return {"overall": overall, "answer": answers, "zoom": zooms}
 
-    def accuracy(self, example: Example, outcome: Outcome) -> float:
-        """The official score. A segmentation task's box stands in for its mask."""
-        question = example.answer.question
-        return judge(question.task, question.answer, outcome.response, Frame(question.size)).scores[GATES[0]]
-
     def metrics(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, float | None]:
         targets = example.answer.targets
         crops = [view for one in outcomes if isinstance(one.state, ZoomState) for view in one.state.views[1:]]
         held = [diagnosis.holds_target(crop, targets) for crop in crops]
         return {"zooms": len(crops) / len(outcomes), "on_target": statistics.fmean(held) if held and targets else None}
-
-    def _start(self, question: Question) -> tuple[Any, Any]:
-        assert question.size is not None
-        return self.agent.start(question.text, task_table.TASKS[question.task], Frame(question.size))
 
     def _examples(self, dataset: Dataset, limit: int | None) -> list[Example]:
         asked = [question for question in dataset.questions if question.task in self._tasks]
@@ -152,8 +130,11 @@ class ZoomTask:
         return list(map(self._example, chosen, file_digests([Path(dataset.root, one.image) for one in chosen])))
 
     def _example(self, question: Question, image_digest: str) -> Example:
-        (state, step), targets = self._start(question), _places(question)
-        (call,) = step(state, ())[1]
+        assert question.size is not None
+        frame, targets = Frame(question.size), _places(question)
+        state, step = self.agent.start(question.text, task_table.TASKS[question.task], frame)
+        call = step(state, ())[1][0]
+        assert isinstance(call, Call)
         if isinstance(state, ZoomState):
             replies = demonstrate(state, question, targets)
         else:
@@ -164,7 +145,7 @@ class ZoomTask:
             tuple(functools.partial(self._pictures.draw, question, view) for view in call.views),
             tuple(view.canvas for view in call.views),
             "\n".join(replies),
-            _Labelled(question, targets, replies),
+            Labelled(question, frame, targets, replies),
             group=question.task.partition("/")[2],
             image_digests=(image_digest,),
         )

@@ -20,9 +20,9 @@ from map_agent.agent import (
 )
 from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
 from map_agent.imagery import View
+from map_agent.questions.protocols import Frame
+from map_agent.questions.tasks import ANSWER_TYPES, Kind
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
-from map_agent.uhr_micro.protocols import Frame
-from map_agent.uhr_micro.tasks import ANSWER_TYPES, Kind
 from oddgrid import reading
 from oddgrid.io import registry, sources
 from oddgrid.io.errors import UserError, require, unknown
@@ -108,8 +108,8 @@ class Agent:
         )
 
     def _checked(self, step: Step, state: Any, replies: tuple[Any, ...]) -> tuple[Any, tuple[Call, ...] | str]:
-        result = step(state, replies)
-        wanted = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+        result: Any = step(state, replies)
+        wanted: Any = result[1] if isinstance(result, tuple) and len(result) == 2 else None
         is_calls = isinstance(wanted, tuple | list) and wanted and all(isinstance(call, Call) for call in wanted)
         require(
             isinstance(wanted, str)

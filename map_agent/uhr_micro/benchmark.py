@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -13,33 +13,36 @@ from map_agent.agent.wording import outside_image
 from map_agent.imagery import Raster, View, views
 from map_agent.imagery.geometry import Shape
 from map_agent.imagery.raster import Rasters
+from map_agent.questions import tasks as task_table
+from map_agent.questions.dataset import PROVENANCE, Dataset, Question
+from map_agent.questions.masks import Mask
+from map_agent.questions.metrics import GATES
+from map_agent.questions.parser import parse_truth_boxes
+from map_agent.questions.protocols import PROTOCOLS, Frame
+from map_agent.questions.scoring import judge, judge_leniently
+from map_agent.questions.tasks import TASKS, Kind
 from map_agent.uhr_micro import diagnosis, official, published, summary, traces
-from map_agent.uhr_micro import tasks as task_table
 from map_agent.uhr_micro.agents import Agent
-from map_agent.uhr_micro.dataset import PROVENANCE, Dataset, Question
-from map_agent.uhr_micro.masks import Mask
-from map_agent.uhr_micro.metrics import GATES
-from map_agent.uhr_micro.parser import parse_truth_boxes
+from map_agent.uhr_micro.env import Labelled, UhrMicroEnv
 from map_agent.uhr_micro.prompt import direct_frame
-from map_agent.uhr_micro.protocols import PROTOCOLS, Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM, Sam, sam_is_installed
-from map_agent.uhr_micro.scoring import judge, judge_leniently
-from map_agent.uhr_micro.tasks import TASKS, Kind
-from oddgrid.evaluation import Section, Table
-from oddgrid.evaluation.benchmark import collect_predictions, even_sample
+from oddgrid.envs import Example, Group
+from oddgrid.evaluation.benchmark import Benchmark, collect_predictions, even_sample
 from oddgrid.io import files, terminal
 from oddgrid.io.contents import CONTENTS, file_digests
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest
 from oddgrid.io.records import read_records
-from oddgrid.rollout import Episode, Model, Outcome
+from oddgrid.io.terminal import Table
+from oddgrid.report.page import Section
+from oddgrid.rollout import Model, Outcome
 
 _UNKNOWN_SIZE = (1, 1)  # For a question whose image has no readable header. It fails at its first view.
 _OPEN_PIXELS = 680_000_000  # The most pixels decoded at one time (2 GB). A larger scene is decoded alone.
 
 
-class UhrMicroBenchmark:
+class UhrMicroBenchmark(Benchmark):
     def __init__(
         self,
         dataset: Dataset,
@@ -65,6 +68,7 @@ class UhrMicroBenchmark:
         `swap_crops` is a control, in which every crop is replaced by one from another place in the image.
         """
         self._agent, self._swaps = Agent(agent, budget, template, zoom), swap_crops
+        self.env = UhrMicroEnv(self._agent, self._draw)
         require(not swap_crops or agent != "direct", "--swap_crops needs an agent that takes crops.")
         if protocol not in PROTOCOLS:
             raise unknown("protocol", protocol, PROTOCOLS)
@@ -106,20 +110,15 @@ class UhrMicroBenchmark:
         digests = file_digests([self._root / self._questions[id].image for id in self.ids])
         return {id: [own] for id, own in zip(self.ids, digests, strict=True)}
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[list[Episode]]:
-        for questions in _within_memory([self._questions[id] for batch in batches for id in batch]):
+    def example(self, id: str) -> Example:
+        question = self._questions[id]
+        return Example(id, question.text, (), (), question.answer, Labelled(question, self._frame(question)))
+
+    def parts(self, ids: Sequence[str]) -> Iterator[Sequence[str]]:
+        for questions in _within_memory([self._questions[id] for id in ids]):
             self._asked = {self._root / question.image for question in questions}
             self._rasters.keep(self._asked)
-            yield [
-                Episode(
-                    question.id,
-                    *self._agent.start(question.text, TASKS[question.task], self._frame(question)),
-                    draw=functools.partial(self._draw, question.id),
-                    scene=question.image,
-                    recurs=views.is_overview,
-                )
-                for question in questions
-            ]
+            yield [question.id for question in questions]
 
     def _frame(self, question: Question) -> Frame:
         return self._declared.get(question.id) or direct_frame(question.size or _UNKNOWN_SIZE, self._protocol)
@@ -132,12 +131,13 @@ class UhrMicroBenchmark:
         )
         return raster
 
-    def _draw(self, id: str, view: View) -> Image.Image:
-        question = self._questions[id]
+    def _draw(self, question: Question, view: View) -> Image.Image:
         raster = self._raster(question)
         # The direct prompt clamps such coordinates, as the official code does.
         for place in outside_image(question.text, raster.size) if self._agent.name != "direct" else ():
-            raise UserError(f"{self._root / id}: {place} lies outside the image, which is {raster.size} pixels.")
+            raise UserError(
+                f"{self._root / question.id}: {place} lies outside the image, which is {raster.size} pixels."
+            )
         return raster.draw(views.elsewhere(view, raster.size) if self._swaps and view.is_crop else view)
 
     def _segment(self, question: Question, box: Shape) -> Mask:
@@ -145,8 +145,9 @@ class UhrMicroBenchmark:
         self._rasters.keep([*self._asked, self._root / question.image])
         return self._sam(self._raster(question), box)
 
-    def score(self, outcome: Outcome) -> Json:
-        question = self._questions[outcome.id]
+    def score(self, graded: Group) -> Json:
+        """The official score again, with SAM's mask where there is one, and all its details."""
+        question, outcome = graded.example.answer.question, graded.outcomes[0]
         try:
             if question.size is None and outcome.response is not None:
                 self._raster(question)  # Says why the size is unknown.
@@ -191,7 +192,7 @@ class UhrMicroBenchmark:
     def sections(self, rows: Sequence[Json], model: Model | None) -> list[Section]:
         def draw(id: str, view: View) -> Image.Image:
             self._rasters.keep([self._root / self._questions[id].image])
-            return self._draw(id, view)
+            return self._draw(self._questions[id], view)
 
         return [*diagnosis.sections(rows, model), traces.gallery(rows, draw)]
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from map_agent.uhr_micro.dataset import HUB_DATASET, SPLITS, Dataset, Question, read_dataset, split_name
-from map_agent.uhr_micro.packed import LAYOUT
+from map_agent.building.synthetic import write_sample
+from map_agent.questions.dataset import HUB_DATASET, SPLITS, Dataset, Question, read_dataset, split_name
+from map_agent.questions.packed import LAYOUT
 from oddgrid.evaluation.datasets import LocalBuilder
 from oddgrid.io import hub, store, terminal
 from oddgrid.io.errors import UserError, require
@@ -56,8 +57,6 @@ class UhrMicro(LocalBuilder):
         if config.location == "hub":
             root = hub.download_dataset(HUB_DATASET, LAYOUT)
         elif config.location == "sample":
-            from map_agent.building.synthetic import write_sample  # It imports this package.
-
             root = write_sample(Path(self.data_dir_root) / "uhr_micro_sample" / str(self.version))
         else:
             root = store.data_folder(config.location)

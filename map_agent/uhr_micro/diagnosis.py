@@ -12,12 +12,13 @@ import shapely
 from map_agent.agent import Situation, read_contract
 from map_agent.imagery import Rect, View
 from map_agent.imagery.geometry import Size
-from map_agent.uhr_micro.dataset import Question
-from map_agent.uhr_micro.parser import parse_truth_boxes
-from map_agent.uhr_micro.tasks import ANSWER_TYPES, TASKS, Kind
-from oddgrid.evaluation import Section, Table
+from map_agent.questions.dataset import Question
+from map_agent.questions.parser import parse_truth_boxes
+from map_agent.questions.tasks import ANSWER_TYPES, TASKS, Kind
 from oddgrid.io.files import Json
+from oddgrid.io.terminal import Table
 from oddgrid.report import charts
+from oddgrid.report.page import Section
 from oddgrid.rollout import Model
 
 OUTCOMES = ("right", "unparsed", "never looked there", "looked and misread", "place unknown", "failed call")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from map_agent.imagery.geometry import Size
-from map_agent.uhr_micro.dataset import Question
-from map_agent.uhr_micro.protocols import Frame
+from map_agent.questions.dataset import Question
+from map_agent.questions.protocols import Frame
 from map_agent.uhr_micro.sam import OFFICIAL_SAM
 from oddgrid.evaluation.runner import NO_PREDICTION
 from oddgrid.io.errors import UserError, require

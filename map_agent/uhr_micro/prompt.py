@@ -4,8 +4,8 @@ from map_agent.agent.wording import COORDINATES
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Size
 from map_agent.imagery.views import View
-from map_agent.uhr_micro.protocols import Frame, rewrite_question
-from map_agent.uhr_micro.tasks import Kind
+from map_agent.questions.protocols import Frame, rewrite_question
+from map_agent.questions.tasks import Kind
 from oddgrid.io.templates import fill
 from oddgrid.rollout import Call
 

@@ -1,7 +1,7 @@
 """Scores that others have published for the released test split."""
 
-from oddgrid.evaluation import Table
 from oddgrid.io.files import Json
+from oddgrid.io.terminal import Table
 
 _TASKS = {
     "global count": "Count/GlobalCount",

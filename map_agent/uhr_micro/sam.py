@@ -9,7 +9,7 @@ import numpy as np
 
 from map_agent.imagery import Raster, Rect, View
 from map_agent.imagery.geometry import Shape, Size, remap
-from map_agent.uhr_micro.masks import Mask
+from map_agent.questions.masks import Mask
 from oddgrid.io import hub
 from oddgrid.io.errors import UserError, first_line, require
 

@@ -6,11 +6,12 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from map_agent.agent import VERSION
-from map_agent.uhr_micro.metrics import GATES
-from map_agent.uhr_micro.scoring import aggregate
-from map_agent.uhr_micro.tasks import TASKS, Kind, family
-from oddgrid.evaluation import Table, endings
+from map_agent.questions.metrics import GATES
+from map_agent.questions.scoring import aggregate
+from map_agent.questions.tasks import TASKS, Kind, family
+from oddgrid.evaluation import endings
 from oddgrid.io.files import Json
+from oddgrid.io.terminal import Table
 from oddgrid.report.statistics import Estimate, mean, mean_of_means
 
 _SCORES = ("score", "score_s_gate", "lenient_score")

@@ -3,27 +3,30 @@
 import functools
 import json
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from oddgrid.bench import diagnosis, prompts, replies
 from oddgrid.bench.builder import Grids, load_split
 from oddgrid.bench.published import PUBLISHED
 from oddgrid.bench.records import GROUPS, Record
 from oddgrid.bench.sources import Released, Source, split_name
-from oddgrid.bench.task import as_example
-from oddgrid.evaluation import Section, Table, endings
-from oddgrid.evaluation.benchmark import collect_predictions, even_sample
+from oddgrid.bench.task import OddGridEnv, as_example
+from oddgrid.envs import Example, Group
+from oddgrid.evaluation import endings
+from oddgrid.evaluation.benchmark import Benchmark, collect_predictions, even_sample
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
 from oddgrid.io.records import read_records
+from oddgrid.io.terminal import Table
+from oddgrid.report.page import Section
 from oddgrid.report.statistics import Estimate, mean
-from oddgrid.rollout import Episode, Model, Outcome
+from oddgrid.rollout import Model
 
 _MAX_TOKENS = 1024
 
 
-class OddGridBenchmark:
+class OddGridBenchmark(Benchmark):
     def __init__(
         self,
         source: Source,
@@ -41,6 +44,7 @@ class OddGridBenchmark:
         for group in set(self._groups) - set(GROUPS):
             raise unknown("group", group, GROUPS)
         source.check(self._split)
+        self.env = OddGridEnv(max_tokens=_MAX_TOKENS)
         self.title = f"OddGridBench, {self._split} split of {source.describe(self._split)}"
         self.settings = {
             "name": "oddgrid",
@@ -68,7 +72,7 @@ class OddGridBenchmark:
         return self._grids.records[self._places[id]]
 
     @functools.cached_property
-    def ids(self) -> list[str]:
+    def ids(self) -> Sequence[str]:  # type: ignore[override]
         wanted = [record for record in self._grids.records if not self._groups or record.group in self._groups]
         require(wanted, f"The data has no samples in {', '.join(self._groups)}.")
         return [record.id for record in even_sample(wanted, lambda record: record.group, self._limit, self._seed)]
@@ -77,18 +81,14 @@ class OddGridBenchmark:
         digests = self._source.image_digests(self._split)
         return {id: [digests[self._places[id]]] for id in self.ids} if digests else {}
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
-        def episode(id: str) -> Episode:
-            load = functools.partial(self._grids.image, self._places[id])
-            return as_example(self._record(id), self._template, load).episode(_MAX_TOKENS)
+    def example(self, id: str) -> Example:
+        return as_example(self._record(id), self._template, functools.partial(self._grids.image, self._places[id]))
 
-        yield (episode(id) for batch in batches for id in batch)
-
-    def score(self, outcome: Outcome) -> Json:
-        record = self._record(outcome.id)
-        reply = replies.as_for_a_grid(outcome.response or "", record)
+    def score(self, graded: Group) -> Json:
+        record: Record = graded.example.answer
+        reply = replies.as_for_a_grid(graded.outcomes[0].response or "", record)
         return {
-            "score": float(replies.is_correct(reply, record.answer)),
+            "score": graded.accuracies.item(),
             "group": record.group,
             "parsed": replies.stated_answer(reply),
             "record": record.to_released(),

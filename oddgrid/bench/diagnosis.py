@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from oddgrid.bench.records import Record
-from oddgrid.evaluation import Card, Figure, Gallery, Mark, Picture, Section, Table
 from oddgrid.evaluation.benchmark import even_sample
 from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json
+from oddgrid.io.terminal import Table
 from oddgrid.report import charts, statistics
-from oddgrid.report.page import thumbnail
+from oddgrid.report.page import Card, Figure, Gallery, Mark, Picture, Section, thumbnail
 
 _UNITS = {
     "color": "colour distance (CIEDE2000)",

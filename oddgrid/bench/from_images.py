@@ -54,6 +54,9 @@ class FromImages:
     def check(self, split: str) -> None:
         self._contrasts(split)
 
+    def image_digests(self, split: str) -> list[str]:
+        return []
+
     def describe(self, split: str) -> str:
         kind = "good and defective parts" if self._pictures.has_defects else "classes"
         shape = "sequences" if self._is_sequence else "grids"

@@ -53,16 +53,16 @@ def draw(
     background = colors.background_color(random)
     color, odd_color, distance = _colors(differences.color, background, random)
 
-    turn = differences.rotation
-    angles = (None, None) if turn is None else (angle, angle + turn)
+    rotation = differences.rotation
+    angles = (None, None) if rotation is None else (angle, angle + rotation)
     for least in [_VISIBLE_TURN] * _ATTEMPTS + [_LEAST_TURN] * _ATTEMPTS:
         icon = icons[int(random.integers(len(icons)))]
         ordinary = coverage(icon.mask, layout.side, angles[0])
-        odd = ordinary if turn is None else coverage(icon.mask, layout.side, angles[1])
-        if turn is None or changed_share(ordinary, odd) >= least:
+        odd = ordinary if rotation is None else coverage(icon.mask, layout.side, angles[1])
+        if rotation is None or changed_share(ordinary, odd) >= least:
             break
     else:
-        raise UserError(f"No icon of the {split} split visibly changes when turned by {turn} degrees. Add others.")
+        raise UserError(f"No icon of the {split} split visibly changes when turned by {rotation} degrees. Add others.")
     if differences.size:
         # At least a pixel, however far the grid has shrunk.
         change = max(round(layout.side * abs(differences.size - 1)), 1)

@@ -14,9 +14,6 @@ from oddgrid.cli.command import literal, unknown_argument
 from oddgrid.io.errors import UserError, require, unknown
 from oddgrid.io.files import Json, flatten
 
-# The first release's config imported these, and users' copies of it still do.
-_MOVED = {"oddgrid.runtime.errors": "oddgrid.io.errors", "oddgrid.runtime.placement": "oddgrid.distributed.placement"}
-
 
 def locate(argument: str) -> tuple[Path, str]:
     """The file, and the preset or "". A file that is not there is looked for among the packaged ones."""
@@ -30,6 +27,10 @@ def locate(argument: str) -> tuple[Path, str]:
     return path, preset.strip().lower()
 
 
+def is_shipped(path: Path) -> bool:
+    return path.resolve().parent == Path(str(importlib.resources.files("oddgrid.configs"))).resolve()
+
+
 def load(path: Path, preset: str, *, fallback: str = "", for_accelerator: bool = False) -> Json:
     """Runs the file, as ml_collections does, and calls its `get_config`.
 
@@ -37,8 +38,6 @@ def load(path: Path, preset: str, *, fallback: str = "", for_accelerator: bool =
     """
     if str(path.resolve().parent) not in sys.path:  # So that the file can name a task that lies beside it.
         sys.path.append(str(path.resolve().parent))
-    for old, new in _MOVED.items():
-        sys.modules.setdefault(old, importlib.import_module(new))
     try:
         names = runpy.run_path(str(path))
         get_config = names.get("get_config")
@@ -72,12 +71,12 @@ def read_overrides(arguments: Sequence[str], parser: argparse.ArgumentParser) ->
 
 
 def override(config: Json, overrides: Mapping[str, str]) -> None:
-    """Sets keys that the config has, to values of the type that they have."""
+    """Sets keys that the config has, to values of the type that they have. An algorithm checks its own keys itself."""
     known = flatten(config)
     for key, text in overrides.items():
-        if key not in known:
+        if key not in known and key.rpartition(".")[0] != "objective":
             raise unknown("config key", key, known)
-        put(config, key, _like(known[key], key, text))
+        put(config, key, _like(known.get(key), key, text))
 
 
 def put(config: Json, key: str, value: Any) -> None:

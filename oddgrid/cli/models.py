@@ -10,7 +10,7 @@ from oddgrid.cli.command import boolean, literal, positive
 from oddgrid.io.errors import require
 
 if TYPE_CHECKING:
-    from oddgrid.evaluation import Model
+    from oddgrid.rollout import Model
 
 ACCELERATOR_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -20,7 +20,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
-        help=f"a hub name, a Hugging Face folder, a training workdir or openai:NAME "
+        help=f"a hub name, a Hugging Face folder, WORKDIR[@best|@STEP] or openai:NAME "
         f"(default: {ACCELERATOR_MODEL} on an accelerator, else {CPU_MODEL})",
     )
     add("--batch_size", type=positive, help="the most replies that a device decodes at a time (default: what fits)")
@@ -76,7 +76,7 @@ def open_model(flags: argparse.Namespace, *, raise_limits: bool = True) -> "Mode
 
 def takes_tools(flags: argparse.Namespace) -> bool:
     """Whether the model's chat template has a place for tools. An endpoint is assumed to have one."""
-    from oddgrid.train.trained import load_processor
+    from oddgrid.train.workdir.models import load_processor
 
     return (flags.model or "").startswith("openai:") or load_processor(_local_name(flags)).takes_tools
 
@@ -104,7 +104,7 @@ def _open_endpoint(flags: argparse.Namespace, raise_limits: bool) -> "Model":
 
 
 def _open_jax_model(flags: argparse.Namespace, raise_limits: bool) -> "Model":
-    from oddgrid.train.trained import load_model
+    from oddgrid.train.workdir.models import load_model
     from oddgrid.vlm import ImageOptions
 
     return load_model(

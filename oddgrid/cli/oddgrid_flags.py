@@ -28,13 +28,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 def _create(flags: argparse.Namespace) -> "OddGridBenchmark":
     from oddgrid.bench import Generated, OddGridBenchmark, Released
     from oddgrid.bench.sources import Source
-    from oddgrid.train.workdir import Workdir
+    from oddgrid.train.workdir.models import trained_settings
 
     require(not (flags.data and flags.dataset), "Give --data or --dataset, not both.")
-    task = {}
-    if flags.model and Workdir.at(flags.model).holds_run():
-        task = Workdir.at(flags.model).settings().task
-        task = task if task["name"] == "oddgrid" else {}
+    run = trained_settings(flags.model)
+    task = run.task if run and run.task["name"] == "oddgrid" else {}
     source: Source
     if flags.dataset:
         source = Generated(flags.dataset)

@@ -17,7 +17,7 @@ from oddgrid.io.errors import require
 from oddgrid.io.paths import digest
 from oddgrid.report import tables
 from oddgrid.report.statistics import Estimate
-from oddgrid.train.workdir import Workdir
+from oddgrid.train.workdir.models import Trained
 from oddgrid.vlm.pretrained import peek_config
 
 
@@ -31,7 +31,7 @@ def tabulate(flags: argparse.Namespace, passed_on: Sequence[str]) -> None:
         if data not in (*GENERATED, "hub"):
             require(files.resolve(data).exists(), f"The set {data}: no such folder.")
     for model in models:
-        if not (model.startswith("openai:") or Workdir.at(model).holds_run()):
+        if not (model.startswith("openai:") or Trained.named(model)):
             peek_config(model)
     found: dict[str, list[Evaluation]] = {model: [] for model in models}
     for model in models:

@@ -1,4 +1,4 @@
-"""Generate grids, compare runs, tabulate models, and run the paper's ablation."""
+"""Generate grids, compare runs, export and tabulate models, and run the paper's ablation."""
 
 import argparse
 from collections.abc import Sequence
@@ -44,6 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--score", default="score", help="the field of samples.jsonl to compare, such as lenient_score")
     add("--format", type=_format, help="print csv, markdown or latex")
     add("--out", metavar="DIR", help="also write comparison.csv, .md and .tex there; for workdirs, also the curves")
+
+    export = commands.add_parser("export", help="write a run's model for transformers", allow_abbrev=False)
+    export.set_defaults(run=_export, parser=export)
+    export.add_argument("model", metavar="WORKDIR[@best|@STEP]", help="by default its newest weights")
+    export.add_argument("--out", required=True, metavar="DIR", help="a new folder")
 
     passed = "Any other flag of eval.py, such as --limit, is passed on to it."
     table = commands.add_parser("table", help="test several models on several sets", epilog=passed, allow_abbrev=False)
@@ -104,6 +109,13 @@ def _pairs(text: str) -> list[tuple[str, str]]:
     return pairs
 
 
+def _export(flags: argparse.Namespace) -> None:
+    from oddgrid.train import export
+
+    export(flags.model, flags.out)
+    terminal.say(f"The model is in {flags.out}.")
+
+
 def _table(flags: argparse.Namespace) -> None:
     from oddgrid.cli.table import tabulate
 
@@ -112,7 +124,7 @@ def _table(flags: argparse.Namespace) -> None:
 
 def _compare(flags: argparse.Namespace) -> None:
     from oddgrid.evaluation import compare
-    from oddgrid.train.workdir import Workdir
+    from oddgrid.train.workdir.folder import Workdir
 
     if any(Workdir.at(run).holds_run() for run in flags.runs):
         _compare_workdirs(flags)
@@ -132,7 +144,7 @@ def _compare(flags: argparse.Namespace) -> None:
 
 def _compare_workdirs(flags: argparse.Namespace) -> None:
     from oddgrid.report.page import Picture, write_page
-    from oddgrid.train.comparison import compare_runs
+    from oddgrid.train.metrics.comparison import compare_runs
 
     found, identity = compare_runs(flags.runs), digest([str(files.resolve(run)) for run in flags.runs])
     out = files.resolve(flags.out or f"runs/compare/{identity[:6]}")

@@ -1,16 +1,14 @@
 """Trains a vision-language model, by GRPO or another method. Run the same command again to resume."""
 
 import argparse
-import contextlib
 import copy
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from oddgrid.cli import config_file, plans, presets
+from oddgrid.cli import config_file, plans
 from oddgrid.cli.command import Parser, as_command
 from oddgrid.cli.hosts import add_host_flags, join_hosts
 from oddgrid.io import terminal
-from oddgrid.io.errors import UserError, require
+from oddgrid.io.errors import require
 from oddgrid.io.files import Json, flatten
 from oddgrid.io.paths import is_remote
 
@@ -51,16 +49,18 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         plans.leave_accelerators_alone(flags)
     join_hosts(flags)
 
+    from oddgrid.cli.workdirs import Command
     from oddgrid.train import Settings, prepare, train
-    from oddgrid.train.workdir import Workdir
+    from oddgrid.train.settings import as_dict
+    from oddgrid.train.workdir import migration
+    from oddgrid.train.workdir.folder import Workdir
 
     for_pod = bool(flags.plan) or (flags.prepare and is_remote(flags.workdir or ""))
     stored = Workdir.at(flags.workdir).settings() if flags.workdir and Workdir.at(flags.workdir).holds_run() else None
-    loaded = config_file.load(path, named, fallback=stored.preset if stored else "", for_accelerator=for_pod)
-    # The objective as the file has it, before its name decides other values: a flag may change that name.
-    plain = Settings.read(loaded).to_config() | {
-        "objective": Settings().to_config()["objective"] | loaded.get("objective", {})
-    }
+    loaded = as_dict(config_file.load(path, named, fallback=stored.preset if stored else "", for_accelerator=for_pod))
+    ceiling = migration.pop_ceiling(loaded)
+    flagged_ceiling = float(overrides.pop(migration.CEILING)) if migration.CEILING in overrides else None
+    plain = Settings.read(loaded).to_config()
     config = _overridden(plain, overrides)
     why = "the default for an accelerator" if for_pod else "the default for this machine"
     why = "as named" if named else "as the workdir has it" if stored else why
@@ -70,16 +70,9 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         plans.show_training_plan(Settings.from_config(config), flags)
         return
 
-    workdir = flags.workdir or _default_workdir(path, plain, config)
-    if not Workdir.at(workdir).continues(Settings.read(config)):
-        if earlier := _earlier_run(path, plain, config, overrides, flags.workdir):
-            (workdir, config), title = earlier, f"Preset {config['preset']} (as it was when this run began)"
-        elif not flags.workdir and "grpo.steps" in overrides:
-            shorter = _default_workdir(
-                path, plain, config | {"grpo": config["grpo"] | {"steps": plain["grpo"]["steps"]}}
-            )
-            if Workdir.at(shorter).continues(Settings.read(config)):
-                terminal.warn(f"This is a new run. To give the one in {shorter} more steps, add --workdir={shorter}.")
+    workdir, config = Command(path, plain, config, overrides, flagged_ceiling).workdir(flags.workdir)
+    if ceiling := flagged_ceiling or ceiling:  # Only a run that began with it may still be given it.
+        config["warmup"]["max_accuracy"] = ceiling
     if is_remote(workdir) and config["task"].get("data_dir") == "":
         config["task"]["data_dir"] = str(Workdir.at(workdir).data)
     terminal.say(f"{title}; workdir {workdir}")
@@ -95,35 +88,7 @@ def _overridden(plain: Json, overrides: dict[str, str]) -> Json:
     from oddgrid.train import Settings
 
     config_file.override(config := copy.deepcopy(plain), overrides)
-    asked, taken = flatten(config), flatten(Settings.read(config).to_config())
-    for key in (key for key in overrides if taken[key] != asked[key]):
+    asked, taken = flatten(config), flatten(Settings.read(config).resolved().to_config())
+    for key in (key for key in overrides if asked[key] not in (None, taken[key])):
         terminal.warn(f"Under {taken['objective.name']}, {key} is {taken[key]} and not {asked[key]}.")
     return config
-
-
-def _default_workdir(path: Path, plain: Json, config: Json) -> Path:
-    """Named after the file and its preset, with a suffix if the flags have changed the run."""
-    from oddgrid.train import Settings
-    from oddgrid.train.workdir import name_suffix
-
-    before, after = (name_suffix(Settings.read(own)) for own in (plain, config))
-    return Path("runs", "-".join(filter(None, [path.stem, config["preset"], after * (after != before)])))
-
-
-def _earlier_run(
-    path: Path, plain: Json, config: Json, overridden: Collection[str], named: str | None
-) -> tuple[str | Path, Json] | None:
-    """The workdir and the config of a run that this command began under an earlier definition of its preset."""
-    from oddgrid.train import Settings
-    from oddgrid.train.workdir import Workdir
-
-    pairs = zip(presets.earlier_configs(plain, ()), presets.earlier_configs(config, overridden), strict=True)
-    for old_plain, old in pairs:
-        with contextlib.suppress(UserError):  # Today's flags may make no sense under that definition.
-            folder = Workdir.at(workdir := named or _default_workdir(path, old_plain, old))
-            for own in (
-                presets.earlier_configs(config, overridden, folder.settings().to_config()) if folder.holds_run() else ()
-            ):
-                if folder.continues(Settings.read(own)):
-                    return workdir, own
-    return None

@@ -41,12 +41,12 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _create(flags: argparse.Namespace) -> "VqaBenchmark":
     from oddgrid.rollout import Sampling
-    from oddgrid.train.workdir import Workdir
+    from oddgrid.train.workdir.models import trained_settings
     from oddgrid.vqa import Columns, VqaBenchmark
     from oddgrid.vqa.rewards import AUTO
     from oddgrid.vqa.sources import BENCHMARKS
 
-    run = Workdir.at(flags.model).settings() if flags.model and Workdir.at(flags.model).holds_run() else None
+    run = trained_settings(flags.model)
     task = run.task if run and run.task["name"] == "vqa" else {}
     data = flags.data or task.get("validation", "")
     require(data, "Give --data: a file, a folder or a hub name.")
@@ -79,15 +79,17 @@ def _create(flags: argparse.Namespace) -> "VqaBenchmark":
     )
 
 
-def _training_data(location: str, evaluated: str) -> "Source | None":
-    """Only if it is at hand, or is being fetched anyway."""
+def _training_data(locations: str, evaluated: str) -> "list[Source]":
+    """Only what is at hand, or is being fetched anyway."""
     from oddgrid.vqa.sources import find
 
-    place = location.partition(":")[0]
-    with contextlib.suppress(UserError):
-        if place and (Path(place).exists() or location == evaluated):
-            return find(location, "train")
-    return None
+    found = []
+    for location in {locations, *(one.rpartition("*")[2].strip() for one in locations.split(","))}:
+        place = location.partition(":")[0]
+        with contextlib.suppress(UserError):
+            if place and (Path(place).exists() or location == evaluated):
+                found.append(find(location, "train"))
+    return found
 
 
 VQA = registry.BenchmarkEntry(_create, _add_flags)

@@ -59,12 +59,20 @@ class Checkpoints:
         ]
         return sorted(map(int, complete), reverse=True)
 
-    def restore_newest(self, like: Callable[[Json], PyTree]) -> Saved | None:
+    def notes(self) -> list[tuple[int, Json]]:
+        """The number and notes of each checkpoint whose notes can be read, newest first. One host may call it alone."""
+        found = []
+        for number in self.numbers():
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                found.append((number, self._stored_notes(number)["notes"]))
+        return found
+
+    def restore_newest(self, like: Callable[[Json], PyTree], among: list[int] | None = None) -> Saved | None:
         """Reads the arrays that `like(notes)` has, into their shapes, dtypes and shardings.
 
         A damaged checkpoint is reported, and passed over for an older one.
         """
-        numbers, saved = hosts.on_lead(self.numbers), None
+        numbers, saved = among or hosts.on_lead(self.numbers), None
         for number in numbers:
             try:
                 saved, self._newest = self._restore(number, like), number
@@ -129,7 +137,7 @@ class Checkpoints:
     def _restore(self, number: int, like: Callable[[Json], PyTree]) -> Saved:
         folder = self._folder / str(number)
         with _unless_damaged(folder):
-            stored = json.loads((folder / "notes" / "metadata").read_bytes())
+            stored = self._stored_notes(number)
             require(stored["digest"] == digest(stored["notes"]), "its notes have changed")
         files.check_version(stored, FORMAT_VERSION, folder)
         notes, state = stored["notes"], like(stored["notes"])
@@ -143,6 +151,9 @@ class Checkpoints:
             if checksum != notes["checksums"][path]:
                 raise _DamagedError(f"{path} has changed")
         return Saved(number, notes, jax.tree.unflatten(jax.tree.structure(state), [arrays[path] for path in wanted]))
+
+    def _stored_notes(self, number: int) -> Json:
+        return json.loads((self._folder / str(number) / "notes" / "metadata").read_bytes())
 
     def _remove_all_but(self, kept: list[int]) -> None:
         for name in files.visible_names(self._folder):

@@ -61,7 +61,7 @@ class Replicas(Placement):
                 *arguments
             )
 
-        given = tuple(None if one is Spread.SHARED else self._on_mesh(one) for one in takes)
+        given = tuple(None if one is Spread.SHARDED else self._on_mesh(one) for one in takes)
         options = {"in_shardings": given, "out_shardings": jax.tree.map(self._on_mesh, gives), "donate_argnums": donate}
         compiler_options = _GPU_OPTIONS if self.devices[0].platform == "gpu" else None
         program = jitted(
@@ -78,7 +78,7 @@ class Replicas(Placement):
         return NamedSharding(self._mesh, _SPECS[spread])
 
     def _spec(self, spread: Spread, path: jax.tree_util.KeyPath, shape: Sequence[int]) -> PartitionSpec:
-        if spread is not Spread.SHARED:
+        if spread is not Spread.SHARDED:
             return _SPECS[spread]
         name = jax.tree_util.keystr(path[:1], simple=True)
         return sharding.spec(sharding.inference_axis(name, shape, self.shards), len(shape), SHARDS)

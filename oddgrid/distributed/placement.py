@@ -20,8 +20,8 @@ from oddgrid.io import terminal
 class Spread(enum.Enum):
     """How an argument or a result of a program is spread over the devices."""
 
-    SHARED = enum.auto()  # One value for all, which FSDP cuts up: weights and optimiser state.
-    WHOLE = enum.auto()  # One value for all, and every device has all of it.
+    SHARDED = enum.auto()  # Weights and optimiser state: sharded under FSDP, and replicated under pmap.
+    WHOLE = enum.auto()  # Replicated on every device.
     BATCH = enum.auto()  # Each device has its own rows.
     PARTIAL = enum.auto()  # A sum over the devices, to which each `contribute`s, and which `total` completes.
     LOCAL = enum.auto()  # Each device has a value of its own, which only programs read: the engine's cache.
@@ -101,19 +101,19 @@ class Placement(abc.ABC):
     ) -> Program:
         """Compiles `function`, whose arguments and results are spread as given."""
 
-    def shardings(self, tree: PyTree, spread: Spread = Spread.SHARED) -> PyTree:
+    def shardings(self, tree: PyTree, spread: Spread = Spread.SHARDED) -> PyTree:
         return jax.tree.map_with_path(
             lambda path, x: NamedSharding(self._mesh, self._spec(spread, path, x.shape)), tree
         )
 
-    def shapes(self, tree: PyTree, spread: Spread = Spread.SHARED) -> PyTree:
+    def shapes(self, tree: PyTree, spread: Spread = Spread.SHARDED) -> PyTree:
         """What the value would be like if it were placed, with nothing allocated."""
         return jax.tree.map(
             lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree, self.shardings(tree, spread)
         )
 
     def put(self, tree: PyTree) -> PyTree:
-        """Places host arrays as a `SHARED` value. Each device is sent its own part only."""
+        """Places host arrays as a `SHARDED` value. Each device is sent its own part only."""
         return jax.tree.map(
             lambda x, where: jax.make_array_from_callback(x.shape, where, x.__getitem__), tree, self.shardings(tree)
         )
@@ -126,7 +126,7 @@ class Placement(abc.ABC):
         return jax.device_get(tree)
 
     def whole(self, x: jax.Array) -> jax.Array:
-        """All of a `SHARED` array, on each of this host's devices. Every host must ask for it."""
+        """All of a `SHARDED` array, on each of this host's devices. Every host must ask for it."""
         if not x.is_fully_replicated:
             x = jax.jit(_identity, out_shardings=NamedSharding(self._mesh, PartitionSpec()))(x)
         return _rewrap(x, x.shape, NamedSharding(self._mesh.local_mesh, PartitionSpec()))
@@ -270,7 +270,7 @@ class FullySharded(Strategy):
             return jax.tree.map(lambda x: x[None], result) if gives is Spread.BATCH else result
 
         marked = [
-            jax.tree.map_with_path(mark, argument) if spread in (Spread.SHARED, Spread.PARTIAL) else argument
+            jax.tree.map_with_path(mark, argument) if spread in (Spread.SHARDED, Spread.PARTIAL) else argument
             for spread, argument in zip(takes, arguments, strict=True)
         ]
         in_specs = tuple(

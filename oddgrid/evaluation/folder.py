@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from etils import epath
 
+from oddgrid.evaluation.benchmark import Benchmark
 from oddgrid.io import files, sources
 from oddgrid.io.contents import CONTENTS
 from oddgrid.io.errors import require
@@ -27,11 +27,10 @@ class Identity:
     images: Mapping[str, Sequence[str]]  # Each sample's digests.
 
     @classmethod
-    def of(cls, benchmark: Any, source: Json) -> "Identity":
+    def of(cls, benchmark: Benchmark, source: Json) -> "Identity":
         """`source` has the model's settings, or the digest of the predictions."""
         code = sources.digests(sources.place_of(type(benchmark))) | benchmark.settings.get(CONTENTS, {})
-        images = benchmark.image_digests() if hasattr(benchmark, "image_digests") else {}
-        return cls({"benchmark": benchmark.settings | {CONTENTS: code}, **source}, images)
+        return cls({"benchmark": benchmark.settings | {CONTENTS: code}, **source}, benchmark.image_digests())
 
     def default_folder(self, stem: str) -> epath.Path:
         """The folder under runs/eval that holds it, or else a new one."""
@@ -44,12 +43,12 @@ class Identity:
         """How the folder's evaluation differs. An image may have changed if no reply to it is stored."""
         stored = _read(out)
         if stored["format_version"] == 1:
-            return files.differences(_as_today(stored["settings"], self.settings), self.settings)
+            return [*files.differences(_as_today(stored["settings"], self.settings), self.settings).values()]
         changed = {id for id, own in stored["images"].items() if own != list(self.images.get(id, own))}
         journals = [out / SAMPLES, *out.glob(f".*.{SAMPLES}")] if changed else []
         answered = (row["id"] for path in journals for row in journal_rows(path) if not row.get("error"))
         images = [f"the image of sample {id!r} has changed" for id in answered if id in changed]
-        return files.differences(stored["settings"], self.settings) + images
+        return [*files.differences(stored["settings"], self.settings).values(), *images]
 
     def check(self, out: epath.Path) -> None:
         """Refuses a folder that holds anything else."""

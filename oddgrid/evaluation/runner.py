@@ -2,16 +2,20 @@
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
 from oddgrid.distributed import hosts
+from oddgrid.envs import Group, grade, play
+from oddgrid.envs.playing import start_grading
 from oddgrid.evaluation import endings
 from oddgrid.evaluation.benchmark import Benchmark
+from oddgrid.evaluation.env_benchmark import as_benchmark
 from oddgrid.evaluation.folder import FORMAT_VERSION, SAMPLES, Identity, has_earlier_scores
-from oddgrid.evaluation.simple import SimpleBenchmark, as_benchmark
 from oddgrid.io import files, terminal
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
@@ -19,49 +23,55 @@ from oddgrid.io.journal import Journal, read_journal
 from oddgrid.io.paths import PathLike, digest
 from oddgrid.io.threads import in_groups
 from oddgrid.report.page import write_page
-from oddgrid.rollout.driver import stream_episodes
 from oddgrid.rollout.episodes import Outcome, stored_observation, stored_trace
 from oddgrid.rollout.models import Model
+from oddgrid.rollout.workers import Workers
 
 NO_PREDICTION = "no prediction"
 
 _HOST_SAMPLES = re.compile(rf"\.[0-9]+\.{re.escape(SAMPLES)}")  # The journal of a host other than the lead.
 
 
-def evaluate(benchmark: Benchmark | SimpleBenchmark, model: Model, out: PathLike) -> Json:
-    """Asks the model every question that the folder has no answer to, and returns the results."""
+def evaluate(benchmark: Any, model: Model, out: PathLike, workers: Workers = Workers()) -> Json:
+    """Asks the model every question that the folder has no answer to, and returns the results.
+
+    `benchmark` is a `Benchmark`, or an `Env`, whose test examples are taken, or else its validation examples.
+    """
     benchmark = as_benchmark(benchmark)
 
-    def ask(done: set[str], failed: set[str]) -> Iterator[list[Outcome]]:
-        batches = in_groups(hosts.share(benchmark.ids), model.batch_size)
+    def ask(done: set[str], failed: set[str]) -> Iterator[list[Json]]:
         # Retries come last and apart, since a batch that is refused again stops the run.
         for wanted in (set(benchmark.ids) - done - failed, failed):
-            if own := list(filter(None, ([id for id in batch if id in wanted] for batch in batches))):
-                for episodes in benchmark.episodes(own):
-                    yield from ([outcome] for _, outcome in stream_episodes(episodes, model))
+            if own := [id for id in hosts.share(benchmark.ids) if id in wanted]:
+                for ids in benchmark.parts(own):
+                    yield from _answered(benchmark, ids, model, workers)
 
     return _run(benchmark, {"model": model.settings}, ask, out, model)
 
 
-def score_predictions(benchmark: Benchmark | SimpleBenchmark, path: PathLike, out: PathLike) -> Json:
+def _answered(benchmark: Benchmark, ids: Sequence[str], model: Model, workers: Workers) -> Iterator[list[Json]]:
+    """The rows of each example's samples, as they are graded."""
+    samples = [list(own) for _, own in itertools.groupby(ids, lambda id: benchmark.example(id).id)]
+    asked = ((benchmark.example(own[0]), list(map(benchmark.sampling, own))) for own in samples)
+    for number, group in play(benchmark.env, asked, model, workers):
+        yield [_row(benchmark, id, one) for id, one in zip(samples[number], group.singles(), strict=True)]
+
+
+def score_predictions(benchmark: Any, path: PathLike, out: PathLike, workers: Workers = Workers()) -> Json:
     """Scores replies that were made elsewhere. A sample without one scores 0."""
     benchmark = as_benchmark(benchmark)
     replies = benchmark.read_predictions(path)
     require(replies, f"{path} holds no predictions.")
 
     def outcome(id: str) -> Outcome:
-        error = (
-            NO_PREDICTION
-            if id not in replies
-            else "the prediction is of a failed call"
-            if replies[id] is None
-            else None
-        )
-        return Outcome(id, replies.get(id), error=error)
+        if replies.get(id) is not None:
+            return Outcome(id, replies[id])
+        return Outcome(id, None, error="the prediction is of a failed call" if id in replies else NO_PREDICTION)
 
-    def look_up(done: set[str], _: set[str]) -> Iterator[list[Outcome]]:
-        for batch in in_groups([id for id in hosts.share(benchmark.ids) if id not in done], 64):
-            yield list(map(outcome, batch))
+    def look_up(done: set[str], _: set[str]) -> Iterator[list[Json]]:
+        for ids in in_groups([id for id in hosts.share(benchmark.ids) if id not in done], workers.limit):
+            started = {id: start_grading(benchmark.env, benchmark.example(id), [outcome(id)], workers) for id in ids}
+            yield [_row(benchmark, id, pending.combine()) for id, pending in started.items()]
 
     return _run(benchmark, {"predictions": digest(replies)}, look_up, out)
 
@@ -82,7 +92,7 @@ def result_tables(benchmark: Benchmark, results: Json) -> list[terminal.Table]:
 def _run(
     benchmark: Benchmark,
     source: Json,
-    outcomes: Callable[[set[str], set[str]], Iterable[list[Outcome]]],  # From the ids that are done, and that failed.
+    new_rows: Callable[[set[str], set[str]], Iterable[list[Json]]],  # From the ids that are done, and that failed.
     folder: PathLike,
     model: Model | None = None,
 ) -> Json:
@@ -99,8 +109,8 @@ def _run(
         count = len(done.intersection(own))
         try:
             with terminal.progress("evaluating", len(own), count) as advance:
-                for batch in outcomes(done, failed):
-                    journal.extend([_row(benchmark, outcome) for outcome in batch])
+                for batch in new_rows(done, failed):
+                    journal.extend(batch)
                     advance(min(count := count + len(batch), len(own)))
         finally:
             journal.flush()
@@ -157,11 +167,15 @@ def _finish(benchmark: Benchmark, out: epath.Path, settings: Json, model: Model 
 def _scored_again(benchmark: Benchmark, row: Json) -> Json:
     last = [stored_observation(turn) for turn in row.get("trace", ())[-1:] if turn["reply"] == row["response"]]
     response = last[0] if last and isinstance(last[0], str) else row["response"]  # It says if it was cut off.
-    return row if row.get("error") else row | benchmark.score(Outcome(row["id"], response))
+    if row.get("error"):
+        return row
+    graded = grade(benchmark.env, benchmark.example(row["id"]), [Outcome(row["id"], response)])
+    return row | benchmark.score(graded)
 
 
-def _row(benchmark: Benchmark, outcome: Outcome) -> Json:
-    row = {"id": outcome.id, "response": outcome.response, **benchmark.score(outcome)}
+def _row(benchmark: Benchmark, id: str, graded: Group) -> Json:
+    (outcome,) = graded.outcomes
+    row = {"id": id, "response": outcome.response, **benchmark.score(graded)}
     if outcome.error:
         row["error"] = outcome.error
     if outcome.turns:

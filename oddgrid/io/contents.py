@@ -58,7 +58,7 @@ def same_pixels(sizes: Sequence[Size], open_image: Callable[[int], ImageFile]) -
             return sizes[index]
         pixels, hashed = open_image(index).pixels(), hashlib.sha256()
         for top in range(0, len(pixels), _STRIP_ROWS):
-            hashed.update(np.ascontiguousarray(pixels[top : top + _STRIP_ROWS]))
+            hashed.update(np.ascontiguousarray(pixels[top : top + _STRIP_ROWS]).data)
         return sizes[index], hashed.digest()
 
     return list(map_ahead(key, range(len(sizes)), workers=cores(), ahead=4 * cores()))

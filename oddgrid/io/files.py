@@ -125,11 +125,11 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Json:
     return flat
 
 
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
     """For each dotted key on which two sets of settings disagree, a phrase that says how."""
     old, new = (flatten(json.loads(json.dumps(settings))) for settings in (stored, wanted))
     changed = [key for key in old | new if old.get(key) != new.get(key)]
-    return [f"{key} is {old.get(key)!r:.80} there and {new.get(key)!r:.80} now" for key in changed]
+    return {key: f"{key} is {old.get(key)!r:.80} there and {new.get(key)!r:.80} now" for key in changed}
 
 
 def check_version(document: Mapping[str, Any], supported: int, path: PathLike) -> None:

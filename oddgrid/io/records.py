@@ -128,7 +128,7 @@ def _heading(text: str, delimiter: str, expected: Collection[str]) -> tuple[tupl
 def _use_decimal_points(records: list[Placed]) -> None:
     """A cell such as 1,250 follows the other numbers of its column, or else those of the file."""
     cells = [
-        (place, row, name, *match.groups(""))
+        (place, row, name, match[1], match[2] or "")
         for place, row in records
         for name in row
         if len(row[name]) < 40 and (match := _WITH_UNIT.fullmatch(row[name].strip()))

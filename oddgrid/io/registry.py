@@ -1,6 +1,7 @@
-"""The one table of benchmarks and training tasks. A user's `module:object` works in the same places."""
+"""Finds benchmarks, tasks and users' objects by name."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
@@ -13,23 +14,11 @@ from typing import Any
 from oddgrid.io.errors import UserError, first_line, require, unknown
 from oddgrid.io.paths import digest
 
-REGISTRY = {
-    "benchmark": {
-        "oddgrid": "oddgrid.cli.oddgrid_flags:ODDGRID",
-        "uhr_micro": "map_agent.cli.uhr_micro_flags:UHR_MICRO",
-        "vqa": "oddgrid.cli.vqa_flags:VQA",
-    },
-    "task": {
-        "oddgrid": "oddgrid.bench.task:OddGridTask",
-        "vqa": "oddgrid.vqa.task:VqaTask",
-        "zoom": "map_agent.training.task:ZoomTask",
-    },
-    # The agents live in map_agent, which oddgrid does not import.
-    "agents": {
-        "add_flags": "map_agent.cli.flags:add_agent_flags",
-        "for_questions": "map_agent.cli.flags:for_questions",
-    },
-}
+HELD = "python:"  # Opens the name of an object that was passed from Python.
+
+_places: dict[str, dict[str, str]] = {}
+_held: dict[str, Any] = {}
+_loaded: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -43,19 +32,42 @@ class BenchmarkEntry:
     add_flags: Callable[[argparse.ArgumentParser], None] = lambda parser: None
 
 
+def register(kind: str, **places: str) -> None:
+    """Gives short names to places such as `module:object`. Other packages do so by entry points in `oddgrid.KIND`."""
+    _places[kind] = _places.get(kind, {}) | places
+
+
+def names(kind: str) -> dict[str, str]:
+    plugged_in = importlib.metadata.entry_points(group=f"oddgrid.{kind}")
+    return _places.get(kind, {}) | {point.name: point.value for point in plugged_in}
+
+
+def hold(label: str, value: Any) -> str:
+    """A name for the object, which can stand in a config for as long as this process lives."""
+    _held[HELD + label] = value
+    return HELD + label
+
+
 def find(kind: str, name: str) -> Any:
     """Imports the benchmark or task of that name, or the object at `module:object`."""
     return load(kind, place_named(kind, name))
 
 
 def place_named(kind: str, name: str) -> str:
-    if ":" not in (place := REGISTRY[kind].get(name.lower(), name)):
-        raise unknown(kind, name, [*REGISTRY[kind], "module:object"])
-    return place
+    if ":" in name:
+        return name
+    if name.lower() not in (known := names(kind)):
+        raise unknown(kind, name, [*known, "module:object"])
+    return known[name.lower()]
 
 
 def load(kind: str, place: str) -> Any:
     """The object at `module:object` or `path/to/file.py:object`. `kind` is for messages."""
+    if place.startswith(HELD):
+        require(
+            place in _held, f"The {kind} {place} was passed from Python, so a command cannot find it. Name another."
+        )
+        return _held[place]
     module, _, attribute = place.rpartition(":")
     folder = Path.cwd()  # An installed command, unlike `python train.py`, does not look for modules where it is run.
     if module.endswith(".py"):
@@ -76,9 +88,12 @@ def source_digest(definitions: Iterable[object]) -> str:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """Under a name of its own, since another module may have the file's."""
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{digest(str(path))}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    """Under a name of its own, since another module may have the file's. It runs again only after an edit."""
+    name = f"{path.stem}_{digest([str(path), digest(path.read_bytes())])}"
+    if name not in _loaded:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        _loaded.add(name)
+    return sys.modules[name]

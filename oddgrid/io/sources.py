@@ -2,14 +2,19 @@
 
 import ast
 import contextlib
+import functools
 import importlib.util
+import inspect
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 from oddgrid.io.paths import digest
+from oddgrid.io.registry import HELD, load
 
 _OURS = ("oddgrid", "map_agent")
 
@@ -19,7 +24,8 @@ def digests(*places: str) -> dict[str, str]:
 
     Installed libraries are left out, except one that a place names. Imports within functions count.
     """
-    modules = [place.rpartition(":")[0] for place in places]
+    held = {place: digest(_definition(load("object", place), set())) for place in places if place.startswith(HELD)}
+    modules = [place.rpartition(":")[0] for place in places if place not in held]
     named = {module.partition(".")[0] for module in modules if not module.endswith(".py")}
     waiting = [(Path(one).expanduser().resolve(), Path(one).name) for one in modules if one.endswith(".py")]
     waiting += [found for module in modules if not module.endswith(".py") for found in _files(module, named)]
@@ -29,7 +35,7 @@ def digests(*places: str) -> dict[str, str]:
         if path not in found:
             found[path] = name if name not in found.values() else f"{name} ({len(found)})"
             waiting += _imported(path, named)
-    return {name: digest(path.read_bytes().replace(b"\r\n", b"\n")) for path, name in found.items()}
+    return held | {name: digest(path.read_bytes().replace(b"\r\n", b"\n")) for path, name in found.items()}
 
 
 def place_of(definition: type) -> str:
@@ -37,6 +43,43 @@ def place_of(definition: type) -> str:
     is_ours = definition.__module__.partition(".")[0] in _OURS
     path = None if is_ours else getattr(sys.modules.get(definition.__module__), "__file__", None)
     return f"{path or _OURS[0]}:{definition.__name__}"
+
+
+def _definition(value: Any, seen: set[int]) -> Any:
+    """JSON that changes with the code of an object from a notebook, and with the functions and CONSTANTS that it uses.
+
+    Of an object's attributes, only a dataclass's functions and texts count. Others may change as it works.
+    """
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        return [_definition(one, seen) for one in value]
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _definition(value.co_consts, seen)]
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    if isinstance(value, functools.partial):
+        return _definition([value.func, value.args, sorted(value.keywords.items())], seen)
+    value = inspect.unwrap(getattr(value, "__func__", value))
+    if inspect.isfunction(value):
+        if value.__module__.partition(".")[0] in _OURS:
+            return value.__qualname__
+        scope, names = value.__globals__, sorted(_names_in(value.__code__) & value.__globals__.keys())
+        helpers = [one for one in map(scope.get, names) if inspect.isfunction(one) and one.__globals__ is scope]
+        constants = [scope[name] for name in names if name.isupper() and isinstance(scope[name], str | int | float)]
+        return _definition([value.__code__, value.__defaults__, constants, helpers], seen)
+    methods = [
+        one for one in vars(value if inspect.isclass(value) else type(value)).values() if inspect.isfunction(one)
+    ]
+    fields = [getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())]
+    return _definition([methods, [one for one in fields if callable(one) or isinstance(one, str)]], seen)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _imported(path: Path, named: set[str]) -> Iterator[tuple[Path, str]]:
@@ -59,7 +102,9 @@ def _files(module: str, named: set[str]) -> list[tuple[Path, str]]:
         spec = None if top in _OURS or top in sys.stdlib_module_names else importlib.util.find_spec(top)
     except ValueError:  # It was made at run time.
         return []
-    folders = [Path(one).parent for one in spec.submodule_search_locations or [spec.origin] if one] if spec else []
+    folders = (
+        [Path(one).parent for one in spec.submodule_search_locations or [spec.origin or ""] if one] if spec else []
+    )
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return _within([one for one in folders if top in named or not any(map(one.is_relative_to, libraries))], module)
 

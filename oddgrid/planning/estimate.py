@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oddgrid.distributed.chips import Machine
+from oddgrid.envs.env import most_turns
 from oddgrid.io import terminal
 from oddgrid.io.errors import require
 from oddgrid.planning.stand_ins import LEGAL_REPLIES, LEGAL_REPLY_TOKENS, prompt_sizes
 from oddgrid.rollout.engine.sizes import USABLE, Demand, Sizes, choose_shards, choose_sizes, sharded, working_bytes
-from oddgrid.train.budget import Budget
-from oddgrid.train.env import most_turns
-from oddgrid.train.methods import METHODS
+from oddgrid.train.policy.budget import Budget
 from oddgrid.train.run import batch_splits
 from oddgrid.train.settings import TINY, Settings
+from oddgrid.train.workdir.models import pretrained_name
 from oddgrid.vlm import Bucket, Compute, ModelConfig
 from oddgrid.vlm.catalogue import known_config
 from oddgrid.vlm.memory import Memory
@@ -63,7 +63,7 @@ class Estimate:
 def planned_config(name: str, image_side: int | None, compute: Compute) -> ModelConfig:
     """The model's shapes. For the Qwen3-VL checkpoints this needs no network."""
     require(name != TINY, "--plan is for a pretrained model. Name the paper preset, or --config.model.name.")
-    config = known_config(name) or peek_config(name)
+    config = known_config(name) or peek_config(pretrained_name(name))
     vision = dataclasses.replace(config.vision, tile=config.vision.tile and (image_side or config.vision.tile))
     return dataclasses.replace(config, vision=vision, compute=compute)
 
@@ -78,26 +78,27 @@ def estimate_training(settings: Settings, machine: Machine) -> Estimate:
     config, grpo, turns = trained_config(settings, "plain"), settings.grpo, most_turns(settings.task)
     budget = Budget(config, settings, machine.devices, machine.host_devices, machine.memory)
     prompt = prompt_sizes(config, settings.model.images, grpo.max_prompt_tokens)[1]
-    method, (warmup, main) = METHODS[settings.objective.name], batch_splits(settings, machine.devices)
+    algorithm, (warmup, main) = settings.objective.algorithm(), batch_splits(settings, machine.devices)
 
     def gradient(prompts: int, replies: int, tokens: int) -> Footprint:
         """Each later turn adds as much again as the prompt. A group that does not fit is halved, as in training."""
         shown = Bucket((1 + replies * (turns - 1)) * prompt.image_tokens, prompt.tokens)
         nodes = replies * (turns * tokens + (turns - 1) * prompt.tokens)
-        if replies > 1 and method.may_split and not budget.holds(prompts, shown, nodes):
+        if replies > 1 and not algorithm.group_loss and not budget.holds(prompts, shown, nodes):
             return gradient(prompts, -(-replies // 2), tokens)
         return Footprint(budget.state, budget.in_gradient(prompts, shown, nodes))
 
     longest = turns * (prompt.tokens + grpo.max_reply_tokens)
     memory = Memory(sharded(config, budget.sampling_shards))
     sampling, sizes = _decoding(memory, machine, budget.held_in_sampling, prompt, longest, row_tokens=longest)
-    replies = {"exact": (LEGAL_REPLIES, LEGAL_REPLY_TOKENS), "sft": (1, grpo.max_reply_tokens)}
+    if algorithm.samples or not algorithm.advantages:
+        replies = grpo.replies if algorithm.samples else 1, grpo.max_reply_tokens
+    else:
+        replies = LEGAL_REPLIES, LEGAL_REPLY_TOKENS
     phases = {
         **({"warm-up": gradient(warmup.micro_batch, 1, grpo.max_reply_tokens)} if settings.warmup.steps else {}),
-        "sampling" if method.samples else "validation": sampling,
-        "gradient": gradient(
-            main.micro_batch, *replies.get(settings.objective.name, (grpo.replies, grpo.max_reply_tokens))
-        ),
+        "sampling" if algorithm.samples else "validation": sampling,
+        "gradient": gradient(main.micro_batch, *replies),
     }
     title = f"{settings.model.name} on {machine.name}, by {budget.strategy}"
     return Estimate(

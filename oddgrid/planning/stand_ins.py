@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from oddgrid.envs.examples import Example, TaskData
 from oddgrid.io.files import Json
 from oddgrid.rollout import Call, Episode, Message, Outcome
-from oddgrid.train.task import Example, TaskData
 from oddgrid.vlm import Bucket, ImageOptions, ModelConfig, Prompt
 from oddgrid.vlm.model import FAMILIES
 from oddgrid.vlm.prompts import Tile

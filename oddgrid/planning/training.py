@@ -10,20 +10,18 @@ import jax
 from oddgrid.distributed import chips
 from oddgrid.distributed.chips import Chip
 from oddgrid.distributed.described import DescribedReplicas, Ledger, described
+from oddgrid.envs.env import most_turns
 from oddgrid.planning.estimate import trained_config
 from oddgrid.planning.programs import DECODE, Plan, compile_all, decoding_traffic, engine_seconds
 from oddgrid.planning.stand_ins import StandInEnv, StandInProcessor, prompt_sizes
 from oddgrid.rollout.engine.sizes import sharded
-from oddgrid.train.budget import Budget, is_trainable
-from oddgrid.train.env import most_turns
-from oddgrid.train.methods import METHODS
-from oddgrid.train.methods.base import Slot
+from oddgrid.train.metrics.speed import Meter, step_flops
 from oddgrid.train.optimizer import main_optimizer
-from oddgrid.train.policy import Policy
+from oddgrid.train.policy.budget import Budget, is_trainable
+from oddgrid.train.policy.policy import Policy
 from oddgrid.train.run import batch_splits
 from oddgrid.train.settings import Settings
-from oddgrid.train.speed import step_flops
-from oddgrid.train.step import Step
+from oddgrid.train.step import Trainer
 from oddgrid.vlm import VLM, ModelConfig
 from oddgrid.vlm.memory import Memory
 
@@ -33,17 +31,18 @@ _SHORTEST_REPLY = 8
 def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, chip: Chip) -> Plan:
     """Needs no weights, and for the Qwen3-VL checkpoints no network."""
     config, grpo = trained_config(settings, settings.model.compute(devices).attention), settings.grpo
-    step, flops, ledger = dry_run(config, settings, devices)
-    needs, method, policy = compile_all(ledger), step.method, step.policy
+    trainer, flops, ledger = dry_run(config, settings, devices)
+    needs, algorithm, policy = compile_all(ledger), trainer.algorithm, trainer.policy
+    has_reference = settings.objective.kl_weight > 0
     smallest, largest = prompt_sizes(config, settings.model.images, grpo.max_prompt_tokens)
     usage, replicas = policy.model.engine.usage, policy.on_host.replicas
     memory, rate = Memory(sharded(config, policy.on_host.shards)), len(devices) * chip.peak
     traffic, sampling = None, 0.0
     notes = [
         f"Compiled for prompts of {largest.tokens:,} tokens ({largest.image_tokens:,} of them image) and replies of "
-        f"{grpo.max_reply_tokens:,} that share no token, with {step.split.micro_batch} prompt(s) on each device."
+        f"{grpo.max_reply_tokens:,} that share no token, with {trainer.split.micro_batch} prompt(s) on each device."
     ]
-    if method.samples:
+    if algorithm.samples:
         traffic = decoding_traffic(ledger.launches[DECODE], needs[DECODE].compiled, memory, usage, replicas)
         sampling = engine_seconds(usage, memory, largest, chip, replicas)
         notes.append(
@@ -51,10 +50,10 @@ def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, 
             f"{policy.on_host.describe()}."
         )
     shortest = min(_SHORTEST_REPLY, grpo.max_reply_tokens)
-    each = step_flops(config, settings, method.samples, method.has_reference, smallest, shortest, shortest / 2)
+    each = step_flops(config, settings, algorithm.samples, has_reference, smallest, shortest, shortest / 2)
     # Sampling is timed apart, so its forward pass is taken out of the step's arithmetic.
     tree = largest, grpo.replies * grpo.max_reply_tokens, grpo.max_reply_tokens / 2
-    without, whole = (step_flops(config, settings, one, method.has_reference, *tree) for one in (False, method.samples))
+    without, whole = (step_flops(config, settings, one, has_reference, *tree) for one in (False, algorithm.samples))
     seconds = sampling + flops * without / whole / rate
     notes += [
         f"At the roofline such a step takes {seconds:.1f} s, of which sampling takes {sampling:.1f} s.",
@@ -66,7 +65,7 @@ def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, 
 
 
 class DryRun(NamedTuple):
-    step: Step
+    trainer: Trainer
     flops: float
     ledger: Ledger
 
@@ -83,15 +82,12 @@ def dry_run(config: ModelConfig, settings: Settings, devices: Sequence[jax.Devic
     )
     env = StandInEnv(grpo.prompts, most_turns(settings.task))
     processor: Any = StandInProcessor(config, largest, grpo.max_reply_tokens)
-    step = Step(
-        Policy(config, processor, frozen, placement, settings, [largest], functools.partial(DescribedReplicas, ledger)),
-        METHODS[settings.objective.name](settings, env, processor),
-        main_optimizer(grpo, settings.optimizer),
-        batch_splits(settings, len(devices))[1],
-    )
-    examples, state = env.load().train, step.programs.start(trainable)
-    dealt = step.split.deal([largest] * len(examples), *placement.host)
-    slots = [[Slot(place, examples[place]) for place in update] for update in dealt]
+    replicas = functools.partial(DescribedReplicas, ledger)
+    policy = Policy(config, processor, frozen, placement, settings, [largest], env.turns, replicas)
+    optimizer, split = main_optimizer(grpo, settings.optimizer), batch_splits(settings, len(devices))[1]
+    trainer = Trainer(settings, env, policy, optimizer, split)
+    examples, state, meter = env.load().train, trainer.updater.start(trainable), Meter()
+    batch = {place: examples[place] for place in split.deal([largest] * len(examples), *placement.host)}
     ledger.launches.clear()  # Those of the start, which needs less than any step.
-    step.learn(state, rollouts := step.collect(trainable, 0, slots, lambda place, _: examples[place]))
-    return DryRun(step, rollouts.meter.flops * placement.host[1], ledger)
+    trainer.learn(state, trainer.collect(trainable, 0, batch, lambda place, _: examples[place]), meter)
+    return DryRun(trainer, meter.flops * placement.host[1], ledger)

@@ -142,8 +142,8 @@ class _Claim:
         """Whether it is put forward as the answer, or as a possible one."""
         sentence = re.sub(f"{X},? or ", "", self.sentence_before) if self.is_indirect else self.sentence_before
         revises = cues.REVISES.search(sentence) or _ADDS.search(self.clause_before)
-        is_named = _NAMES_ANSWER.search(self.before) or re.search(r"\bthere (?:are|is) $", self.before, re.IGNORECASE)
-        is_named = is_named and self.ends_clause
+        naming = _NAMES_ANSWER.search(self.before) or re.search(r"\bthere (?:are|is) $", self.before, re.IGNORECASE)
+        is_named = naming and self.ends_clause
         is_allowed = cues.ALLOWS.search(self.clause_before + X + self.clause_after) or _CALLS_IT_RIGHT.match(self.after)
         return bool(revises or is_named or is_allowed or self.is_total)
 

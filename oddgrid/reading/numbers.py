@@ -219,8 +219,8 @@ def _of_digits(text: str, *, negative: bool) -> Fraction | float | None:
     if plain := _PLAIN.fullmatch(text):
         if len(text) > _LONGEST_NUMERAL or re.search(r"e[-+]?[0-9]{3}", text, re.IGNORECASE):
             return None
-        whole, above, below = (part and Fraction(part.replace(",", "")) for part in plain.groups())
-        return None if below == 0 else ((whole or 0) + above / (below or 1)) * (-1 if negative else 1)
+        whole, above, below = (Fraction(part.replace(",", "")) if part else None for part in plain.groups())
+        return None if below == 0 else ((whole or 0) + Fraction(above or 0, below or 1)) * (-1 if negative else 1)
     if _UNWORKED.match(text):
         return None
     return formulas.evaluate("-" * negative + re.sub(r"(?<=[0-9 ])[x\u00d7]", r"\\times ", text))

@@ -2,7 +2,17 @@
 
 from oddgrid.rollout.driver import run_episodes
 from oddgrid.rollout.endpoint import EndpointModel
-from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, one_question, replay, single_call
+from oddgrid.rollout.episodes import (
+    Call,
+    Episode,
+    FinalAnswer,
+    Outcome,
+    ToolCall,
+    Turn,
+    one_question,
+    replay,
+    single_call,
+)
 from oddgrid.rollout.jax_model import JaxModel
 from oddgrid.rollout.models import Model, Reply, Request, Sampling
 from oddgrid.vlm import IMAGE, Message
@@ -12,6 +22,7 @@ __all__ = [
     "Call",
     "EndpointModel",
     "Episode",
+    "FinalAnswer",
     "JaxModel",
     "Message",
     "Model",
@@ -19,6 +30,7 @@ __all__ = [
     "Reply",
     "Request",
     "Sampling",
+    "ToolCall",
     "Turn",
     "one_question",
     "replay",

@@ -41,6 +41,7 @@ def _named_choice(reply: Reply, choices: Sequence[str]) -> str | None:
     """A call that asks for a choice has few tokens, so a reply of one word counts as whole."""
     text = CutOff(reply.text) if reply.is_cut_off and len(reply.text.split()) > 1 else reply.text
     if set(choices) == {"yes", "no"}:
-        return {True: "yes", False: "no"}.get(read_answer(text, AnswerType.YES_NO))  # type: ignore[arg-type]
+        said = read_answer(text, AnswerType.YES_NO)
+        return None if said is None else "yes" if said else "no"
     named = read_choice(text, {choice.upper(): choice * (len(choice) > 1) for choice in choices})
     return named and named.lower()

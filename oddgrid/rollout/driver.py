@@ -2,18 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oddgrid.io.errors import UserError
-from oddgrid.rollout.episodes import Call, Episode, Outcome, Turn, with_tokens
+from oddgrid.rollout.episodes import Call, Episode, Outcome, ToolCall, Turn, with_tokens
 from oddgrid.rollout.models import Model, Reply, Request, Sampling
 from oddgrid.rollout.streams import Stream, open_stream
+from oddgrid.rollout.workers import Workers
 from oddgrid.vlm.messages import Message
+
+_MOST_TOOL_CALLS = 256  # Whose results have not been taken.
 
 
 @dataclass
@@ -22,7 +27,12 @@ class _Running:
     episode: Episode
     state: Any
     turns: list[Turn] = field(default_factory=list)
-    awaited: list[Turn | None] = field(default_factory=list)  # One for each of its latest calls.
+    awaited: list["Turn | _ToolResult | None"] = field(default_factory=list)  # One for each of its latest calls.
+
+
+class _ToolResult(NamedTuple):
+    observation: Any
+    error: str | None = None
 
 
 class _Listener(NamedTuple):
@@ -47,10 +57,14 @@ class Driver:
     """`add` episodes at any time, and `step` until it `is_idle`.
 
     An episode is begun, and a call's views are drawn, only when the model has room. Later turns go before new episodes.
+
+    Tools run beside decoding. Their results are taken in order, when the model has no other work or too many have
+    piled up. So which calls share a batch never depends on how long a tool took.
     """
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._count = stream, 0
+    def __init__(self, stream: Stream, workers: Workers) -> None:
+        self._stream, self._workers, self._count = stream, workers, 0
+        self._tool_calls: deque[tuple[_Listener, Future[Any]]] = deque()
         self._sources: deque[Iterator[Episode]] = deque()
         self._unsent: dict[Hashable, list[_Job]] = {}  # Sampled copies of one call are listed, and drawn, together.
         self._in_flight: set[_Job] = set()
@@ -61,7 +75,7 @@ class Driver:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._sources or self._unsent or self._in_flight or self._ended)
+        return not (self._sources or self._unsent or self._in_flight or self._tool_calls or self._ended)
 
     def add(self, episodes: Iterable[Episode]) -> None:
         self._sources.append(iter(episodes))
@@ -70,6 +84,7 @@ class Driver:
         """Drops these episodes, and every call that no other waits for. They never end."""
         self._cancelled.update(number for number in numbers if number >= self._count)
         self._ended = [ended for ended in self._ended if ended[0] not in numbers]
+        self._tool_calls = deque(own for own in self._tool_calls if own[0].running.number not in numbers)
         for job in itertools.chain(self._in_flight, *self._unsent.values()):
             job.listeners = [listener for listener in job.listeners if listener.running.number not in numbers]
         self._stream.cancel(unwanted := {job for job in self._in_flight if not job.listeners})
@@ -93,6 +108,9 @@ class Driver:
             self._in_flight -= replies.keys()
             for job, reply in replies.items():
                 self._finish(job, reply)
+        has_other_work = self._sources or self._unsent or self._in_flight
+        for _ in range(len(self._tool_calls) - (_MOST_TOOL_CALLS if has_other_work else 0)):
+            self._take_tool_result()
         ended, self._ended = self._ended, []
         return ended
 
@@ -100,7 +118,9 @@ class Driver:
     def _may_be_joined(self) -> bool:
         """Whether there is no call to send, or the next is one of the newest episode, whose copies may follow."""
         first = next(iter(self._unsent.values()), None)
-        return first is None or first[-1].listeners[0].running.number == self._count - 1
+        if first is None:
+            return len(self._tool_calls) <= _MOST_TOOL_CALLS
+        return first[-1].listeners[0].running.number == self._count - 1
 
     def _begin_next(self) -> bool:
         while self._sources:
@@ -116,12 +136,13 @@ class Driver:
         """Tells the agent its replies, for as long as it has them all."""
         episode = running.episode
         while None not in running.awaited:
-            latest = [turn for turn in running.awaited if turn]
-            running.turns += latest
-            if error := next((turn.reply.error for turn in latest if turn.reply.error), None):
+            latest = [one for one in running.awaited if one]
+            running.turns += [one for one in latest if isinstance(one, Turn)]
+            errors = (one.reply.error if isinstance(one, Turn) else one.error for one in latest)
+            if error := next(filter(None, errors), None):
                 self._ended.append((running.number, Outcome(episode.id, None, tuple(running.turns), error)))
                 return
-            running.state, wanted = episode.step(running.state, tuple(turn.observation for turn in latest))
+            running.state, wanted = episode.step(running.state, tuple(one.observation for one in latest))
             if isinstance(wanted, str) or not wanted:
                 response = wanted if isinstance(wanted, str) else None
                 outcome = Outcome(episode.id, response, tuple(running.turns), state=running.state)
@@ -129,8 +150,20 @@ class Driver:
                 return
             running.awaited = [self._ask(_Listener(running, place), call) for place, call in enumerate(wanted)]
 
-    def _ask(self, listener: _Listener, call: Call) -> Turn | None:
+    def _take_tool_result(self) -> None:
+        (running, place), call = self._tool_calls.popleft()
+        try:
+            running.awaited[place] = _ToolResult(call.result())
+        except UserError as error:
+            running.awaited[place] = _ToolResult(None, str(error))
+        self._advance(running)
+
+    def _ask(self, listener: _Listener, call: Call | ToolCall) -> Turn | None:
         """The turn, if an identical call has been answered already."""
+        if isinstance(call, ToolCall):
+            work = functools.partial(call.function, *call.arguments)
+            self._tool_calls.append((listener, self._workers.submit("A tool", work, waits=True)))
+            return None
         episode, turns = listener.running.episode, listener.running.turns
         sampling = episode.sampling
         sampling = sampling and dataclasses.replace(sampling, seed=sampling.seed + len(turns) + listener.place)
@@ -168,9 +201,9 @@ class Driver:
 
 
 @contextlib.contextmanager
-def driving(model: Model) -> Iterator[Driver]:
+def driving(model: Model, workers: Workers = Workers()) -> Iterator[Driver]:
     with open_stream(model) as stream:
-        yield Driver(stream)
+        yield Driver(stream, workers)
 
 
 def stream_episodes(episodes: Iterable[Episode], model: Model) -> Iterator[tuple[int, Outcome]]:

@@ -177,7 +177,7 @@ class EndpointModel:
                 continue
             failures += 1
             wait = min(2**failures / 4, 8) * random.uniform(0.75, 1) if result.wait is None else result.wait
-            if not result.is_passing or failures >= self._attempts or wait > _LONGEST_WAIT:
+            if not result.is_retryable or failures >= self._attempts or wait > _LONGEST_WAIT:
                 return result
             if wait >= _ANNOUNCED_WAIT:
                 terminal.say(f"Waiting {wait:.0f} s, as the server asks (Retry-After), after {result}", stderr=True)

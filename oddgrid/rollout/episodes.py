@@ -28,8 +28,30 @@ class Call:
     choices: tuple[str, ...] = ()  # If given, the agent is told only how likely each is to be the answer.
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """Asks for `function(*arguments)`, which runs in a thread while other episodes decode. The agent gets its result.
+
+    A failure that may pass is tried again. One that stays ends the episode with an error.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...] = ()
+
+
+class FinalAnswer(str):
+    """An answer that an agent's code worked out: its text, and the `value` itself, so that nothing need parse it."""
+
+    value: Any
+
+    def __new__(cls, value: Any, text: str | None = None) -> "FinalAnswer":
+        answer = super().__new__(cls, str(value) if text is None else text)
+        answer.value = value
+        return answer
+
+
 # (state, the observation of each of its last calls) -> (state, the next calls or the final answer)
-Step = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Call, ...] | str]]
+Step = Callable[[Any, tuple[Any, ...]], tuple[Any, Sequence[Call | ToolCall] | str]]
 
 
 @dataclass(frozen=True)
@@ -59,8 +81,6 @@ class Turn:
             return choice_probabilities(self.reply, self.call.choices)
         return CutOff(self.reply.prefill + self.reply.text) if self.reply.is_cut_off else self.reply.text
 
-    heard = observation  # Its released name.
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -69,6 +89,11 @@ class Outcome:
     turns: tuple[Turn, ...] = ()
     error: str | None = None
     state: Any = dataclasses.field(default=None, compare=False, repr=False)  # The agent's, when it answered.
+
+    @property
+    def answer(self) -> Any:
+        """The value of a `FinalAnswer`. None if the response is plain text."""
+        return self.response.value if isinstance(self.response, FinalAnswer) else None
 
 
 def single_call(call: Call, replies: tuple[str, ...]) -> tuple[Call, tuple[Call, ...] | str]:
@@ -131,7 +156,8 @@ def replay(state: Any, step: Step, trace: Sequence[Json]) -> str | None:
             return None if trace else wanted
         turns, trace = trace[: len(wanted)], trace[len(wanted) :]
         if len(turns) < len(wanted) or any(
-            turn | _stored_call(call) != turn for turn, call in zip(turns, wanted, strict=True)
+            isinstance(call, ToolCall) or turn | _stored_call(call) != turn
+            for turn, call in zip(turns, wanted, strict=True)
         ):
             return None
         replies = tuple(map(stored_observation, turns))
@@ -144,5 +170,5 @@ def stored_observation(turn: Json) -> str | tuple[float, ...]:
 
 
 def _stored_call(call: Call) -> Json:
-    stored = json.loads(json.dumps(dataclasses.asdict(call)))
+    stored = json.loads(json.dumps(dataclasses.asdict(call), default=lambda view: f"{view!r:.200}"))
     return {key: value for key, value in stored.items() if value or key != "choices"}

@@ -37,7 +37,7 @@ class Refusal:
         return text
 
     @property
-    def is_passing(self) -> bool:
+    def is_retryable(self) -> bool:
         return self.status in (0, 408, 409, 429) or self.status >= 500
 
     @property

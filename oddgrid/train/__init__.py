@@ -1,26 +1,26 @@
-"""One trainer for every method and task."""
+"""One trainer for every algorithm and task. `step.py` has the algorithm on one page."""
 
-from oddgrid.train.advantages import group_advantages
-from oddgrid.train.curriculum import Curriculum
-from oddgrid.train.env import Env
-from oddgrid.train.jsonl import read_examples
+from oddgrid.envs import Env, Example, TaskData
+from oddgrid.envs.jsonl import read_examples
+from oddgrid.train.algorithms import Algorithm, Objective, Scores
+from oddgrid.train.algorithms.advantages import group_advantages
+from oddgrid.train.algorithms.algorithm import ALGORITHMS
 from oddgrid.train.loop import train
-from oddgrid.train.losses import LossSums, Objective, loss_sums
 from oddgrid.train.run import prepare
 from oddgrid.train.settings import Settings
-from oddgrid.train.task import Example, Task, TaskData
+from oddgrid.train.workdir.models import export
 
 __all__ = [
-    "Curriculum",
+    "ALGORITHMS",
+    "Algorithm",
     "Env",
     "Example",
-    "LossSums",
     "Objective",
+    "Scores",
     "Settings",
-    "Task",
     "TaskData",
+    "export",
     "group_advantages",
-    "loss_sums",
     "prepare",
     "read_examples",
     "train",

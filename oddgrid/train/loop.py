@@ -1,31 +1,36 @@
-"""The training loop. It runs the optional SFT warm-up and then the main phase, and knows no method and no task."""
+"""The training loop: the optional SFT warm-up and the main phase, with validation and checkpoints between steps."""
 
 import contextlib
 import itertools
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from oddgrid.distributed import hosts
 from oddgrid.distributed.signals import stop_requests
+from oddgrid.envs import Env
 from oddgrid.io import files, store, terminal
-from oddgrid.io.errors import Stopped
+from oddgrid.io.errors import Stopped, UserError
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
-from oddgrid.train import speed
-from oddgrid.train.metrics import Callback
-from oddgrid.train.phases import MAIN, WARMUP, Phase, phases
-from oddgrid.train.programs import TrainState
-from oddgrid.train.records import Position, Records, open_records
+from oddgrid.train.algorithms import Algorithm
+from oddgrid.train.metrics import speed
+from oddgrid.train.metrics.groups import describe_listed, describe_sampled
+from oddgrid.train.metrics.log import Callback, Metrics
+from oddgrid.train.metrics.report import RunReport
+from oddgrid.train.metrics.trackers import check_installed
+from oddgrid.train.objects import with_objects
+from oddgrid.train.phases import Phase, phases
 from oddgrid.train.run import Run, assemble
-from oddgrid.train.settings import TINY
-from oddgrid.train.summary import write_report
-from oddgrid.train.trackers import check_installed
-from oddgrid.train.workdir import Workdir
+from oddgrid.train.step import Batch
+from oddgrid.train.update import TrainState
+from oddgrid.train.workdir.folder import Workdir
+from oddgrid.train.workdir.models import base_name
+from oddgrid.train.workdir.progress import MAIN, WARMUP, Position, Progress
 from oddgrid.vlm import VLM
 from oddgrid.vlm.config import PARTS
 from oddgrid.vlm.model import Weights
@@ -35,115 +40,171 @@ _LEAST_LEGAL_SHARE = 0.001
 
 
 def train(
-    config: Any, workdir: PathLike, callback: Callback | None = None, *, accept_changes: bool = False
+    config: Any,
+    workdir: PathLike,
+    callback: Callback | None = None,
+    *,
+    data: Any = None,
+    validation: Any = None,
+    reward: Callable[..., Any] | Sequence[Any] | None = None,
+    env: Env | None = None,
+    algorithm: Algorithm | None = None,
+    accept_changes: bool = False,
 ) -> list[Json]:
     """Runs a config to its end, from the workdir's last checkpoint if it has one. Returns the metric rows.
 
     `callback` gets each new row as it is written, on the first host. With `accept_changes`, a run goes on although
-    its code or data has been edited, and records that.
+    its code or data has been edited, and records that. The other keywords give objects in place of the config's
+    `task.train`, `task.validation`, `task.reward`, `task` and `objective.name`.
     """
     folder = Workdir.at(workdir)
+    config = with_objects(config, data=data, validation=validation, reward=reward, env=env, algorithm=algorithm)
     settings = hosts.together(lambda: folder.admit(config))
     check_installed(settings)
-    with hosts.shared_folder(folder.root), contextlib.ExitStack() as stack:
+    with hosts.shared_folder(folder.root), contextlib.closing(Progress(folder, settings)) as progress:
         run, trainable = assemble(settings, folder, accept_changes=accept_changes)
         count = sum(weight.size for weight in trainable.values())
         terminal.say(f"Training {count:,} parameters of {settings.model.name}, by {run.policy.placement.describe()}.")
         terminal.say(f"Its parts: {', '.join(f'{part} {settings.model.training(part)}' for part in PARTS)}.")
-        phase, shapes = phases(run), run.policy.placement.shapes(trainable)
-        records, resumed = stack.enter_context(
-            open_records(run, folder, lambda name: phase[name].step.programs.shapes(shapes), trainable.clear, callback)
-        )
-        if resumed:
-            state, at = resumed
-            finished = at.phase == MAIN and at.step > settings.grpo.steps
-            terminal.say(
-                "This run has taken all its steps." if finished else f"Resuming at {phase[at.phase].at(at.step)}."
-            )
-        else:
-            at = Position(WARMUP if settings.warmup.steps else MAIN, 0)
-            state = phase[at.phase].step.programs.start(trainable.copy())
+        phase = phases(run)
+        start, rows = _starting_point(phase, trainable, progress)
+        report = RunReport(folder, settings, phase[MAIN].title, run.data, run.validate.samples)
+        with Metrics(folder, settings, rows, callback) as metrics:
+            with stop_requests() as stop_signal, report.written_on_failure(metrics):
+                final = _Loop(run, metrics, progress, report, stop_signal).run_phases(phase, start)
+            if not hosts.on_lead(lambda: folder.keep_export(run.base)):
+                _export(run, final, folder)
+            hosts.on_lead(lambda: terminal.show(report.write(metrics.rows)))
+            return metrics.rows
+
+
+@dataclass
+class _Start:
+    """The loop takes the state out of it, so that no reference keeps a warm-up's optimiser state alive."""
+
+    states: list[TrainState]
+    position: Position
+
+
+def _starting_point(phase: dict[str, Phase], trainable: Weights, progress: Progress) -> tuple[_Start, list[Json]]:
+    """The newest checkpoint and its rows, or else a new state. It empties `trainable`."""
+    run = phase[MAIN].run
+    shapes = run.policy.placement.shapes(trainable)
+    if progress.has_checkpoint():
         trainable.clear()
-        del resumed
-
-        with stop_requests() as stop_signal:
-            if at.phase == WARMUP:
-                # The warm-up's optimiser state is freed before the next is made.
-                state = _run_phase(phase[WARMUP], state, at, records, stop_signal)._replace(optimizer=())
-                state, at = phase[MAIN].step.programs.start(state.trainable), Position(MAIN, 0)
-                records.save(state, at)
-            if at.step <= settings.grpo.steps:
-                state = _run_phase(phase[MAIN], state, at, records, stop_signal)
-                records.save(state, Position(MAIN, settings.grpo.steps + 1), final=True)
-            records.checkpoints.wait()
-
-        if not hosts.on_lead(lambda: folder.keep_export(run.base)):
-            _export(run, state.trainable, folder)
-        hosts.on_lead(lambda: terminal.show(write_report(run, records.metrics.rows, folder)))
-        return records.metrics.rows
+    if resumed := progress.resume(lambda name: phase[name].trainer.updater.shapes(shapes)):
+        at = resumed.position
+        is_finished = at.phase == MAIN and at.step > run.settings.grpo.steps
+        terminal.say(
+            "This run has taken all its steps." if is_finished else f"Resuming at {phase[at.phase].at(at.step)}."
+        )
+        return _Start([resumed.state], at), resumed.rows
+    first = WARMUP if run.settings.warmup.steps else MAIN
+    state = phase[first].trainer.updater.start(trainable.copy())
+    trainable.clear()
+    return _Start([state], Position(first, 0)), []
 
 
-def _run_phase(
-    phase: Phase, state: TrainState, start: Position, records: Records, stop_signal: Callable[[], int]
-) -> TrainState:
-    run, metrics, due = phase.run, records.metrics, start.validate_at or start.step
-    capped = phase.max_accuracy < 1
-    with terminal.progress(phase.title, phase.steps, start.step) as show:
-        for step, slots in phase.batches(range(start.step, phase.steps + 1)):
-            scores, last = Json(), step == phase.steps
-            if last or (step == due if capped else phase.validates(step)):
-                # The warm-up's last row is of the same weights as the main phase's first.
-                known = metrics.rows[-1] if step == 0 and metrics.rows and not records.lost_rows else {}
-                scores = {k: v for k, v in known.items() if k.startswith("val_")} or run.validate(state.trainable)
-                last = last or scores["val_accuracy"] >= phase.stop_accuracy
-                if capped and not last:
-                    due = _furthest_under_cap(phase, state, step)
-                    last = due == step
+@dataclass(frozen=True)
+class _Loop:
+    run: Run
+    metrics: Metrics
+    progress: Progress
+    report: RunReport
+    stop_signal: Callable[[], int]
 
-            row: Json = {"step": step, "stage": phase.stage(step), "reward": None}
-            row |= scores.get("val_metrics", {})  # For a last row that has no episodes of its own.
-            if not last or phase.step.method.samples:
-                profiled = phase.name == MAIN and step == run.settings.profile_step
-                with _profile(records.folder) if profiled else contextlib.nullcontext():
-                    rollouts = phase.collect(state.trainable, step, slots)
-                    state, learned = (state, {}) if last else phase.step.learn(state, rollouts)
-                row |= (
-                    rollouts.metrics | learned | ({"samples": rollouts.samples} if scores and rollouts.samples else {})
-                )
-                metrics.write_groups(step, rollouts.logs)
-                del rollouts  # They hold the step's pixels.
-            metrics.write(row | scores)
-            _warn_of_trouble(metrics.rows)
-            if last and step < phase.steps:
-                terminal.say(f"The {phase.title} ends at step {step}, at {scores['val_accuracy']:.1%} in validation.")
-            if last:
-                break
+    def run_phases(self, phase: dict[str, Phase], start: _Start) -> Weights:
+        """The trained weights."""
+        state, at, steps = start.states.pop(), start.position, self.run.settings.grpo.steps
+        if at.phase == WARMUP:
+            # The warm-up's optimiser state is freed before the next is made.
+            state = self._run_phase(phase[WARMUP], state, at.step)._replace(optimizer=())
+            state, at = phase[MAIN].trainer.updater.start(state.trainable), Position(MAIN, 0)
+            self._save(state, at)
+        if at.step <= steps:
+            state = self._run_phase(phase[MAIN], state, at.step)
+            self._save(state, Position(MAIN, steps + 1), final=True)
+        self.progress.wait()
+        return state.trainable
 
-            number = stop_signal()
-            if number or (step + 1) % run.settings.checkpoint.every == 0:
-                records.save(state, Position(phase.name, step + 1, due if capped else None))
-            if number:
-                records.checkpoints.wait()
-                cause, stop = ("Ctrl-C", KeyboardInterrupt) if number == signal.SIGINT else ("SIGTERM", Stopped)
-                raise stop(f"Stopped by {cause}, and saved at {phase.at(step + 1)}.")
-            if phase.name == MAIN and (step - 1) % phase.validate_every == 0:  # Not step 0, which compiles.
-                terminal.say(speed.describe(row), stderr=True)
-            show(step + 1, _status(metrics.rows))
-    return state
+    def _run_phase(self, phase: Phase, state: TrainState, first: int) -> TrainState:
+        with terminal.progress(phase.title, phase.steps, first) as show:
+            for step, batch in phase.batches(range(first, phase.steps + 1)):
+                with self._saved_on_failure(state, Position(phase.name, step)):
+                    scores = self._validate(phase, state, step)
+                    is_last = step == phase.steps or scores.get("val_accuracy", -1) >= phase.stop_accuracy
+                    state, row = self._step(phase, state, step, batch, scores, learns=not is_last)
+                self.metrics.write(row)
+                _warn_of_trouble(self.metrics.rows)
+                if is_last and step < phase.steps:
+                    terminal.say(f"The warm-up ends at step {step}, at {scores['val_accuracy']:.1%} in validation.")
+                if is_last:
+                    break
+                self._between_steps(phase, state, step + 1)
+                if phase.name == MAIN and (step - 1) % phase.validate_every == 0:  # Not step 0, which compiles.
+                    terminal.say(speed.describe(row), stderr=True)
+                show(step + 1, _status(self.metrics.rows))
+        return state
 
+    def _validate(self, phase: Phase, state: TrainState, step: int) -> Json:
+        """Empty unless the step is due for it."""
+        if not phase.validates(step):
+            return {}
+        # The warm-up's last row is of the same weights as the main phase's first.
+        before = self.metrics.rows[-1] if step == 0 and self.metrics.rows and not self.progress.lost_rows else {}
+        scores = {key: value for key, value in before.items() if key.startswith("val_")}
+        scores = scores or self.run.validate(state.trainable)
+        if phase.name == MAIN:
+            self.progress.keep_if_best(state.trainable, step, scores)
+        return scores
 
-def _furthest_under_cap(phase: Phase, state: TrainState, start: int) -> int:
-    """The step of the next validation, which must not pass `max_accuracy`. Ever shorter runs are tried on a copy."""
-    stride = phase.validate_every
-    while stride:
-        trial, end = jax.tree.map(jnp.copy, state), min(start + stride, phase.steps)
-        for step, slots in phase.batches(range(start, end)):
-            trial = phase.step.learn(trial, phase.collect(trial.trainable, step, slots))[0]
-        if phase.run.validate(trial.trainable)["val_accuracy"] <= phase.max_accuracy:
-            return end
-        terminal.say(f"Step {end} passed warmup.max_accuracy, so the warm-up goes back to step {start}.")
-        stride //= 2
-    return start
+    def _step(
+        self, phase: Phase, state: TrainState, step: int, batch: Batch, scores: Json, *, learns: bool
+    ) -> tuple[TrainState, Json]:
+        """The next state, and the step's row. A phase's last row makes no update, but still samples."""
+        trainer, settings, folder = phase.trainer, self.run.settings, self.run.workdir
+        row: Json = {"step": step, "stage": phase.stage(step), "reward": None}
+        row |= scores.get("val_metrics", {})  # For a last row that has no episodes of its own.
+        if not (learns or trainer.algorithm.samples):
+            return state, row | scores
+        with _profile(folder) if phase.name == MAIN and step == settings.profile_step else contextlib.nullcontext():
+            if learns:
+                state, rollouts, learned = trainer.step(state, step, batch, phase.substitutes(step))
+            else:
+                rollouts, learned = trainer.collect(state.trainable, step, batch, phase.substitutes(step)), {}
+        if trainer.algorithm.samples:
+            seen = describe_sampled(rollouts, settings.logging.groups, folder.pictures, resamples=trainer.resamples)
+        else:
+            seen = describe_listed(rollouts)
+        self.metrics.write_groups(step, seen.logs)
+        samples = {"samples": seen.samples} if scores and seen.samples else {}
+        return state, row | seen.metrics | learned | samples | scores
+
+    def _between_steps(self, phase: Phase, state: TrainState, step: int) -> None:
+        """Saves if that is due, and stops if a signal has asked for that."""
+        number = self.stop_signal()
+        if number or step % self.run.settings.checkpoint.every == 0:
+            self._save(state, Position(phase.name, step))
+        if number:
+            self.progress.wait()
+            cause, stop = ("Ctrl-C", KeyboardInterrupt) if number == signal.SIGINT else ("SIGTERM", Stopped)
+            raise stop(f"Stopped by {cause}, and saved at {phase.at(step)}.")
+        self.report.write_if_due(self.metrics)
+
+    @contextlib.contextmanager
+    def _saved_on_failure(self, state: TrainState, position: Position) -> Iterator[None]:
+        """A reward that stays down costs no step. Other hosts may not have failed, and a save needs them all."""
+        try:
+            yield
+        except UserError:
+            is_intact = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+            if position.step and is_intact and hosts.count() == 1:
+                self._save(state, position)
+            raise
+
+    def _save(self, state: TrainState, position: Position, *, final: bool = False) -> None:
+        self.metrics.flush()
+        self.progress.save(state, position, self.metrics.rows, final=final)
 
 
 @contextlib.contextmanager
@@ -162,10 +223,7 @@ def _export(run: Run, trainable: Weights, folder: Workdir) -> None:
         whole = run.policy.placement.whole(weight)  # Every host takes part.
         weights[name] = np.asarray(whole) if hosts.is_lead() else None
     if run.policy.config.lora:  # First, since the export is what marks the run as finished.
-        name, trained = (
-            str(folder.base) if run.settings.model.name == TINY else run.settings.model.name,
-            {k: weights[k] for k in trainable},
-        )
+        name, trained = str(base_name(run.settings, folder)), {key: weights[key] for key in trainable}
         hosts.on_lead(lambda: store.remove_folder(folder.adapter))
         hosts.on_lead(lambda: run.base.export_adapter(run.policy.config, trained, name, folder.adapter))
     hosts.on_lead(lambda: run.base.export(VLM.with_weights(run.policy.config, weights), folder.export))

@@ -2,27 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import jax
 from PIL import Image
 
+from oddgrid.envs import Example, TaskData
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
-from oddgrid.io.threads import cores, in_groups, map_ahead
-from oddgrid.train.curriculum import Curriculum
-from oddgrid.train.inputs import note_unreadable
-from oddgrid.train.methods.base import Slot
+from oddgrid.io.threads import cores, map_ahead
+from oddgrid.train.curriculum import Curriculum, Mixture
 from oddgrid.train.optimizer import main_optimizer, warmup_optimizer
-from oddgrid.train.run import Run
-from oddgrid.train.step import Rollouts, Step
-from oddgrid.train.task import Example
-from oddgrid.train.workdir import Workdir, planned_steps
-from oddgrid.vlm.model import Weights
+from oddgrid.train.run import Run, batch_splits
+from oddgrid.train.step import Batch, Substitute, Trainer
+from oddgrid.train.workdir.folder import Workdir, planned_steps
+from oddgrid.train.workdir.inputs import note_unreadable
+from oddgrid.train.workdir.progress import MAIN, WARMUP
 
 _PIXELS_AHEAD = 400_000_000  # The images of a step with more are read as they are needed, and not all held at once.
-
-WARMUP, MAIN = "warmup", "grpo"  # As checkpoints name them, whatever the main phase's method is.
 
 
 @dataclass(frozen=True)
@@ -30,46 +28,45 @@ class Phase:
     name: str
     title: str
     run: Run
-    step: Step
-    order: Curriculum
+    trainer: Trainer
+    order: Curriculum | Mixture
     steps: int
     validate_every: int
     stop_accuracy: float = float("inf")
-    max_accuracy: float = 1.0
 
     def stage(self, step: int) -> int | str:
         return WARMUP if self.name == WARMUP else self.order.stage(step)
 
     def validates(self, step: int) -> bool:
         """Also where the run once ended, so that the steps added since can be judged."""
-        return step % self.validate_every == 0 or (self.name == MAIN and step in self.run.steps_given)
+        return (
+            step % self.validate_every == 0
+            or step == self.steps
+            or (self.name == MAIN and step in self.run.steps_given)
+        )
 
     def at(self, step: int) -> str:
         return f"step {step} of {self.run.settings.objective.name if self.name == MAIN else self.name}"
 
-    def batches(self, steps: range) -> Iterator[tuple[int, list[list[Slot]]]]:
-        """Each step's slots on this host, by update. Their images are read while the step before runs."""
-        return map_ahead(lambda step: (step, self._slots(step)), steps, workers=1, ahead=1)
+    def batches(self, steps: range) -> Iterator[tuple[int, Batch]]:
+        """Each step's examples on this host. Their images are read while the step before runs."""
+        return map_ahead(lambda step: (step, self._batch(step)), steps, workers=1, ahead=1)
 
-    def collect(self, trainable: Weights, step: int, slots: list[list[Slot]]) -> Rollouts:
+    def substitutes(self, step: int) -> Substitute:
         def substitute(place: int, attempt: int) -> Example:
-            return _checked(
-                self.run.examples[self.order.substitute(step, place, attempt)], self.run.workdir, read=False
-            )
+            example = self.run.data.train[self.order.substitute(step, place, attempt)]
+            return _checked(example, self.run.workdir, read=False)
 
-        return self.step.collect(trainable, step, slots, substitute)
+        return substitute
 
-    def _slots(self, step: int) -> list[list[Slot]]:
-        split, examples = self.step.split, self.run.examples
+    def _batch(self, step: int) -> Batch:
+        split = self.trainer.split
         indices = self.order.batch(step, split.prompts)
-        dealt = split.deal([self.run.sizes[index] for index in indices], *self.run.policy.placement.host)
-        places = [place for update in dealt for place in update]
-        own = [examples[indices[place]] for place in places]
+        places = split.deal([self.run.sizes[index] for index in indices], *self.run.policy.placement.host)
+        own = [self.run.data.train[indices[place]] for place in places]
         pixels = sum(width * height for example in own for width, height in example.image_sizes)
         checked = functools.partial(_checked, workdir=self.run.workdir, read=pixels <= _PIXELS_AHEAD)
-        return in_groups(
-            list(map(Slot, places, map_ahead(checked, own, workers=cores(), ahead=len(own)))), len(dealt[0])
-        )
+        return dict(zip(places, map_ahead(checked, own, workers=cores(), ahead=len(own)), strict=True))
 
 
 def phases(run: Run) -> dict[str, Phase]:
@@ -77,36 +74,39 @@ def phases(run: Run) -> dict[str, Phase]:
     warmup, main = settings.warmup, settings.grpo
     # A run that was given more steps keeps the stages and the schedule that it began with.
     planned = dataclasses.replace(main, steps=planned_steps(run.steps_given))
-    difficulties = [example.difficulty for example in run.examples]
-    graded = len(set(difficulties)) > 1
-    if main.curriculum and graded:
-        order = Curriculum.three_stage(difficulties, planned.stage_steps, (seed, 1))
-    else:
-        order = Curriculum.uniform(len(difficulties), (seed, 1))
-    if not graded and (main.curriculum or warmup.easiest < 1):
+    is_graded = len({example.difficulty for example in run.data.train}) > 1
+    if not is_graded and (main.curriculum or warmup.easiest < 1):
         terminal.say("No example is harder than another, so there is no curriculum: every step draws from them all.")
+
+    def warmup_order(difficulties: Sequence[float]) -> Curriculum:
+        return Curriculum.easiest(difficulties, warmup.easiest if is_graded else 1, (seed, 0))
+
+    def main_order(difficulties: Sequence[float]) -> Curriculum:
+        if main.curriculum and is_graded:
+            return Curriculum.three_stage(difficulties, planned.stage_steps, (seed, 1))
+        return Curriculum.uniform(len(difficulties), (seed, 1))
+
+    warmup_split, main_split = batch_splits(settings, jax.device_count())
+    sft = Trainer(settings.for_warmup(), run.env, run.policy, warmup_optimizer(settings), warmup_split)
+    trainer = Trainer(settings, run.env, run.policy, main_optimizer(planned, settings.optimizer), main_split)
+    first, second = _weighted(run.data, warmup_order), _weighted(run.data, main_order)
     return {
-        WARMUP: Phase(
-            WARMUP,
-            "warm-up",
-            run,
-            Step(run.policy, run.methods[0], warmup_optimizer(settings), run.splits[0]),
-            Curriculum.easiest(difficulties, warmup.easiest if graded else 1, (seed, 0)),
-            warmup.steps,
-            warmup.validate_every,
-            warmup.stop_accuracy,
-            warmup.max_accuracy,
-        ),
-        MAIN: Phase(
-            MAIN,
-            settings.objective.title,
-            run,
-            Step(run.policy, run.methods[1], main_optimizer(planned, settings.optimizer), run.splits[1]),
-            order,
-            main.steps,
-            main.validate_every,
-        ),
+        WARMUP: Phase(WARMUP, "warm-up", run, sft, first, warmup.steps, warmup.validate_every, warmup.stop_accuracy),
+        MAIN: Phase(MAIN, trainer.algorithm.title, run, trainer, second, main.steps, main.validate_every),
     }
+
+
+def _weighted(data: TaskData, order: Callable[[Sequence[float]], Curriculum]) -> Curriculum | Mixture:
+    """One curriculum over all the examples, or if the sources have weights, one for each."""
+    if not data.weights:
+        return order([example.difficulty for example in data.train])
+    members = [[n for n, example in enumerate(data.train) if example.source == name] for name in data.weights]
+    require(
+        all(members) and sum(map(len, members)) == len(data.train) and min(data.weights.values()) > 0,
+        "The task must give a weight above 0 to each source of its training examples, and to no other.",
+    )
+    curricula = [order([data.train[n].difficulty for n in own]) for own in members]
+    return Mixture(curricula, members, list(data.weights.values()))
 
 
 def _checked(example: Example, workdir: Workdir, *, read: bool) -> Example:

@@ -1,30 +1,32 @@
 """Gathers what a run needs, with the quick checks first and the long work last."""
 
-import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from oddgrid.distributed import chips, hosts
 from oddgrid.distributed.placement import STRATEGIES, Strategy
+from oddgrid.envs.env import Env, create_env, load_data, most_turns
+from oddgrid.envs.examples import TaskData
 from oddgrid.io import files, registry, sources, store
-from oddgrid.io.errors import UserError, require, unknown
+from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike, digest, is_remote
-from oddgrid.train.batching import BatchSplit
-from oddgrid.train.buckets import choose_buckets, measure
-from oddgrid.train.budget import Budget
-from oddgrid.train.env import Env, as_env
-from oddgrid.train.inputs import Digests, admit_inputs, data_fingerprint, split_as_begun
-from oddgrid.train.methods import METHODS, Method
-from oddgrid.train.policy import Policy, load_weights
+from oddgrid.train.batching.buckets import choose_buckets, measure
+from oddgrid.train.batching.listed import ListedReplies
+from oddgrid.train.batching.trees import BatchSplit
+from oddgrid.train.policy.budget import Budget
+from oddgrid.train.policy.policy import Policy, load_weights
 from oddgrid.train.settings import TINY, Settings
-from oddgrid.train.task import Example, TaskData
+from oddgrid.train.step import check_loss
 from oddgrid.train.validation import Validator
-from oddgrid.train.workdir import Workdir
-from oddgrid.vlm import Bucket, Compute, ImageOptions, ModelConfig, Pretrained, create_tiny, open_pretrained
+from oddgrid.train.workdir.folder import Workdir
+from oddgrid.train.workdir.inputs import Digests, admit_inputs, data_fingerprint
+from oddgrid.train.workdir.migration import split_as_begun
+from oddgrid.train.workdir.models import Trained, base_name, export, open_base, pretrained_name
+from oddgrid.vlm import Bucket, ModelConfig, Pretrained, create_tiny
 from oddgrid.vlm.messages import transcript
 from oddgrid.vlm.model import Weights
 from oddgrid.vlm.pretrained import peek_config
@@ -37,24 +39,12 @@ class Run:
     settings: Settings
     base: Pretrained
     policy: Policy
-    description: str
-    examples: Sequence[Example]
-    sizes: Sequence[Bucket]
-    methods: tuple[Method, Method]  # For the warm-up and for the main phase, as is `splits`.
-    splits: tuple[BatchSplit, BatchSplit]
+    env: Env
+    data: TaskData
+    sizes: Sequence[Bucket]  # Of the training examples.
     steps_given: Sequence[int]  # Each value that `grpo.steps` has had, in turn.
     validate: Validator
     workdir: Workdir
-
-
-def create_env(options: Json) -> Env:
-    options = dict(options)
-    factory = registry.find("task", name := options.pop("name"))
-    parameters = inspect.signature(factory).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in options.keys() - parameters.keys():
-            raise unknown("config key", f"task.{key}", [f"task.{known}" for known in parameters])
-    return as_env(factory(**options), name)
 
 
 def batch_splits(settings: Settings, devices: int) -> tuple[BatchSplit, BatchSplit]:
@@ -66,23 +56,11 @@ def batch_splits(settings: Settings, devices: int) -> tuple[BatchSplit, BatchSpl
     return BatchSplit.of("warmup.prompts", settings.warmup.prompts, 1, devices, micro_batch), split
 
 
-def open_base(settings: Settings, workdir: Workdir, compute: Compute, images: ImageOptions | None = None) -> Pretrained:
-    """The model that the run starts from. What is set in `images` overrides the run's."""
-    overrides = {key: value for key, value in vars(images or ImageOptions()).items() if value is not None}
-    return open_pretrained(_base_name(settings, workdir), replace(settings.model.images, **overrides), compute)
-
-
-def _base_name(settings: Settings, workdir: Workdir) -> PathLike:
-    name = settings.model.name
-    return workdir.base if name == TINY or workdir.holds_base(name) else name
-
-
 @dataclass(frozen=True)
 class Inputs:
     env: Env
     data: TaskData
     base: Pretrained
-    methods: tuple[Method, Method]
     sizes: list[Bucket]
     validation_sizes: list[Bucket]
 
@@ -91,20 +69,31 @@ def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
     """Fetches the model, builds the data and checks that they go together. No weight is loaded."""
     name, compute = settings.model.name, settings.model.compute(jax.local_devices())
     env = hosts.together(lambda: create_env(settings.task))
-    base = None if name == TINY else hosts.together(lambda: open_base(settings, workdir, compute))
+    hosts.together(lambda: check_loss(settings))
+    is_copied = hosts.on_lead(lambda: _needs_copy(name, workdir))
+    base = None if name == TINY or is_copied else hosts.together(lambda: open_base(settings, workdir, compute))
     hosts.on_lead(lambda: workdir.claim(name))
-    data = hosts.together(env.load)
-    data = split_as_begun(data, hosts.on_lead(lambda: workdir.inputs()["data"] if workdir.holds_run() else None))
+    if is_copied:
+        export(name, workdir.base)
+    data = hosts.together(lambda: load_data(env))
+    begun_with = hosts.on_lead(lambda: workdir.inputs()["data"] if workdir.holds_run() else None)
+    data = split_as_begun(data, begun_with, data_fingerprint)
     require(data.train and data.validation, "The task needs at least one training and one validation example.")
     if base is None:
-        hosts.on_lead(lambda: _create_base(settings, workdir, data))
+        hosts.on_lead(lambda: None if is_copied else _create_base(settings, workdir, data))
         base = open_base(settings, workdir, compute)
-    warmup, main = (METHODS[name](settings, env, base.processor) for name in ("sft", settings.objective.name))
-    for method in [warmup, main] if settings.warmup.steps else [main]:
-        method.check(data.train)
+    for own in [settings.for_warmup(), settings] if settings.warmup.steps else [settings]:
+        ListedReplies(own.objective.algorithm(), env, base.processor, own).check(data.train)
     limit = settings.grpo.max_prompt_tokens
     sizes = (measure(part, base.processor, limit) for part in (data.train, data.validation))
-    return Inputs(env, data, base, (warmup, main), *sizes)
+    return Inputs(env, data, base, *sizes)
+
+
+def _needs_copy(name: str, workdir: Workdir) -> bool:
+    """Whether a new run starts from another's checkpoint, which that run may remove, so that it needs its own copy."""
+    if workdir.holds_run() or workdir.holds_base(name) or not (trained := Trained.named(name)):
+        return False
+    return bool(trained.which) or not trained.exported()
 
 
 def prepare(config: Any, workdir: PathLike) -> None:
@@ -119,36 +108,24 @@ def prepare(config: Any, workdir: PathLike) -> None:
 
 def assemble(settings: Settings, workdir: Workdir, *, accept_changes: bool = False) -> tuple[Run, Weights]:
     """The run, and the first values of its trainable weights."""
-    splits = batch_splits(settings, jax.device_count())
+    batch_splits(settings, jax.device_count())
     # From the config alone, so that a model that cannot fit is refused before it is fetched.
-    config = None if settings.model.name == TINY else peek_config(_base_name(settings, workdir))
+    config = None if settings.model.name == TINY else peek_config(pretrained_name(base_name(settings, workdir)))
     placement = _place(settings, config)
     inputs = gather_inputs(settings, workdir)
     base, data = inputs.base, inputs.data
     fingerprints = {"model": base.fingerprint(), "data": data_fingerprint(data)}
-    digests = Digests.of(base.contents(), sources.digests(registry.place_named("task", settings.task["name"])), data)
+    code = sources.digests(registry.place_named("task", settings.task["name"]), *settings.objective.places)
+    digests = Digests.of(base.contents(), code, data)
     _require_alike(fingerprints | {"config": digest(settings.to_config()), "code": digest(digests.contents)})
     config, frozen, trainable = load_weights(base, settings, placement)
     buckets = choose_buckets(inputs.sizes, settings.parallel.buckets)
-    policy = Policy(config, base.processor, frozen, placement, settings, buckets)
+    policy = Policy(config, base.processor, frozen, placement, settings, buckets, most_turns(settings.task))
     hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
     hosts.on_lead(lambda: admit_inputs(workdir, fingerprints, digests, accept_changes=accept_changes))
     given = [*hosts.on_lead(workdir.steps_given), settings.grpo.steps]
     validate = Validator(data.validation, inputs.validation_sizes, policy, inputs.env, settings.parallel)
-    run = Run(
-        settings,
-        base,
-        policy,
-        data.description,
-        data.train,
-        inputs.sizes,
-        inputs.methods,
-        splits,
-        given,
-        validate,
-        workdir,
-    )
-    return run, trainable
+    return Run(settings, base, policy, inputs.env, data, inputs.sizes, given, validate, workdir), trainable
 
 
 def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:

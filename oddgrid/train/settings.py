@@ -12,7 +12,8 @@ import jax
 from oddgrid.distributed.placement import STRATEGIES
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
-from oddgrid.train.losses import Objective
+from oddgrid.rollout.workers import Workers
+from oddgrid.train.algorithms import Objective
 from oddgrid.vlm import Compute, ImageOptions, Lora, TinySize
 from oddgrid.vlm.config import PARTS
 from oddgrid.vlm.flash import KERNELS, kernel_for
@@ -106,14 +107,12 @@ class WarmupSettings:
     prompts: int = 32
     learning_rate: float = 1e-5
     validate_every: int = 10
-    stop_accuracy: float = 1.0  # Stops at the first validation that reaches this...
-    max_accuracy: float = 1.0  # ...and takes back steps that would pass this.
+    stop_accuracy: float = 1.0  # Stops at the first validation that reaches this.
     easiest: float = 1.0  # The share of the examples that it draws from.
 
     def __post_init__(self) -> None:
         _at_least(0, "warmup.", self, "steps", "learning_rate", "stop_accuracy")
         _at_least(1, "warmup.", self, "prompts", "validate_every")
-        require(self.stop_accuracy <= self.max_accuracy, "warmup.stop_accuracy is above warmup.max_accuracy.")
         require(0 < self.easiest <= 1, "warmup.easiest must be a share above 0, and at most 1.")
 
 
@@ -180,18 +179,25 @@ class ParallelSettings:
     validation_batch: int = 0  # Likewise, in validation.
     buckets: int = 8  # Prompt sizes to compile for, at most.
     feature_gb: float = 4.0  # Of each host's memory, for a frozen vision encoder's output.
+    calls: int = Workers.limit  # To a slow reward or tool at a time, on each host.
+    attempts: int = Workers.attempts  # At each such call.
 
     def __post_init__(self) -> None:
         if self.strategy not in ("auto", *STRATEGIES):
             raise unknown("parallel.strategy", self.strategy, ["auto", *STRATEGIES])
-        _at_least(1, "parallel.", self, "micro_batch", "buckets")
+        _at_least(1, "parallel.", self, "micro_batch", "buckets", "calls", "attempts")
         _at_least(0, "parallel.", self, "sample_batch", "validation_batch", "feature_gb")
+
+    @property
+    def workers(self) -> Workers:
+        return Workers(self.calls, self.attempts)
 
 
 @dataclass(frozen=True)
 class CheckpointSettings:
     every: int = 10
     keep: int = 2
+    best: bool = True  # Also keeps the weights that did best in validation.
 
     def __post_init__(self) -> None:
         _at_least(1, "checkpoint.", self, "every", "keep")
@@ -237,17 +243,33 @@ class Settings:
     @classmethod
     def from_config(cls, config: Any) -> "Settings":
         """Reads a `ConfigDict` or nested dicts. Keys that are left out keep their defaults."""
-        settings = cls.read(config)
-        require(not settings.objective.doubt, settings.objective.doubt)
+        settings = cls.read(config).resolved()
+        require(not settings.objective.warning, settings.objective.warning)
         return settings
 
     @classmethod
     def read(cls, config: Any) -> "Settings":
-        """Like `from_config`, but skips the checks that apply only to new runs, so that every stored run opens."""
-        return _read(cls, config if isinstance(config, Mapping) else config.to_dict(), "")
+        """As `from_config`, but without importing an algorithm or the checks for new runs, so any stored run opens."""
+        sections = as_dict(config)
+        objective = dict(sections.get("objective", {}))
+        own = {key: objective.pop(key) for key in objective.keys() - Objective().to_config().keys()}
+        return _read(cls, sections | {"objective": objective | {"own": dict(sorted(own.items()))}}, "")
+
+    def resolved(self) -> "Settings":
+        return dataclasses.replace(self, objective=self.objective.resolved())
+
+    def for_warmup(self) -> "Settings":
+        """The warm-up is SFT, whatever the main phase's algorithm is."""
+        return dataclasses.replace(self, objective=Objective("sft").resolved())
 
     def to_config(self) -> Json:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self) | {"objective": self.objective.to_config()}
+
+
+def as_dict(config: Any) -> Json:
+    """From a `ConfigDict` or nested dicts. Each section is a copy."""
+    sections = config if isinstance(config, Mapping) else config.to_dict()
+    return {name: dict(own) if isinstance(own, Mapping) else own for name, own in sections.items()}
 
 
 def _read(section: Any, values: Mapping[str, Any], prefix: str) -> Any:

@@ -1,127 +1,179 @@
-"""One training step, as the host runs it: collect rollouts, then make updates from them."""
+"""One training step, for every algorithm and task: sample, reward, advantage, update.
+
+`Trainer.step` is the whole of it, and the methods below it are its parts, in order. `loop.py` calls it for each step.
+"""
 
 import functools
-import math
-import statistics
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, Float, UInt32
 
-from oddgrid.distributed import chips, hosts
+from oddgrid.distributed import hosts
+from oddgrid.envs import Env, Example, Group, play
+from oddgrid.io.errors import require
 from oddgrid.io.files import Json
-from oddgrid.rollout import run_episodes
-from oddgrid.train.batching import BatchSplit, Group, TrainingBatch, largest_shape, plan_micro_batches, split_to_fit
-from oddgrid.train.env import mean_metrics
-from oddgrid.train.methods.base import Method, Rollout, Slot, StepContext
-from oddgrid.train.policy import Policy
-from oddgrid.train.programs import Programs, Report, TrainState
-from oddgrid.train.speed import Meter, step_flops
-from oddgrid.train.task import Example
+from oddgrid.rollout import Sampling
+from oddgrid.rollout.workers import Workers
+from oddgrid.train.algorithms import Algorithm, Objective, Scores
+from oddgrid.train.algorithms.algorithm import PARTS, every_group
+from oddgrid.train.algorithms.losses import Sums
+from oddgrid.train.batching.listed import ListedReplies
+from oddgrid.train.batching.trees import BatchSplit, Tree, trees_of
+from oddgrid.train.metrics.groups import Rollout
+from oddgrid.train.metrics.speed import Meter
+from oddgrid.train.policy.policy import Policy
+from oddgrid.train.settings import Settings
+from oddgrid.train.update import TrainState, Updater, metric_names
 from oddgrid.vlm.model import Weights
 
-
-@dataclass(frozen=True)
-class Rollouts:
-    """This host's share of a step. The metrics are of all hosts."""
-
-    updates: Sequence[Sequence[Rollout]]
-    metrics: Json
-    samples: Sequence[Json]
-    logs: Sequence[Json]  # Some whole groups, of any host.
-    meter: Meter
+# This host's examples of a step, by their places in the whole batch. A place seeds its replies, whatever the hosts.
+Batch = Mapping[int, Example]
+Substitute = Callable[[int, int], Example]  # For a place and an attempt, another example of the step's stage.
 
 
-class Step:
-    """A training step for any method and task. `--plan` runs this same code on devices that are only described."""
+class Trainer:
+    """`--plan` runs this same code on devices that are only described."""
 
     def __init__(
-        self, policy: Policy, method: Method, optimizer: optax.GradientTransformation, split: BatchSplit
+        self, settings: Settings, env: Env, policy: Policy, optimizer: optax.GradientTransformation, split: BatchSplit
     ) -> None:
-        self.method, self.split, self.programs = method, split, Programs(policy, method, optimizer)
-        self.policy, self._settings, placement = policy, method.settings, policy.placement
-        self._flops = functools.partial(step_flops, policy.config, self._settings, method.samples, method.has_reference)
-        self._most_rows = self._settings.parallel.sample_batch * self._settings.grpo.replies
-        self._peak_rate = chips.peak_rate(placement.own_devices[0], policy.config.compute.dtype) * len(
-            placement.devices
+        self.settings, self.env, self.policy, self.split = settings, env, policy, split
+        self.algorithm = settings.objective.algorithm()
+        self.listed = ListedReplies(self.algorithm, env, policy.processor, settings)
+        loss = functools.partial(loss_sums, algorithm=self.algorithm, objective=settings.objective)
+        self.updater = Updater(settings, self.algorithm, policy, loss, optimizer, split)
+
+    @property
+    def resamples(self) -> bool:
+        return self.algorithm.keep is not every_group
+
+    def step(
+        self, state: TrainState, step: int, batch: Batch, substitute: Substitute
+    ) -> tuple[TrainState, dict[int, Rollout], Json]:
+        """The new state, the rollouts that it learned from, and the metrics of its updates. Donates `state`."""
+        meter = Meter()
+        with meter.phase("sample"):
+            rollouts = self.collect(state.trainable, step, batch, substitute)
+        state, metrics = self.learn(state, rollouts, meter)
+        return state, rollouts, metrics
+
+    def collect(self, weights: Weights, step: int, batch: Batch, substitute: Substitute) -> dict[int, Rollout]:
+        """A graded group of replies to each example, and their advantages."""
+        algorithm = self.algorithm
+        if not algorithm.samples:  # Under SFT and the exact method, the task lists the replies.
+            listed = {place: self.listed.group(example) for place, example in batch.items()}
+            return {place: Rollout([one], self.listed.advantages(one), True) for place, one in listed.items()}
+
+        attempts: dict[int, list[Group]] = {place: [] for place in batch}
+        with self.policy.serving(weights, self.settings.parallel.sample_batch * self.settings.grpo.replies):
+            for attempt in range(1 + self.settings.objective.max_resamples):
+                for place, group in self._sample_and_reward(step, batch, attempt).items():
+                    attempts[place].append(group)
+                rejected = [place for place in batch if not algorithm.keep(attempts[place][-1].rewards)]
+                batch = {place: substitute(place, attempt + 1) for place in rejected}
+                if not batch:
+                    break
+        advantages = self._advantages({place: own[-1].rewards for place, own in attempts.items()})
+        return {place: Rollout(own, advantages[place], place not in batch) for place, own in attempts.items()}
+
+    def _sample_and_reward(self, step: int, batch: Batch, attempt: int) -> dict[int, Group]:
+        grpo, places, groups = self.settings.grpo, list(batch), {}
+
+        def samplings(place: int) -> list[Sampling]:
+            keys = _reply_keys(self.settings.seed, step, place + attempt * grpo.prompts, grpo.replies)
+            return [Sampling(grpo.temperature, high << 32 | low) for high, low in np.asarray(keys).tolist()]
+
+        asked = [(example, samplings(place)) for place, example in batch.items()]
+        for number, group in play(self.env, asked, self.policy.model, self.settings.parallel.workers):
+            group.require_answers()
+            groups[places[number]] = group
+        return groups
+
+    def _advantages(self, own: Mapping[int, np.ndarray]) -> dict[int, Float[np.ndarray, " replies"]]:
+        """Of the whole batch, on every host, since an algorithm may compare one group with the others."""
+        every_host = hosts.gather([(place, rewards.tolist()) for place, rewards in own.items()])
+        by_place = dict(pair for pairs in every_host for pair in pairs)
+        rewards = np.array([by_place[place] for place in sorted(by_place)], np.float32)
+        assert self.algorithm.advantages is not None
+        call = functools.partial(self.algorithm.advantages, rewards)
+        advantages = np.asarray(Workers(attempts=1).call("The algorithm's advantages", call))
+        require(
+            advantages.shape == rewards.shape and np.isfinite(advantages).all(),
+            f"The algorithm must give a finite advantage for each of its {rewards.shape} rewards.",
         )
+        return dict(zip(sorted(by_place), advantages, strict=True))
 
-    def collect(
-        self, trainable: Weights, step: int, slots: Sequence[Sequence[Slot]], substitute: Callable[[int, int], Example]
-    ) -> Rollouts:
-        """`slots` are this host's, for each update. All are collected before the first update."""
-        meter, run = Meter(), functools.partial(run_episodes, model=self.policy.model)
-        with (
-            meter.phase("sample"),
-            self.policy.serving(trainable, self._most_rows) if self.method.samples else nullcontext(),
-        ):
-            every = [slot for update in slots for slot in update]
-            rollouts = self.method.collect(every, StepContext(step, run, substitute))
-        # The first places of the batch are a fair sample of it, and the same on any number of hosts.
-        kept = self._settings.logging.groups
-        logs: list[Any] = [
-            [slot.place, one.log] for slot, one in zip(every, rollouts, strict=True) if one.log and slot.place < kept
-        ]
-        each_host = hosts.gather([[rollout.metrics for rollout in rollouts], rollouts[0].samples, logs])
-        metrics = mean_metrics(own for metrics, _, _ in each_host for own in metrics)
-        logs = sorted((pair for _, _, own in each_host for pair in own), key=lambda pair: pair[0])
-        remaining = iter(rollouts)
-        updates = [[next(remaining) for _ in update] for update in slots]
-        return Rollouts(updates, metrics, each_host[0][1], [log for _, log in logs], meter)
+    def learn(self, state: TrainState, rollouts: Mapping[int, Rollout], meter: Meter) -> tuple[TrainState, Json]:
+        """Makes `grpo.updates` updates, each from its share of the batch. Donates `state`."""
+        reports, share = [], self.split.prompts // self.split.updates
+        for update in range(self.split.updates):
+            trees, skipped = list[Tree](), 0.0
+            for place, rollout in rollouts.items():
+                if place // share != update or not rollout.is_kept:
+                    continue
+                own = trees_of(rollout.attempts[-1], rollout.advantages, self.algorithm.mask, self.policy.config)
+                # An update's first group always takes the pass, so that the loss's metrics have a value.
+                if place % share and self._may_skip(rollout):
+                    skipped += self._divisor(own)
+                else:
+                    trees += own
+            state, report = self.updater.update(state, trees, skipped, meter, on_policy=update == 0)
+            reports.append(report)
+        return state, self.updater.metrics(reports, meter)
 
-    def learn(self, state: TrainState, rollouts: Rollouts) -> tuple[TrainState, Json]:
-        """Makes the step's updates. Donates `state`."""
-        placement, programs, frozen, meter = self.policy.placement, self.programs, self.policy.frozen, rollouts.meter
-        (trainable, reference, optimizer), reports = state, []
-        for number, update in enumerate(rollouts.updates):
-            with meter.phase("update"):
-                batches = self._micro_batches(update, meter)
-                skipped = np.float32(sum(hosts.gather(sum(rollout.skipped for rollout in update))))
-            with meter.phase("reference"):
-                reference_logp = [programs.reference(reference, frozen, one) if reference else None for one in batches]
-                placement.wait(reference_logp)
-            with meter.phase("update"):
-                so_far = programs.zeros(trainable)
-                for batch, logp in zip(batches, reference_logp, strict=True):
-                    so_far = programs.gradient(so_far, trainable, frozen, batch, logp, np.bool(number == 0))
-                trainable, optimizer, report = programs.update(trainable, optimizer, so_far, skipped)
-                del so_far, batches  # Or the next update's would be allocated beside them.
-                reports.append(placement.fetch(report))
-        meter.work = np.sum(hosts.gather(meter.work.tolist()), axis=0)
-        return TrainState(trainable, reference, optimizer), self._metrics(reports) | meter.metrics(self._peak_rate)
+    def _may_skip(self, rollout: Rollout) -> bool:
+        """A group without advantages has no gradient under our losses, unless there is a KL term or a bonus."""
+        objective, loss = self.settings.objective, getattr(self.algorithm.loss, "func", None)
+        has_no_gradient = loss in PARTS["loss"].values() and not (objective.kl_weight or objective.entropy_weight)
+        is_allowed = self.algorithm.samples and (has_no_gradient or objective.skip_zero_variance)
+        return is_allowed and not self.algorithm.group_loss and not rollout.advantages.any()
 
-    def _micro_batches(self, rollouts: Sequence[Rollout], meter: Meter) -> list[TrainingBatch]:
-        """On the devices."""
-        policy, batches = self.policy, []
-        flops, groups = self._flops, [group for rollout in rollouts for group in rollout.groups]
-        if self.method.may_split:
-            groups = [part for group in groups for part in split_to_fit(group, self._holds, policy.config)]
-        for own, shape in plan_micro_batches(groups, self.split, policy, self._settings.grpo, flops):
-            batches.append(policy.placement.split(TrainingBatch.of(own, shape, policy.collate)))
-            for group in own:
-                depth = statistics.fmean([len(branch.tokens) / 2 for branch in group.branches] or [0])
-                useful = (
-                    (group.tokens, flops(group.shown.size, group.nodes, depth, group.scored))
-                    if group.branches
-                    else (0, 0)
-                )
-                meter.work += *useful, flops(shape.bucket, shape.nodes, depth, shape.scored)
-        return batches
+    def _divisor(self, trees: Sequence[Tree]) -> float:
+        """What skipped replies add to the loss's divisor, so that the update is as it would be with them."""
+        lengths = np.array([[len(branch.tokens) for tree in trees for branch in tree.branches]])
+        return float(self.algorithm.normaliser(lengths, self.settings.grpo.max_reply_tokens)[1].sum())
 
-    def _holds(self, group: Group) -> bool:
-        shape = largest_shape(group, self.policy, self._settings.grpo, self._flops)
-        return self.policy.budget.holds(self.split.micro_batch, shape.bucket, shape.nodes)
 
-    def _metrics(self, reports: Sequence[Report]) -> Json:
-        totals = {
-            name: np.sum([one.totals[name] for one in reports], axis=0, dtype=float) for name in self.method.metrics
-        }
-        norms = [float(report.gradient_norm) for report in reports]
-        return {
-            **{name: float(total / weight) if weight else None for name, (total, weight) in totals.items()},
-            "gradient_norm": statistics.fmean(norms),
-            "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-        }
+def loss_sums(scores: Scores, algorithm: Algorithm, objective: Objective) -> Sums:
+    """The loss of a micro-batch, and its metrics. `Updater` takes the gradient of "loss"."""
+    if algorithm.group_loss:
+        return algorithm.group_loss(scores)
+    terms = algorithm.loss(scores)
+    terms = dict(terms) if isinstance(terms, Mapping) else {"loss": terms}
+    loss = terms.pop("loss")
+    if jnp.shape(loss) != scores.logp.shape:
+        raise ValueError(f"a loss must have a value for each token, {scores.logp.shape}, and not {jnp.shape(loss)}")
+    if objective.kl_weight:
+        loss += objective.kl_weight * scores.kl
+    if objective.entropy_weight:
+        loss -= objective.entropy_weight * scores.entropy
+    if algorithm.samples:
+        terms["kl"] = scores.kl
+
+    weights, divisors = algorithm.normaliser(scores.lengths, scores.mask.shape[-1])
+    weights = jnp.where(scores.mask, weights[..., None], 0.0)
+
+    def total(term: Array) -> Array:
+        return jnp.sum(weights * jnp.where(scores.mask, term, 0))
+
+    return {
+        "loss": (total(loss), divisors.sum()),
+        "entropy": (scores.entropy.sum(), scores.mask.sum()),
+        **{name: (total(term), weights.sum()) for name, term in terms.items()},
+    }
+
+
+def check_loss(settings: Settings) -> None:
+    """Refuses a user's loss that fails, before the long work begins."""
+    objective = settings.objective
+    metric_names(functools.partial(loss_sums, algorithm=objective.algorithm(), objective=objective))
+
+
+@functools.partial(jax.jit, static_argnames="replies")
+def _reply_keys(seed: int, step: int, place: int, replies: int) -> UInt32[Array, "replies 2"]:
+    key = functools.reduce(jax.random.fold_in, (step, place), jax.random.key(seed, impl="threefry2x32"))
+    return jax.random.key_data(jax.random.split(key, replies))

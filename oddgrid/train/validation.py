@@ -1,19 +1,27 @@
-"""Validation: the task's episodes, run greedily on the live weights."""
+"""Validation: the task's episodes, played greedily on the live weights."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from oddgrid.distributed import hosts
+from oddgrid.envs import Env, Example, play
+from oddgrid.envs.playing import GREEDY
 from oddgrid.io.files import Json
-from oddgrid.rollout.driver import stream_episodes
-from oddgrid.train.env import Env, grade, mean_metrics, own_metrics
-from oddgrid.train.policy import Policy
+from oddgrid.train.metrics.groups import mean_metrics
+from oddgrid.train.policy.policy import Policy
 from oddgrid.train.settings import ParallelSettings
-from oddgrid.train.task import Example
 from oddgrid.vlm import Bucket
 from oddgrid.vlm.model import Weights
 
 _SAMPLES = 4
+
+
+class _Answer(NamedTuple):
+    reply: str | None
+    reward: float
+    accuracy: float
+    metrics: Json
 
 
 class Validator:
@@ -22,41 +30,48 @@ class Validator:
     def __init__(
         self, examples: Sequence[Example], sizes: Sequence[Bucket], policy: Policy, env: Env, settings: ParallelSettings
     ) -> None:
-        self._groups = list(dict.fromkeys(example.group for example in examples if example.group))
-        self._examples = [example for _, example in sorted(zip(sizes, examples, strict=True), key=lambda pair: pair[0])]
-        self._policy, self._env = policy, env
-        self._most_rows = settings.validation_batch
-        self._quoted = slice(None, None, -(-len(examples) // _SAMPLES))  # Those whose replies the metrics hold.
-        self.samples = self._examples[self._quoted]
+        self._examples, self._policy, self._env, self._settings = examples, policy, env, settings
+        self._by_size = sorted(range(len(examples)), key=sizes.__getitem__)
+        self._quoted = self._by_size[:: -(-len(examples) // _SAMPLES)]  # Those whose replies the metrics hold.
+        self.samples = [examples[index] for index in self._quoted]
 
     def __call__(self, trainable: Weights) -> Json:
         """Greedy accuracy and reward, as entries of a metrics row."""
-        with self._policy.serving(trainable, self._most_rows):
+        with self._policy.serving(trainable, self._settings.validation_batch):
             shares = hosts.gather(hosts.together(self._answer_own_share))
-        replies, rewards, accuracies, metrics = zip(
-            *(shares[n % len(shares)][n // len(shares)] for n in range(len(self._examples))), strict=True
-        )
-        graded = list(zip(self._examples, accuracies, strict=True))
+        answers = {index: _Answer(*answer) for share in shares for index, answer in share}
+
+        def accuracy_by(label: Callable[[Example], str]) -> dict[str, float]:
+            labels = [label(example) for example in self._examples]
+            return {
+                name: statistics.fmean(answers[index].accuracy for index in answers if labels[index] == name)
+                for name in dict.fromkeys(filter(None, labels))
+            }
+
+        optional = {
+            "val_sources": accuracy_by(lambda example: example.source),
+            "val_metrics": mean_metrics(answer.metrics for answer in answers.values()),
+        }
         return {
-            "val_accuracy": statistics.fmean(accuracies),
-            "val_reward": statistics.fmean(rewards),
-            "val_groups": {
-                group: statistics.fmean(accuracy for example, accuracy in graded if example.group == group)
-                for group in self._groups
-            },
-            **({"val_metrics": own} if (own := mean_metrics(metrics)) else {}),
-            "val_count": len(replies),
+            "val_accuracy": statistics.fmean(answer.accuracy for answer in answers.values()),
+            "val_reward": statistics.fmean(answer.reward for answer in answers.values()),
+            "val_groups": accuracy_by(lambda example: example.group),
+            **{key: value for key, value in optional.items() if value},
+            "val_count": len(answers),
             "val_samples": [
-                {"id": example.id, "target": example.target, "reply": reply}
-                for example, reply in zip(self.samples, replies[self._quoted], strict=True)
+                {"id": example.id, "target": example.target, "reply": answers[index].reply}
+                for index, example in zip(self._quoted, self.samples, strict=True)
             ],
         }
 
-    def _answer_own_share(self) -> list[tuple[str | None, float, float, Json]]:
+    def _answer_own_share(self) -> list[tuple[int, _Answer]]:
         """Taking every n-th example gives all hosts prompts of like sizes."""
-        examples, answers = self._examples[hosts.index() :: hosts.count()], {}
-        for number, outcome in stream_episodes(map(self._env.episode, examples), self._policy.model):
-            grades = grade(self._env, examples[number], [outcome])
-            metrics = own_metrics(self._env, examples[number], [outcome])
-            answers[number] = outcome.response, grades.rewards.item(), grades.accuracies.item(), metrics
-        return [answers[number] for number in range(len(examples))]
+        own, answers = self._by_size[hosts.index() :: hosts.count()], []
+        asked = ((self._examples[index], GREEDY) for index in own)
+        for number, group in play(self._env, asked, self._policy.model, self._settings.workers):
+            group.require_answers()
+            answer = _Answer(
+                group.outcomes[0].response, group.rewards.item(), group.accuracies.item(), dict(group.metrics)
+            )
+            answers.append((own[number], answer))
+        return sorted(answers, key=lambda pair: pair[0])

@@ -9,7 +9,7 @@ from oddgrid.io.errors import require
 from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import PathLike
 from oddgrid.rollout import JaxModel, Request, Sampling
-from oddgrid.train.trained import load_model
+from oddgrid.train.workdir.models import load_model
 from oddgrid.vlm import ImageOptions
 from oddgrid.vqa.chats import read_chat
 from oddgrid.vqa.tables import with_images

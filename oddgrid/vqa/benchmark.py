@@ -2,39 +2,34 @@
 
 import collections
 import dataclasses
-import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from oddgrid import reading
-from oddgrid.evaluation import Card, Gallery, Section, Table, endings
-from oddgrid.evaluation.benchmark import collect_predictions, even_sample
+from oddgrid.envs import Example, Group
+from oddgrid.evaluation import endings
+from oddgrid.evaluation.benchmark import Benchmark, even_sample
 from oddgrid.io.contents import CONTENTS
-from oddgrid.io.errors import UserError, require
+from oddgrid.io.errors import require
 from oddgrid.io.files import Json
-from oddgrid.io.paths import PathLike, digest
-from oddgrid.io.records import read_records as read_table
-from oddgrid.report.page import thumbnails
+from oddgrid.io.paths import digest
+from oddgrid.io.terminal import Table
+from oddgrid.report.page import Card, Gallery, Section, thumbnails
 from oddgrid.report.statistics import Estimate, mean
-from oddgrid.rollout import Episode, Model, Outcome, Sampling
-from oddgrid.train.env import split_reward
+from oddgrid.rollout import Model, Sampling
 from oddgrid.vlm.messages import transcript
 from oddgrid.vqa.columns import Columns
+from oddgrid.vqa.env import StartAgent, VqaEnv, suits_agent
 from oddgrid.vqa.records import Record, read_records
 from oddgrid.vqa.rewards import AUTO, Rewards
 from oddgrid.vqa.sources import Source, find
-
-# From an id, an image's path or bytes, and a question: an episode whose response is the bare answer.
-StartAgent = Callable[[str, str | bytes, str], Episode]
 
 _USUAL_GROUP = "category"
 _PICTURED, _PICTURED_PIXELS = 60, 1_000_000_000
 
 
-class VqaBenchmark:
+class VqaBenchmark(Benchmark):
     def __init__(
         self,
         data: str | Sequence[Record],
@@ -50,11 +45,12 @@ class VqaBenchmark:
         sampling: Sampling | None = None,
         max_tokens: int = 1024,
         agent: tuple[StartAgent, Json] | None = None,
-        trained_on: Source | None = None,
+        trained_on: Sequence[Source] = (),
     ) -> None:
         """`groups` keeps only those values of the first `group_by`. `agent` comes with its settings."""
         require(samples == 1 or sampling, "Several samples of a greedy reply would be equal. Set --temperature.")
-        self._rewards, self._agent, self._max_tokens, self._sampling = Rewards(reward), agent, max_tokens, sampling
+        self._rewards, self._agent, self._sampling = Rewards(reward), agent, sampling
+        self.env = VqaEnv({"": self._rewards}, max_tokens, agent[0] if agent else None)
         source = find(data, split) if isinstance(data, str) else None
         records = read_records(source, columns) if source else [r for r in data if isinstance(r, Record)]
         self._rewards.check(records)
@@ -69,7 +65,7 @@ class VqaBenchmark:
         self._records = {r.id + f"#{n}" * (samples > 1): r for r in chosen for n in range(1, samples + 1)}
         self.ids, self.title = list(self._records), source.title if source else "Your records"
         contents = [(r.id, transcript(r.messages), r.target, r.sizes, r.sampled_digests) for r in records]
-        self._is_seen = bool(source and trained_on and source.is_same(trained_on))
+        self._is_seen = bool(source and any(map(source.is_same, trained_on)))
         self.settings: Json = {
             "name": "vqa",
             "data": digest(contents),
@@ -87,42 +83,21 @@ class VqaBenchmark:
         code = self.settings.get(CONTENTS, {}) | self._rewards.contents(records)
         self.settings[CONTENTS] = code | {"reader": reading.VERSION}
 
-    def image_digests(self) -> dict[str, Sequence[str]]:
-        return {id: record.digests for id, record in self._records.items()}
-
     def _group(self, record: Record) -> str:
         return next(iter(self._labels[record.id].values()), "")
 
-    def episodes(self, batches: Iterable[Sequence[str]]) -> Iterator[Iterable[Episode]]:
-        yield self._episodes(name for batch in batches for name in batch)
+    def example(self, id: str) -> Example:
+        return self._records[id].example()
 
-    def _episodes(self, names: Iterable[str]) -> Iterator[Episode]:
-        """The samples of one record are consecutive, and are copies of one episode, so they share its prompt."""
-        for _, group in itertools.groupby(names, lambda name: self._records[name].id):
-            own = list(group)
-            episode = self._episode(self._records[own[0]])
-            yield from (dataclasses.replace(episode, id=name, sampling=self._draws(name)) for name in own)
-
-    def _episode(self, record: Record) -> Episode:
-        """An agent zooms into one image for one question. Any other record is put to the model as it is."""
-        if self._agent and _suits_agent(record):
-            try:
-                return self._agent[0](record.id, record.pictures[0].source, record.question)
-            except UserError as error:
-                raise UserError(f"{record.place}: {error}") from error
-        return record.example().episode(self._max_tokens)
-
-    def _draws(self, id: str) -> Sampling | None:
+    def sampling(self, id: str) -> Sampling | None:
         return self._sampling and dataclasses.replace(self._sampling, seed=int(digest([self._sampling.seed, id]), 16))
 
-    def score(self, outcome: Outcome) -> Json:
-        record, answered = self._records[outcome.id], outcome.response is not None
-        example = record.example()
-        total, parts = split_reward(self._rewards.parts(example, [outcome])) if answered else (np.zeros(1), {})
+    def score(self, graded: Group) -> Json:
+        record: Record = graded.example.answer
         return {
-            "score": total.item(),
-            "accuracy_score": self._rewards.accuracy(example, outcome) if answered else 0.0,
-            "parts": {name: part.item() for name, part in parts.items()},
+            "score": graded.rewards.item(),
+            "accuracy_score": graded.accuracies.item(),
+            "parts": {name: part.item() for name, part in graded.parts.items()},
             "record_id": record.id,
             "group": self._group(record),
             "question": record.question,
@@ -188,7 +163,7 @@ class VqaBenchmark:
             )
         if results["commonest_answer"]:
             notes.append(f"The commonest answer is right for {results['commonest_answer']:.1%} of these records.")
-        if self._agent and (others := sum(not _suits_agent(record) for record in self._records.values())):
+        if self._agent and (others := sum(not suits_agent(record) for record in self._records.values())):
             notes.append(
                 f"{others} were asked without the agent, since they have no image, several images, or earlier turns."
             )
@@ -216,13 +191,3 @@ class VqaBenchmark:
             for row in rows
         ]
         return [Gallery("Replies", cards, f"{len(figures)} of them are pictured, and come first.")]
-
-    def read_predictions(self, path: PathLike) -> dict[str, str | None]:
-        return collect_predictions(read_table(path), self._records, ["id"], ["response"])
-
-    def exports(self, rows: Sequence[Json], results: Json) -> Mapping[str, str]:
-        return {}
-
-
-def _suits_agent(record: Record) -> bool:
-    return len(record.pictures) == 1 and all(message.role != "assistant" for message in record.messages)

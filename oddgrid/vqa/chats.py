@@ -57,7 +57,7 @@ def _turn(turn: Any, number: int, tags: bool) -> tuple[str, list[Any]]:
     require(isinstance(turn, Mapping), f"message {number} must have a role and content.")
     role, content = str(turn.get("role") or turn.get("from")).lower(), turn.get("content", turn.get("value"))
     require(role in _ROLES, f"message {number} has the role {role!r}, and not system, user or assistant.")
-    parts = []
+    parts: list[Any] = []
     for part in content if isinstance(content, list | tuple) else [content]:
         kind = part.get("type") if isinstance(part, Mapping) else "text"
         text = part.get("text") if isinstance(part, Mapping) else part

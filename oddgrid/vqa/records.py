@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from oddgrid.envs import Example
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.files import Json
 from oddgrid.io.images import Size
 from oddgrid.io.records import require_distinct
 from oddgrid.reading import LETTERS, on_own_lines, read_options
-from oddgrid.train import Example
 from oddgrid.vlm import IMAGE, Message
 from oddgrid.vqa import prompts
 from oddgrid.vqa.chats import in_thought, is_for_training, read_chat
@@ -54,6 +54,7 @@ class Record:
     written_reply: str | None = None  # What another column has, which may be a worked solution or a wrong reply.
     reasoning: str = ""  # What precedes the answer, if the data has that in a column of its own.
     taught_messages: tuple[int, ...] = ()  # The earlier replies of a conversation that SFT teaches too.
+    source: str = ""  # The dataset's label, in a run that has several.
 
     @property
     def target(self) -> str:
@@ -68,7 +69,7 @@ class Record:
 
     def example(self, difficulty: float = 0, group: str = "") -> Example:
         shown = self.id, self.messages, self.pictures, self.sizes
-        return Example(*shown, self.target, self, difficulty, group, self.digests, self.taught_messages)
+        return Example(*shown, self.target, self, difficulty, group, self.digests, self.taught_messages, self.source)
 
     def column(self, name: str) -> Any:
         """Raises `UserError` if the record lacks it."""

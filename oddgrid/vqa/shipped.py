@@ -50,7 +50,7 @@ def number(reply: str, record: Mapping[str, Any]) -> float:
     said, truth = read_number(reply, question), read_number(truth_text)
     if said is None or truth is None:
         return 0.0
-    is_no_percentage = "how many" in question.lower() or abs(truth.value) < 1
+    is_no_percentage = "how many" in question.lower() or -1 < truth.value < 1
     if said.unit == "%" != truth.unit and is_no_percentage and not re.search("%|percent", question, re.IGNORECASE):
         said = said.share
     return float(said.agrees(truth))

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import yaml
 
-from oddgrid.io import archives, files, hub, store
+from oddgrid.io import archives, files, hub, registry, store
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.image_file import SUFFIXES
 from oddgrid.io.paths import is_remote
@@ -44,14 +45,15 @@ class Source:
     title: str
     root: Path
     names: Sequence[str]
+    records: Any = None  # In place of files: a list of dicts or a `datasets.Dataset`, from Python.
 
     @property
     def has_classes(self) -> bool:
-        return self.names[0].lower().endswith(SUFFIXES)
+        return bool(self.names) and self.names[0].lower().endswith(SUFFIXES)
 
     def is_same(self, other: "Source") -> bool:
         first, second = ({(one.root / name).resolve() for name in one.names} for one in (self, other))
-        return first == second
+        return first == second and self.records is other.records
 
     def classes(self) -> list[str]:
         """Each image's folder, at the one depth at which the folders differ."""
@@ -84,6 +86,8 @@ def find_named(location: str, split: str) -> Source | None:
 
 
 def _find(location: str, split: str, *, strictly: bool) -> Source | None:
+    if location.startswith(registry.HELD):
+        return None if strictly else Source(f"the {split} data", Path(), [], registry.load("data", location))
     location = location if Path(location).exists() else BENCHMARKS.get(location.lower(), location)
     place, _, named = location.rpartition(":")
     if not re.fullmatch(r"[\w.-]+(?:/[\w.-]+)?", named) or not place or Path(location).expanduser().exists():

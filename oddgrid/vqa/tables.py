@@ -8,17 +8,19 @@ import glob
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import filelock
 import pyarrow.parquet
+from PIL import Image
 
 from oddgrid.io import files, store
-from oddgrid.io.errors import UserError, first_line
+from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.files import Json
+from oddgrid.io.images import encode_png
 from oddgrid.io.paths import cache_folder, digest
 from oddgrid.io.records import read_records, require_distinct
 from oddgrid.vqa.sources import Source
@@ -55,6 +57,9 @@ class Row:
 
 def read_rows(source: Source, expected: Collection[str]) -> Iterator[Row]:
     """`expected` are names by which the heading of a CSV file is told from a title."""
+    for number, fields in enumerate(() if source.records is None else _in_memory(source.records), 1):
+        require(isinstance(fields, dict), f"{source.title}, record {number}: expected a dict, not {fields!r:.60}.")
+        yield Row(f"{source.title}, record {number}", source.root, with_images(fields, lambda data: data))
     if source.has_classes:
         for name, label in zip(source.names, source.classes(), strict=True):
             yield Row(str(source.root / name), source.root, {"file_name": name, "label": label})
@@ -67,6 +72,24 @@ def read_rows(source: Source, expected: Collection[str]) -> Iterator[Row]:
             records = ((place, with_images(row, lambda data: data)) for place, row in read_records(path, expected))
         folder = path.parent
         yield from (Row(place, folder, fields) for place, fields in records)
+
+
+def _in_memory(records: Any) -> Iterator[Any]:
+    """A list's or a `datasets.Dataset`'s records, as a file would hold them."""
+    if not hasattr(records, "to_iterable_dataset"):
+        return map(_as_stored, records)
+    table = records.with_format(None).to_iterable_dataset()
+    return (_decoded(row, table.features) for row in table.decode(enable=False))
+
+
+def _as_stored(value: Any) -> Any:
+    if isinstance(value, Image.Image):
+        return encode_png(value)
+    if isinstance(value, Mapping):
+        return {key: _as_stored(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_stored, value))
+    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def is_blank(value: Any) -> bool:

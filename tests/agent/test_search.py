@@ -15,9 +15,11 @@ from benchmarks.shuffled_replies import beside_blind
 from map_agent.agent import SearchState, read_contract, search_step
 from map_agent.agent.search import LEAST_BUDGET, cells, goal
 from map_agent.asking import ask
+from map_agent.building import build_benchmark
 from map_agent.imagery import Raster, Rect
-from map_agent.uhr_micro import UhrMicroBenchmark, build_benchmark, read_dataset
-from oddgrid.evaluation import Reply, evaluate, replay
+from map_agent.uhr_micro import UhrMicroBenchmark, read_dataset
+from oddgrid.evaluation import evaluate
+from oddgrid.rollout import Reply, replay
 from oddgrid.rollout.episodes import stored_trace
 from tests.uhr_micro.sighted import blobs, paint
 

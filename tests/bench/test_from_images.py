@@ -10,6 +10,7 @@ from PIL import Image
 from oddgrid import UserError
 from oddgrid.bench import FromImages, Generated, OddGridBenchmark, OddGridTask, Released, write_released
 from oddgrid.cli import tools
+from oddgrid.envs import grade
 from oddgrid.io.image_file import decode_image
 from oddgrid.rollout import Outcome
 from tests.helpers import write_icons
@@ -128,10 +129,10 @@ def test_a_sequence_is_shown_as_separate_images_and_answered_by_number(digits, t
         reds = [image.getpixel((8, 8))[0] for image in images]
         assert reds.count(reds[number - 1]) == 1 and len(set(reds)) == 2
         assert example.target == f"\\boxed{{Image {number}}}" and "Row" not in str(example.prompt)
-        assert [task.score(example, reply) for reply in task.legal_replies(example)] == [
+        assert [task.accuracy(example, Outcome("", reply)) for reply in task.legal_replies(example)] == [
             red == reds[number - 1] for red in reds
         ]
-        assert task.reward(np.array([[task.parse(example, example.target)]])) == pytest.approx(1)
+        assert grade(task, example, [Outcome("", example.target)]).rewards == pytest.approx(1)
 
     benchmark, record = OddGridBenchmark(Released(str(tmp_path))), Released(str(tmp_path)).records("test")[0]
     replies = {
@@ -142,7 +143,8 @@ def test_a_sequence_is_shown_as_separate_images_and_answered_by_number(digits, t
         "%d": 0,
     }
     for reply, score in replies.items():
-        assert benchmark.score(Outcome(record.id, reply % record.answer[1], ()))["score"] == score
+        graded = grade(benchmark.env, benchmark.example(record.id), [Outcome(record.id, reply % record.answer[1])])
+        assert benchmark.score(graded)["score"] == score
 
 
 def test_in_a_sequence_of_icons_only_the_odd_image_differs(tmp_path):

@@ -8,11 +8,12 @@ from PIL import Image
 
 from map_agent.agent import Situation, read_contract
 from map_agent.agent.wording import COORDINATES, coordinates
+from map_agent.building import build_benchmark
 from map_agent.building.labels import read_scenes
 from map_agent.cli import main
 from map_agent.imagery import Rect
-from map_agent.uhr_micro import TASKS, Frame, UhrMicroBenchmark, build_benchmark, judge, read_dataset
-from map_agent.uhr_micro.tasks import Kind
+from map_agent.questions.tasks import Kind
+from map_agent.uhr_micro import TASKS, Frame, UhrMicroBenchmark, judge, read_dataset
 from oddgrid import UserError
 from oddgrid.evaluation import score_predictions
 

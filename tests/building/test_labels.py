@@ -8,10 +8,11 @@ import rasterio.warp
 import shapely
 from PIL import Image
 
+from map_agent.building import build_benchmark
 from map_agent.building.labels import read_scenes
 from map_agent.building.labels.geojson import Naming
 from map_agent.imagery import Raster, Rect, views
-from map_agent.uhr_micro import build_benchmark, read_dataset
+from map_agent.uhr_micro import read_dataset
 from oddgrid import UserError
 from tests.helpers import write_geotiff
 from tests.uhr_micro.sighted import paint

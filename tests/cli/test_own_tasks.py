@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import types
 from pathlib import Path
 
 import jax
@@ -13,8 +14,9 @@ from oddgrid import UserError
 from oddgrid.bench import OddGridBenchmark, OddGridTask, Released
 from oddgrid.cli import evaluate, tools, train
 from oddgrid.evaluation.comparison import Evaluation
+from oddgrid.rollout import Outcome
 from oddgrid.train import Settings, read_examples
-from oddgrid.train.workdir import name_suffix
+from oddgrid.train.workdir.folder import fixed_keys
 from tests.endpoint import reply
 from tests.helpers import ROOT, noise_image, read_rows, write_icons
 
@@ -145,11 +147,12 @@ def test_a_sweep_shares_the_warm_up_only_if_its_key_comes_later(monkeypatch, tmp
 
 
 def test_the_rewards_constants_are_keys_that_leave_older_runs_as_they_were():
-    near_miss = np.array([[[1, 2, 1, 1, 3, 4, 1]]], float)
-    reward = OddGridTask(sigma=0.2, beta=0.1, format_weight=0.5).reward(near_miss)
+    example = types.SimpleNamespace(id="", answer=types.SimpleNamespace(answer=(1, 1), grid=(3, 4), is_sequence=False))
+    near_miss = Outcome("", "\\boxed{Row 1, Column 2}")
+    reward = OddGridTask(sigma=0.2, beta=0.1, format_weight=0.5).rewards(example, [near_miss])["distance"]
     assert reward == pytest.approx(0.5 * (np.exp(-0.5) - 0.1) + 0.5)
     old, same, other = (Settings(task={"name": "oddgrid", **keys}) for keys in ({}, {"sigma": 0.25}, {"sigma": 0.2}))
-    assert name_suffix(old) == name_suffix(same) != name_suffix(other)
+    assert fixed_keys(old) == fixed_keys(same) != fixed_keys(other)
 
 
 def test_one_table_of_several_models_on_several_sets(tmp_path, server, monkeypatch):

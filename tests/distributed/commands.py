@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from oddgrid.train import speed
+from oddgrid.train.metrics import speed
 from tests.helpers import ROOT
 
 TRAIN = [str(ROOT / "train.py"), f"--config={ROOT}/tests/distributed/config.py"]

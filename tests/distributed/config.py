@@ -13,7 +13,6 @@ def get_config():
             "validate_every": 5,
             "learning_rate": 8e-3,
             "stop_accuracy": 2,
-            "max_accuracy": 2,
         },
         "grpo": {"steps": 10, "prompts": 8, "updates": 1, "max_reply_tokens": 8, "learning_rate": 1e-3},
         "parallel": {"buckets": 2, "validation_batch": 2},

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from map_agent.uhr_micro import build_benchmark
+from map_agent.building import build_benchmark
 from tests.distributed.bucket import Bucket
 from tests.distributed.commands import EVAL, TRAIN, assert_close, finish, outcome, outcome_in, run, start, wait_for
 from tests.helpers import noise_image, write_icons

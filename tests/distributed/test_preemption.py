@@ -15,8 +15,8 @@ from oddgrid import UserError
 from oddgrid.distributed.checkpoints import Checkpoints
 from oddgrid.distributed.placement import FullySharded
 from oddgrid.train import Settings
-from oddgrid.train.metrics import Metrics
-from oddgrid.train.workdir import Workdir
+from oddgrid.train.metrics.log import Metrics
+from oddgrid.train.workdir.folder import Workdir
 from tests.distributed.commands import (
     TRAIN,
     assert_close,

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from map_agent.uhr_micro.protocols import PROTOCOLS
+from map_agent.questions.protocols import PROTOCOLS
 from oddgrid.bench.sources import GENERATED
 from oddgrid.cli import config_file
 from oddgrid.io.files import flatten

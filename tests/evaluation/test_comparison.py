@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oddgrid.cli import tools
-from oddgrid.evaluation import Table
+from oddgrid.io.terminal import Table
 from oddgrid.report import statistics, tables
 
 

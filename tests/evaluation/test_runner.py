@@ -9,19 +9,9 @@ import pytest
 from oddgrid import UserError
 from oddgrid.bench import Generated, OddGridBenchmark, Released, write_released
 from oddgrid.bench.prompts import boxed
-from oddgrid.evaluation import (
-    Call,
-    Episode,
-    JaxModel,
-    Reply,
-    Request,
-    evaluate,
-    run_episodes,
-    score_predictions,
-    single_call,
-)
+from oddgrid.evaluation import evaluate, score_predictions
 from oddgrid.evaluation.benchmark import collect_predictions
-from oddgrid.rollout import Sampling
+from oddgrid.rollout import Call, Episode, JaxModel, Reply, Request, Sampling, run_episodes, single_call
 from oddgrid.vlm import collate, score
 from tests.bench.oracle import odd_cell
 from tests.helpers import noise_image, read_rows, write_icons

@@ -26,7 +26,7 @@ _LORA |= {"grpo.prompts": 8, "model.train_vision": False}
 _ZOOM = {key: value for key, value in _SMALL.items() if key.startswith(("model.tiny.", "checkpoint."))}
 _ZOOM |= {"task.data": "roofs", "model.tiny.patch": 8, "model.tiny.width": 16, "parallel.validation_batch": 4}
 _ZOOM |= {"warmup.steps": 60, "warmup.prompts": 4, "warmup.learning_rate": 0.03, "warmup.validate_every": 60}
-_ZOOM |= {"warmup.max_accuracy": 1, "grpo.steps": 4, "grpo.prompts": 4, "grpo.replies": 4}
+_ZOOM |= {"grpo.steps": 4, "grpo.prompts": 4, "grpo.replies": 4}
 
 
 def _command(keys, config="grpo_curriculum"):
@@ -36,7 +36,7 @@ def _command(keys, config="grpo_curriculum"):
 def _train(command, stop_after=None, in_warmup=False):
     """SIGTERM comes when the row of step `stop_after` is written."""
     from oddgrid.cli import train
-    from oddgrid.train.metrics import Metrics
+    from oddgrid.train.metrics.log import Metrics
 
     write = Metrics.write
 

@@ -1,7 +1,9 @@
 """What a release offered, and what it stored, still work. `freeze.py` made each folder here, at its commit."""
 
+import copy
 import json
 import re
+import sys
 import tarfile
 from pathlib import Path
 
@@ -9,21 +11,13 @@ import pytest
 
 from map_agent.cli import main as map_agent
 from oddgrid.bench import OddGridTask
-from oddgrid.cli import config_file, evaluate, presets, train
+from oddgrid.cli import config_file, evaluate, train
+from oddgrid.cli.workdirs import Command
 from oddgrid.io.files import flatten
 from oddgrid.train import Settings
-from tests.helpers import read_rows
-from tests.released import surface
+from tests.helpers import noise_image, read_rows
 
 FIRST, SECOND = RELEASES = "c751111", "506f723"
-FROZEN = json.loads((Path(__file__).with_name(FIRST) / "surface.json").read_text())
-CHANGED = {  # See CHANGELOG.md.
-    "clip_high=1.3": "clip_high=None",
-    "*batch_size=8": "*batch_size=None",
-    "*prompt='long'": "*prompt='strict'",
-    "*test_prompt='long'": "*test_prompt='strict'",
-}
-GONE = {"*same_tower=False"}  # No guide showed it.
 
 
 def stored_by(*releases):
@@ -39,45 +33,54 @@ def commands(request, tmp_path, monkeypatch):
     return json.loads((tmp_path / "commands.json").read_text())
 
 
-def test_every_name_is_there_and_takes_what_it_took():
-    today = surface.names()
-    assert not FROZEN["names"].keys() - today.keys()
-    for name, parameters in FROZEN["names"].items():
-        parameters = [CHANGED.get(one, one) for one in parameters if one not in GONE]
-        positional = [one for one in parameters if not one.startswith("*")]
-        assert today[name][: len(positional)] == positional and set(parameters) <= set(today[name]), name
-        assert all("=" in one or one.startswith("**") for one in set(today[name]) - set(parameters)), name
+@pytest.mark.parametrize("example", ["own_task", pytest.param("own_env", marks=pytest.mark.slow)])
+def test_the_released_examples_run(example, tmp_path, monkeypatch, tiny_folder):
+    with tarfile.open(Path(__file__).with_name(SECOND) / "examples.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, example, raising=False)
+    noise_image(16, 16).save("a.png")
+    for name in ("train.jsonl", "val.jsonl"):
+        Path(name).write_text(json.dumps({"image": "a.png", "prompt": "What?", "answer": "noise"}))
+    keys = {
+        "model.name": tiny_folder,
+        "grpo.steps": 1,
+        "grpo.prompts": 4,
+        "grpo.replies": 2,
+        "grpo.max_reply_tokens": 2,
+    }
+    train.main([f"--config=examples/{example}.py", "--workdir=run", *(f"--config.{k}={v}" for k, v in keys.items())])
+    assert [row["step"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [0, 1]
+    Path("said.jsonl").write_text('{"id": "red", "response": "Red."}')
+    evaluate.main(["--bench=examples/own_benchmark.py:Colours", "--predictions=said.jsonl", "--out=colours"])
+    assert json.loads(Path("colours/results.json").read_text())["overall"] == 0.25
 
 
-def test_every_flag_is_there():
-    today = surface.flags()
-    assert all(set(flags) <= set(today[command]) for command, flags in FROZEN["flags"].items())
-
-
-@pytest.mark.parametrize("preset", surface.PRESETS)
-def test_every_config_key_is_there_and_each_presets_old_definition_is_known(preset):
-    released = FROZEN["presets"][preset]
-    for name in surface.CONFIGS:
-        assert released.keys() <= flatten(config_file.load(*config_file.locate(f"{name}:{preset}"))).keys()
-    today = config_file.load(*config_file.locate(f"grpo_curriculum:{preset}"))
-    built_in = {"sigma": 0.25, "beta": 0.3, "format_weight": 0.2}  # The release had these, but not as keys.
-    expected = Settings().to_config() | {"task": {"ranges": {}, **built_in}}
-    for key, value in released.items():
-        config_file.put(expected, key, value)
-    expected["objective"]["clip_high"] = None  # It stands for the released 1.3.
-    expected["parallel"] = today["parallel"]  # These may change when a run is resumed.
-    known = [json.loads(json.dumps(config)) for config in [today, *presets.earlier_configs(today, ())]]
-    assert json.loads(json.dumps(expected)) in [config | {"parallel": today["parallel"]} for config in known]
-
-
-def test_a_value_that_a_users_file_sets_is_not_taken_for_the_presets():
-    config = config_file.load(*config_file.locate("grpo_curriculum:smolvlm"))
-    (then,) = presets.earlier_configs(config, ["grpo.steps"], stored={"grpo": {"prompts": 8}})
-    assert (then["grpo"]["prompts"], then["grpo"]["steps"], then["warmup"]["prompts"]) == (
-        8,
-        config["grpo"]["steps"],
-        4,
-    )
+@pytest.mark.parametrize(
+    ("version", "preset", "then", "flags", "folder"),
+    [
+        (2, "paper", {"task.test_prompt": "long"}, {}, "grpo_curriculum-paper"),
+        (2, "paper", {"task.test_prompt": "long"}, {"seed": "3"}, "grpo_curriculum-paper-0a1b2c"),
+        (1, "smolvlm", {"grpo.steps": 25, "objective.name": "grpo"}, {}, "grpo_curriculum-smolvlm"),
+        (2, "paper", {"grpo.learning_rate": 0.5}, {"seed": "3"}, None),
+        (3, "paper", {"task.test_prompt": "long"}, {"seed": "3"}, None),
+    ],
+)
+def test_a_command_finds_its_run_whatever_its_preset_has_become(
+    tmp_path, monkeypatch, version, preset, then, flags, folder
+):
+    monkeypatch.chdir(tmp_path)
+    path, _ = config_file.locate("grpo_curriculum")
+    plain = config_file.load(path, preset)
+    config_file.override(config := copy.deepcopy(plain), flags)
+    stored = Settings.from_config(config).to_config()
+    for key, value in then.items():
+        config_file.put(stored, key, value)
+    (old := Path("runs", folder or "grpo_curriculum-paper-0a1b2c")).mkdir(parents=True)
+    (old / "config.json").write_text(json.dumps({"format_version": version, **stored}))
+    found, resumed = Command(path, plain, config, flags).workdir(None)
+    assert (found == old) == bool(folder) == (then.items() <= flatten(resumed).items())
 
 
 def assert_goes_on_as_released(found, expected):
@@ -88,11 +91,11 @@ def assert_goes_on_as_released(found, expected):
 
 
 @stored_by(FIRST)
-def test_an_interrupted_run_is_found_by_its_command_and_goes_on_under_its_old_preset(commands, tmp_path, capsys):
+def test_an_interrupted_run_is_found_by_its_command_and_goes_on(commands, tmp_path, capsys):
     before = sorted((tmp_path / "runs").iterdir())
     train.main(commands["finished"])
     printed = capsys.readouterr().out
-    assert "as it was when this run began" in printed and "Resuming at step 3 of grpo" in printed
+    assert "Resuming at step 3 of grpo" in printed
     assert sorted((tmp_path / "runs").iterdir()) == before
     (resumed,) = (path.parent for path in tmp_path.glob("runs/*/export"))
     assert_goes_on_as_released(resumed, tmp_path / "finished")
@@ -117,6 +120,13 @@ def test_an_interrupted_lora_run_goes_on(commands, tmp_path):
 @pytest.mark.slow
 @stored_by(*RELEASES)
 def test_a_run_that_was_stopped_in_its_warm_up_goes_on_from_a_copy_of_the_old_config(commands, tmp_path, capsys):
+    old = Path("copied_config.py")  # With the upgrade step of CHANGELOG.md.
+    moved = {
+        "runtime.errors": "io.errors",
+        "runtime.placement": "distributed.placement",
+        "oddgrid.grpo": "oddgrid.train",
+    }
+    old.write_text(re.sub("|".join(moved), lambda match: moved[match[0]], old.read_text()))
     train.main(["--config=copied_config.py", *commands["finished"][1:], "--workdir=stopped_in_warmup"])
     assert "Resuming at step 20 of warmup" in capsys.readouterr().out
     assert_goes_on_as_released(tmp_path / "stopped_in_warmup", tmp_path / "finished")

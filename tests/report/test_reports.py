@@ -7,11 +7,13 @@ import shutil
 import numpy as np
 import pytest
 
-from map_agent.uhr_micro import UhrMicroBenchmark, build_benchmark, read_dataset
+from map_agent.building import build_benchmark
+from map_agent.uhr_micro import UhrMicroBenchmark, read_dataset
 from oddgrid.bench import Generated, OddGridBenchmark, Released, write_released
 from oddgrid.bench.prompts import boxed
-from oddgrid.evaluation import Card, Gallery, Reply, evaluate, score_predictions
-from oddgrid.report.page import write_page
+from oddgrid.evaluation import evaluate, score_predictions
+from oddgrid.report.page import Card, Gallery, write_page
+from oddgrid.rollout import Reply
 from tests.helpers import write_icons
 from tests.uhr_micro.sighted import Sighted, paint
 

@@ -10,8 +10,7 @@ import pytest
 from oddgrid import UserError
 from oddgrid.cli import evaluate, tools
 from oddgrid.cli.models import add_model_flags, open_model
-from oddgrid.evaluation import EndpointModel, Request
-from oddgrid.rollout import IMAGE, Message, Sampling
+from oddgrid.rollout import IMAGE, EndpointModel, Message, Request, Sampling
 from oddgrid.rollout.secrets import is_openai_key_for
 from tests.endpoint import reply
 from tests.helpers import noise_image, read_rows, write_icons

@@ -5,7 +5,7 @@ import filelock
 import pytest
 
 from oddgrid.train import train
-from oddgrid.train.metrics import Metrics
+from oddgrid.train.metrics.log import Metrics
 from tests.train.runs import config
 
 

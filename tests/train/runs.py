@@ -7,15 +7,15 @@ import numpy as np
 import safetensors.numpy
 
 from oddgrid.distributed.placement import STRATEGIES
-from oddgrid.train import Settings, speed
-from oddgrid.train.batching import BatchSplit
-from oddgrid.train.buckets import choose_buckets, measure
-from oddgrid.train.env import as_env
-from oddgrid.train.methods import METHODS
-from oddgrid.train.methods.base import Slot
+from oddgrid.envs.env import as_env, most_turns
+from oddgrid.train import Settings
+from oddgrid.train import step as one_step
+from oddgrid.train.batching.buckets import choose_buckets, measure
+from oddgrid.train.batching.trees import BatchSplit, trees_of
+from oddgrid.train.metrics import speed
+from oddgrid.train.metrics.groups import describe_listed, describe_sampled
 from oddgrid.train.optimizer import main_optimizer
-from oddgrid.train.policy import Policy, load_weights
-from oddgrid.train.step import Step
+from oddgrid.train.policy.policy import Policy, load_weights
 from oddgrid.vlm import open_pretrained
 from tests.helpers import read_rows
 
@@ -61,22 +61,49 @@ class Trainer:
         model, frozen, trainable = load_weights(base, settings, placement)
         self.examples = env.load().train
         self.sizes = measure(self.examples, base.processor, 99)
-        self.policy = Policy(model, base.processor, frozen, placement, settings, choose_buckets(self.sizes, buckets))
-        self.method = METHODS[settings.objective.name](settings, as_env(env, ""), base.processor)
+        self.policy = Policy(
+            model,
+            base.processor,
+            frozen,
+            placement,
+            settings,
+            choose_buckets(self.sizes, buckets),
+            most_turns(settings.task),
+        )
         split = BatchSplit.of("prompts", settings.grpo.prompts, updates, devices, micro_batch)
-        self.runner = Step(self.policy, self.method, main_optimizer(settings.grpo, settings.optimizer), split)
+        self.runner = one_step.Trainer(
+            settings, as_env(env, ""), self.policy, main_optimizer(settings.grpo, settings.optimizer), split
+        )
         self.initial = jax.tree.map(np.array, trainable)
-        self.state = self.runner.programs.start(trainable)
+        self.state = self.runner.updater.start(trainable)
 
     def collect(self, step, indices=None):
         indices = indices or [(step * 5 + n) % 24 for n in range(self.runner.split.prompts)]
         dealt = self.runner.split.deal([self.sizes[index] for index in indices], 0, 1)
-        slots = [[Slot(place, self.examples[indices[place]]) for place in update] for update in dealt]
-        return self.runner.collect(self.state.trainable, step, slots, lambda place, n: self.examples[place + n])
+        batch = {place: self.examples[indices[place]] for place in dealt}
+        return self.runner.collect(self.state.trainable, step, batch, lambda place, n: self.examples[place + n])
+
+    def described(self, rollouts):
+        if not (rollouts and self.runner.algorithm.samples):
+            return describe_listed(rollouts)
+        return describe_sampled(rollouts, 0, None, resamples=self.runner.resamples)
 
     def learn(self, rollouts):
-        self.state, metrics = self.runner.learn(self.state, rollouts)
-        return {k: v for k, v in (rollouts.metrics | metrics).items() if k not in {*speed.TIMED, "padding"}}
+        self.state, metrics = self.runner.learn(self.state, rollouts, speed.Meter())
+        metrics = self.described(rollouts).metrics | metrics
+        return {k: v for k, v in metrics.items() if k not in {*speed.TIMED, "padding"}}
+
+    def trees(self, rollouts):
+        mask, kept = self.runner.algorithm.mask, [one for one in rollouts.values() if one.is_kept]
+        return [tree for one in kept for tree in trees_of(one.attempts[-1], one.advantages, mask, self.policy.config)]
+
+    def passed(self, monkeypatch):
+        """A list that gets the trees which take the gradient's pass."""
+        trees, update = [], self.runner.updater.update
+        monkeypatch.setattr(
+            self.runner.updater, "update", lambda s, own, *a, **k: trees.extend(own) or update(s, own, *a, **k)
+        )
+        return trees
 
     def step(self, step):
         return self.learn(self.collect(step))
@@ -87,10 +114,6 @@ class Trainer:
     def moments(self):
         """Adam's first moment is linear in the gradients, where the weights would only show their signs."""
         return jax.device_get(self.state.optimizer[0].mu)
-
-
-def groups(rollouts):
-    return [group for update in rollouts.updates for rollout in update for group in rollout.groups]
 
 
 def assert_same_gradients(found, expected):

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oddgrid import UserError
-from oddgrid.train import Curriculum, Settings
-from oddgrid.train.batching import BatchSplit
-from oddgrid.train.buckets import choose_buckets, node_bucket, partition
+from oddgrid.train import Settings
+from oddgrid.train.batching.buckets import choose_buckets, node_bucket, partition
+from oddgrid.train.batching.trees import BatchSplit
+from oddgrid.train.curriculum import Curriculum, Mixture
 from oddgrid.vlm import Bucket
 
 
@@ -37,7 +38,7 @@ def test_examples_of_equal_difficulty_are_not_staged_by_their_order_in_the_file(
 
 def test_hosts_are_dealt_each_prompt_once_and_like_sizes():
     sizes = [Bucket(0, size) for size in np.random.default_rng(0).permutation(8)] * 2
-    dealt = np.array([BatchSplit(16, 2, 1).deal(sizes, host, 2) for host in (0, 1)])
+    dealt = np.array([BatchSplit(16, 2, 1).deal(sizes, host, 2) for host in (0, 1)]).reshape(2, 2, -1)
     assert [sorted(dealt[:, update].ravel()) for update in (0, 1)] == [[*range(8)], [*range(8, 16)]]
     assert [sizes[place].tokens for place in dealt[1, 0]] == [1, 3, 5, 7]
 
@@ -96,3 +97,16 @@ def test_every_tree_of_every_host_is_in_one_of_as_few_micro_batches_as_hold_them
 
 def test_long_replies_share_a_micro_batch_whatever_their_prompts():
     assert partition([np.array([[5, 1], [4, 9], [4, 1], [5, 9]])], 2) == [[[3, 1]], [[0, 2]]]
+
+
+@given(st.lists(st.floats(0.05, 20), min_size=2, max_size=6), st.integers(1, 40))
+def test_a_mixture_draws_each_source_by_its_weight_and_passes_over_all_of_it(weights, size):
+    members = [range(7 * n, 7 * n + 7) for n in range(len(weights))]
+    mixture = Mixture([Curriculum.uniform(7, (0,))] * len(weights), members, weights)
+    drawn = [index for step in range(20) for index in mixture.batch(step, size)]
+    assert drawn == mixture.batch(0, 20 * size)
+    for own, weight in zip(members, weights, strict=True):
+        counts = [drawn.count(index) for index in own]
+        assert (
+            sum(counts) == pytest.approx(len(drawn) * weight / sum(weights), abs=len(weights)) and np.ptp(counts) <= 1
+        )

@@ -3,13 +3,17 @@ import os
 import shutil
 import stat
 
+import jax
 import numpy as np
 import pytest
 
+import oddgrid
 from oddgrid import UserError
-from oddgrid.train import Settings, loop, train
-from oddgrid.train.trained import load_trained
-from oddgrid.train.workdir import Workdir
+from oddgrid.cli import tools
+from oddgrid.train import Settings, export, loop, train
+from oddgrid.train.validation import Validator
+from oddgrid.train.workdir.folder import Workdir
+from oddgrid.train.workdir.models import Trained, load_trained
 from oddgrid.vlm import Compute, ImageOptions
 from tests.train.runs import assert_same_run, config, exported, timeless
 
@@ -21,7 +25,7 @@ def test_ctrl_c_saves_and_the_run_ends_as_an_uninterrupted_one(tmp_path, signal_
         signal_at(step, stage)
         with pytest.raises(KeyboardInterrupt, match=f"saved at step 3 of {phase}"):
             train(settings, tmp_path / "cut")
-    unfinished = load_trained(Workdir.at(tmp_path / "cut"), ImageOptions(), Compute())
+    unfinished = load_trained(Trained.named(tmp_path / "cut"), ImageOptions(), Compute())
     assert unfinished.settings["weights"] == "step 3 of grpo"
     (tmp_path / "cut/metrics.jsonl").write_text('{"step": 0, "sta')
     train(settings, tmp_path / "cut")
@@ -74,7 +78,7 @@ def test_a_cut_short_export_is_not_believed_and_is_written_again(finished, tmp_p
     path = workdir / "export" / damaged
     if damaged == "model.safetensors":
         path.write_bytes(path.read_bytes()[:-9])
-        assert load_trained(Workdir.at(workdir), ImageOptions(), Compute()).settings["weights"] == "step 6 of grpo"
+        assert load_trained(Trained.named(workdir), ImageOptions(), Compute()).settings["weights"] == "step 5 of grpo"
     else:
         path.unlink()
     train(sft(), workdir)
@@ -99,16 +103,43 @@ def test_an_epsilon_for_a_bound_is_refused_but_a_run_that_has_one_still_opens(fi
     assert len(train(mistaken, workdir)) == 6 and "not an epsilon" in capsys.readouterr().err
 
 
-def test_warm_up_never_passes_its_ceiling_and_flat_groups_are_reported(tmp_path, capsys):
-    warmup = {"steps": 200, "validate_every": 24, "learning_rate": 1e-2, "stop_accuracy": 0.3, "max_accuracy": 0.6}
+def test_the_warm_up_stops_at_its_accuracy_and_flat_groups_are_reported(tmp_path, capsys):
+    warmup = {"steps": 200, "validate_every": 12, "learning_rate": 1e-2, "stop_accuracy": 0.3}
     task = {"name": "tests.train.tasks:Lengths", "flat": True}
+    with pytest.raises(UserError, match="max_accuracy is gone"):
+        train(config(task=task, warmup=warmup | {"max_accuracy": 0.6}), tmp_path)
     rows = train(config(task=task, warmup=warmup, grpo={"steps": loop._FLAT_STEPS}, checkpoint={"every": 99}), tmp_path)
-    warm = [row for row in rows if row["stage"] == "warmup"]
-    assert 1 < len(warm) < 24 and [row["step"] for row in warm] == [*range(len(warm))]
-    assert max(row.get("val_accuracy", 0) for row in warm) <= 0.6
-    printed = capsys.readouterr()
-    assert "the warm-up goes back" in printed.out
-    assert rows[-1]["flat_groups"] == 1 and "replies have tied" in printed.err
+    *earlier, last = [row["val_accuracy"] for row in rows if row["stage"] == "warmup" and "val_accuracy" in row]
+    assert max(earlier) < 0.3 <= last
+    assert rows[-1]["flat_groups"] == 1 and "replies have tied" in capsys.readouterr().err
+
+
+def test_the_best_weights_and_any_kept_step_are_models_even_of_an_unfinished_run(tmp_path, signal_at, monkeypatch):
+    validate, scores = Validator.__call__, iter([0.1, 0.2, 0.9, 0.5, 0.4, 0.3])
+    monkeypatch.setattr(Validator, "__call__", lambda *own: validate(*own) | {"val_accuracy": next(scores, 0)})
+    run = tmp_path / "run"
+    signal_at(3, 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(sft(), run)
+    assert "unfinished at step 3" in (run / "report.html").read_text()
+    tools.main(["export", f"{run}@2", f"--out={tmp_path / 'second'}"])
+    tools.main(["export", str(run), f"--out={tmp_path / 'fourth'}"])
+    train(sft(steps=0) | {"model": {"name": f"{run}@best"}}, tmp_path / "next")
+    train(sft(), run)
+    export(f"{run}@best", tmp_path / "best")
+    export(f"{run}@4", tmp_path / "later")
+
+    def same(first, second):
+        return jax.tree.all(jax.tree.map(np.array_equal, exported(tmp_path, first), exported(tmp_path, second)))
+
+    assert same("best", "second") and same("best", "next/export") and same("fourth", "later")
+    assert not same("best", "fourth") and not same("best", "run/export")
+    assert oddgrid.load(f"{run}@best").model.settings["weights"] == "step 2 of grpo"
+    assert "best at step 2" in (run / "report.html").read_text()
+    with pytest.raises(UserError, match=r"has not kept step 3\. Of the main phase's steps it has 2, 4, 5"):
+        oddgrid.load(f"{run}@3")
+    with pytest.raises(UserError, match="not empty"):
+        export(run, tmp_path / "best")
 
 
 def test_a_long_prompt_is_refused_by_name_and_the_workdir_stays_usable(tmp_path):
@@ -125,5 +156,5 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 def test_an_object_that_is_no_task_is_told_what_it_lacks(tmp_path):
-    with pytest.raises(UserError, match="lacks load, episode, rewards, accuracy to be an Env"):
+    with pytest.raises(UserError, match="lacks load, episode, rewards to be an Env"):
         train(config(task={"name": "argparse:Namespace"}), tmp_path)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from oddgrid import Stopped, UserError
-from oddgrid.train import Objective, loss_sums, train
-from oddgrid.train.methods import METHODS
+from oddgrid.train import ALGORITHMS, Objective, train
 from oddgrid.vlm import VLM, collate, score
 from tests.distributed.commands import assert_close
-from tests.train.runs import Trainer, assert_same_gradients, assert_same_run, config, exported, groups, timeless
+from tests.helpers import ROOT
+from tests.train.runs import Trainer, assert_same_gradients, assert_same_run, config, exported, timeless
 from tests.train.tasks import Digits, Lengths
 
 # No step and no clipping, so that Adam's first moment is a plain sum of the gradients at the first weights.
@@ -51,7 +51,7 @@ def test_exact_gives_the_expectations_of_scoring_each_reply_alone(warm):
     reference = outcomes()
     gradient(run)
     p, rollouts = outcomes(), run.collect(0, list(range(8)))
-    assert {group.nodes for group in groups(rollouts)} == {7}, "12 tokens, of which equal prefixes count once"
+    assert {group.nodes for group in run.trees(rollouts)} == {7}, "12 tokens, of which equal prefixes count once"
     rewards = np.array(
         [[Digits().parse(one, reply)[0] / 4 for reply in (*Digits.LEGAL, "")] for one in run.examples[:8]]
     )
@@ -70,47 +70,74 @@ def test_exact_is_refused_for_a_task_that_cannot_list_its_replies(tmp_path):
 
 
 def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_off(warm):
-    assert Objective("dapo").resolved == Objective("dapo", 0.8, 1.28, kl_weight=0.0).resolved
-    assert Objective("dapo", clip_high=1.3).upper_bound == Objective().upper_bound == 1.3
-    plain, dapo = trainer(warm, "grpo", replies=2).collect(0), trainer(warm, "dapo", replies=2).collect(0)
-    tied = [not any(branch.weight for branch in group.branches) for group in groups(plain)]
-    assert 0 < sum(tied) < 8 and dapo.metrics["flat_groups"] == plain.metrics["flat_groups"] == np.mean(tied)
-    for was_tied, before, after in zip(tied, plain.updates[0], dapo.updates[0], strict=True):
-        assert all(branch.weight for group in after.groups for branch in group.branches)
-        assert (after.metrics["resamples"] > 0) == was_tied
-        assert all((group.example != before.groups[0].example) == was_tied for group in after.groups)
-    assert len(groups(dapo)) > 8 - sum(tied)
-    assert all(one.log["id"] == group.example for one in dapo.updates[0] for group in one.groups)
+    assert Objective("dapo").resolved() == Objective("dapo", clip_high=1.28, kl_weight=0.0)
+    assert Objective("dapo", clip_high=1.3).resolved().clip_high == Objective().resolved().clip_high == 1.3
+    grpo, dapo = trainer(warm, "grpo", replies=2), trainer(warm, "dapo", replies=2)
+    plain, resampled = grpo.collect(0), dapo.collect(0)
+    tied = {place: not one.advantages.any() for place, one in plain.items()}
+    assert 0 < sum(tied.values()) < 8
+    assert dapo.described(resampled).metrics["flat_groups"] == np.mean([*tied.values()])
+    for place, after in resampled.items():
+        assert after.advantages.all() == after.is_kept and (len(after.attempts) > 1) == tied[place]
+        assert (after.attempts[-1].example.id != plain[place].attempts[0].example.id) == tied[place]
+    assert len(dapo.trees(resampled)) > 8 - sum(tied.values())
 
     cut_off = trainer(warm, "dapo", task=Lengths(), replies=2, temperature=2.0)
     rollouts = cut_off.collect(0)
-    kept = [branch.tokens for group in groups(rollouts) for branch in group.branches]
+    kept = [branch.tokens for tree in cut_off.trees(rollouts) for branch in tree.branches]
     assert kept and all(tokens[-1] in cut_off.policy.config.stop_tokens for tokens in kept)
-    assert len(kept) < 16 * (1 - rollouts.metrics["dropped_groups"])
+    assert len(kept) < 16 * (1 - cut_off.described(rollouts).metrics["dropped_groups"])
 
 
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo"])
-def test_skipping_zero_variance_groups_saves_their_passes_and_changes_no_update(warm, name):
+def test_skipping_zero_variance_groups_saves_their_passes_and_changes_no_update(warm, name, monkeypatch):
     whole, skipping = (trainer(warm, name, {"skip_zero_variance": skip}, replies=2) for skip in (False, True))
-    every, fewer = whole.collect(0), skipping.collect(0)
-    assert 0 < len(groups(fewer)) < len(groups(every))
-    assert skipping.learn(fewer)["loss"] == pytest.approx(whole.learn(every)["loss"], abs=1e-6)
+    every, fewer = whole.passed(monkeypatch), skipping.passed(monkeypatch)
+    assert skipping.step(0)["loss"] == pytest.approx(whole.step(0)["loss"], abs=1e-6)
+    assert 0 < len(fewer) < len(every)
     assert_same_gradients(skipping, whole)
 
 
-def test_dr_grpo_divides_by_neither_the_deviation_nor_the_lengths(warm):
-    rollout = next(
-        one for one in trainer(warm, "dr_grpo", replies=2).collect(0).updates[0] if one.groups[0].branches[0].weight
+def test_parts_are_mixed_by_keys(warm):
+    mixed = trainer(warm, "gspo", {"keep": "varied", "advantages": "centred"}, replies=2)
+    rollouts = mixed.collect(0).values()
+    assert (
+        any(len(one.attempts) > 1 for one in rollouts) and mixed.runner.algorithm.loss.func is ALGORITHMS["gspo"].loss
     )
-    rewards = np.array([sample["reward"] for sample in rollout.samples])
-    assert [branch.weight for branch in rollout.groups[0].branches] == pytest.approx(rewards - rewards.mean())
-    logp, advantages, lengths = np.zeros((1, 3, 10)), np.array([[1.0, -1.0, 5.0]]), np.array([[2, 6, 0]])
-    sums = loss_sums(logp, logp, logp, advantages, lengths, Objective("dr_grpo"))
-    assert sums.policy / sums.weight == pytest.approx((6 - 2) / 20)
+    for one in rollouts:
+        assert one.advantages == pytest.approx(one.attempts[-1].rewards - one.attempts[-1].rewards.mean())
+
+
+def test_an_algorithm_of_ones_own_has_its_keys_and_its_bonus_reaches_tied_groups(warm):
+    def norm(name, **keys):
+        run = trainer(warm, name, {"kl_weight": 0.0, **keys}, task=Lengths(flat=True), replies=2)
+        return run.step(0)["gradient_norm"]
+
+    own = f"{ROOT}/examples/own_algorithm.py:RLOO_CISPO"
+    assert norm(own, bonus=0.0) == 0
+    assert norm(own, bonus=0.5) == pytest.approx(norm("grpo", entropy_weight=0.5), rel=1e-4) != 0
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "exact" else pytest.param(name, marks=pytest.mark.slow) for name in METHODS]
+    ("keys", "cause"),
+    [
+        ({"bonus": 1}, "Unknown config key 'objective.bonus'"),
+        ({"name": "{own}:RLOO_CISPO", "bonsu": 1}, "Did you mean 'objective.bonus'"),
+        ({"name": "{own}:RLOO_CISPO", "bonus": "much"}, "must be of type float"),
+        ({"name": "{own}:cispo"}, "must be an oddgrid.train.Algorithm"),
+        ({"loss": "{own}:leave_one_out"}, r"loss failed at .*own_algorithm.py, line \d+: AttributeError"),
+        ({"name": "sft", "keep": "varied"}, "samples nothing"),
+    ],
+)
+def test_a_mistake_in_an_algorithm_is_named_before_the_work_begins(tmp_path, keys, cause):
+    named = {k: v.format(own=ROOT / "examples/own_algorithm.py") if isinstance(v, str) else v for k, v in keys.items()}
+    with pytest.raises(UserError, match=cause):
+        train(config(objective=named), tmp_path)
+    assert not (tmp_path / "base").exists()
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "exact" else pytest.param(name, marks=pytest.mark.slow) for name in ALGORITHMS]
 )
 def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, warm, tmp_path, signal_at):
     def run(strategy, folder):
@@ -120,7 +147,7 @@ def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, w
     run("pmap", "pmap")
     run("fsdp", "fsdp")
     # The methods take turns, since each run traces all its programs again.
-    resumed = ("pmap", "fsdp")[list(METHODS).index(name) % 2]
+    resumed = ("pmap", "fsdp")[list(ALGORITHMS).index(name) % 2]
     signal_at(2, 2, signal.SIGTERM)
     with pytest.raises(Stopped, match=f"step 3 of {name}"):
         run(resumed, "cut")

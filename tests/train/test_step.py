@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from oddgrid.distributed.placement import STRATEGIES, Spread
-from oddgrid.train.features import FeatureStore
+from oddgrid.train.policy.features import FeatureStore
 from oddgrid.vlm import VLM, Bucket, TinySize, collate, create_tiny, score
 from oddgrid.vlm.model import part_of
 from oddgrid.vlm.prompts import Encoded
-from tests.train.runs import Trainer, assert_same_gradients, groups
+from tests.train.runs import Trainer, assert_same_gradients
 from tests.train.tasks import Chat, Lengths
 
 UNEVEN = range(20, 60)  # So many stop tokens that a random model's replies end at uneven lengths.
@@ -19,7 +19,7 @@ UNEVEN = range(20, 60)  # So many stop tokens that a random model's replies end 
 @pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
 def test_one_device_and_four_make_the_same_update(tiny_folder, strategy, monkeypatch):
     options = {"updates": 2, "objective": {"clip_low": 0.999, "clip_high": 1.001}, "grpo": {"learning_rate": 1e-4}}
-    monkeypatch.setattr("oddgrid.train.batching.node_bucket", lambda *_: 36)  # One compilation.
+    monkeypatch.setattr("oddgrid.train.batching.micro_batches.node_bucket", lambda *_: 36)  # One compilation.
     one = Trainer(tiny_folder, Lengths(), stops=UNEVEN, **options)
     four = Trainer(tiny_folder, Lengths(), devices=4, micro_batch=1, strategy=strategy, stops=UNEVEN, **options)
     for part in (four.state.trainable, four.state.reference, four.state.optimizer[0].nu):
@@ -27,7 +27,9 @@ def test_one_device_and_four_make_the_same_update(tiny_folder, strategy, monkeyp
         assert held / sum(weight.size for weight in part.values()) == pytest.approx(
             0.25 if strategy == "fsdp" else 1, abs=0.02
         )
-    replies = [b.tokens for step in (0, 1) for group in groups(four.collect(step, [0] * 16)) for b in group.branches]
+    replies = [
+        b.tokens for step in (0, 1) for group in four.trees(four.collect(step, [0] * 16)) for b in group.branches
+    ]
     assert len(set(map(len, replies))) > 3
     assert len(set(replies)) > 0.9 * len(replies), "every step, prompt and reply has its own key"
     for step in range(2):
@@ -56,12 +58,11 @@ def test_ratio_is_one_compilations_are_few_and_a_bad_update_is_skipped(tiny_fold
     assert rows[0]["kl"] == pytest.approx(0, abs=1e-9) and rows[-1]["kl"] > 0
 
     before, rollouts = jax.tree.map(np.array, trainer.state), trainer.collect(0)
-    branches = groups(rollouts)[0].branches
-    branches[0] = branches[0]._replace(weight=float("nan"))
+    rollouts[0] = dataclasses.replace(rollouts[0], advantages=rollouts[0].advantages * np.nan)
     assert trainer.learn(rollouts)["skipped_updates"] == 1
     jax.tree.map(np.testing.assert_array_equal, trainer.state, before)
 
-    nothing = trainer.learn(dataclasses.replace(rollouts, updates=[[]]))
+    nothing = trainer.learn({})
     assert (nothing["loss"], nothing["skipped_updates"]) == (None, 0)
     jax.tree.map(np.testing.assert_array_equal, trainer.state, before)
 
@@ -118,8 +119,8 @@ def test_a_frozen_encoder_runs_once_for_each_image_within_its_bound(tiny_folder,
 def test_a_chat_of_two_turns_is_trained_on_the_tokens_that_it_sampled(warm):
     trainer = Trainer(warm, Chat(), grpo={"replies": 4, "max_reply_tokens": 4, "learning_rate": 3e-3})
     rollouts = trainer.collect(0)
-    for rollout in rollouts.updates[0]:
-        (tree,) = rollout.groups
+    assert len(trainer.trees(rollouts)) == len(rollouts)
+    for tree in trainer.trees(rollouts):
         first = [branch.tokens for branch in tree.branches if not branch.history.tokens]
         later = [branch.history.tokens for branch in tree.branches if branch.history.tokens]
         assert len(first) == len(later) == 4
@@ -133,7 +134,7 @@ def test_a_chat_of_two_turns_is_trained_on_the_tokens_that_it_sampled(warm):
 @pytest.mark.slow
 def test_fsdp_samples_from_replicas_that_are_sharded_by_heads_where_a_copy_has_no_room(tmp_path, monkeypatch):
     create_tiny(tmp_path, ["a"], TinySize(width=32, layers=1, vision_layers=1, patch=8))
-    monkeypatch.setattr("oddgrid.train.budget.choose_shards", lambda *_: 2)
+    monkeypatch.setattr("oddgrid.train.policy.budget.choose_shards", lambda *_: 2)
     trainer = Trainer(
         tmp_path, Lengths(), devices=4, micro_batch=2, strategy="fsdp", stops=UNEVEN, objective={"kl_weight": 0}
     )
@@ -149,7 +150,7 @@ def test_fsdp_gathers_the_head_once_however_many_blocks_of_logits_there_are(tiny
     def scores(weights, inputs):
         return score(VLM.with_weights(config, weights), *inputs)[0]
 
-    program = placement.program(scores, [Spread.SHARED, Spread.BATCH], Spread.BATCH)
+    program = placement.program(scores, [Spread.SHARDED, Spread.BATCH], Spread.BATCH)
     text = program.lower(placement.shapes(VLM(config).weights()), placement.split(inputs)).compile().as_text()
     (gather,) = re.findall(rf"f32\[{config.decoder.vocabulary},{config.decoder.width}\]\S* all-gather.*", text)
     assert "while" not in gather

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from oddgrid.planning.training import dry_run
-from oddgrid.train import Settings, batching
-from oddgrid.train.budget import Budget
+from oddgrid.train import Settings
+from oddgrid.train.batching import micro_batches
+from oddgrid.train.batching import trees as batching
+from oddgrid.train.policy.budget import Budget
 from oddgrid.vlm import Bucket, Prompt
 from oddgrid.vlm.catalogue import known_config
-from tests.train.runs import Trainer, assert_same_gradients, groups
+from tests.train.runs import Trainer, assert_same_gradients
 from tests.train.tasks import Glances, Lengths
 
 UNEVEN = range(20, 90)  # So many stop tokens that a random model's replies end at uneven lengths.
@@ -26,22 +28,20 @@ class WithATie(Glances):
 def test_a_tree_of_turns_scores_what_was_sampled_and_learns_as_each_turn_alone(tiny_folder, monkeypatch):
     options = {"stops": UNEVEN, "objective": {"kl_weight": 0}, "grpo": {"replies": 4, "max_reply_tokens": 4}}
     shared, alone = (Trainer(tiny_folder, WithATie(), task={"name": Glances.NAME}, **options) for _ in range(2))
-    rollouts = shared.collect(0)
-    trees = groups(rollouts)
-    skipped = sum(bool(rollout.skipped) for rollout in rollouts.updates[0])  # Ties, as there is no KL term.
-    assert skipped and len(trees) + skipped == 8 and len({len(tree.branches) for tree in trees}) > 1
+    rollouts, trees = shared.collect(0), shared.passed(monkeypatch)
+    metrics = shared.learn(rollouts)
+    assert len(trees) < 8 and len({len(tree.branches) for tree in trees}) > 1  # Ties are skipped, with no KL term.
     # Equal crops are one copy, and a group's episodes are not copies of one another.
     assert {len(tree.shown.tiles) for tree in trees} <= {2, 3}
     assert all(len({branch.tokens for branch in tree.branches}) > 3 for tree in trees)
     placeholders = set(shared.policy.config.placeholders)
     assert not any(placeholders & set(branch.tokens) for tree in trees for branch in tree.branches)
-    metrics = shared.learn(rollouts)
     assert metrics["sampler_gap"] < 2e-5 and metrics["gradient_norm"] > 0
 
     def unshared(example, turns, _):
-        return [batching.Group(example, prompt, [branch]) for prompt, branch in turns]
+        return [batching.Tree(example, prompt, [branch]) for prompt, branch in turns]
 
-    monkeypatch.setattr("oddgrid.train.methods.grpo.group_turns", unshared)
+    monkeypatch.setattr("oddgrid.train.batching.trees.join_turns", unshared)
     monkeypatch.setattr(alone.policy, "bucket", lambda _: batching.Bucket(32, 96))  # One compilation.
     assert alone.step(0)["loss"] == pytest.approx(metrics["loss"], abs=1e-5)
     assert_same_gradients(shared, alone)
@@ -64,14 +64,14 @@ def test_a_group_that_is_too_large_for_a_device_is_split_and_learns_the_same(tin
     )
     rollouts, start = trainer.collect(0), jax.tree.map(jax.numpy.copy, trainer.state)
     whole, moments = trainer.learn(rollouts), trainer.moments()
-    most, planned, plan = max(tree.nodes for tree in groups(rollouts)) // 2, [], batching.plan_micro_batches
-    monkeypatch.setattr("oddgrid.train.step.Step._holds", lambda self, group: group.nodes <= most)
+    most, planned, plan = max(tree.nodes for tree in trainer.trees(rollouts)) // 2, [], micro_batches.plan_micro_batches
+    monkeypatch.setattr("oddgrid.train.update.Updater._holds", lambda self, group: group.nodes <= most)
     monkeypatch.setattr(
-        "oddgrid.train.step.plan_micro_batches", lambda own, *rest: planned.extend(own) or plan(own, *rest)
+        "oddgrid.train.update.plan_micro_batches", lambda own, *rest: planned.extend(own) or plan(own, *rest)
     )
     trainer.state = start
     assert trainer.learn(rollouts) == pytest.approx(whole, rel=1e-3, abs=1e-5)
-    assert len(planned) > len(groups(rollouts)) and all(one.nodes <= most or len(one.branches) == 1 for one in planned)
+    assert len(planned) > len(rollouts) and all(one.nodes <= most or len(one.branches) == 1 for one in planned)
     assert_same_gradients(trainer, types.SimpleNamespace(moments=lambda: moments))
 
 
@@ -79,6 +79,6 @@ def test_the_model_of_memory_says_into_how_many_parts():
     config = known_config("Qwen/Qwen3-VL-2B-Instruct")
     settings = Settings.from_config({"model": {"dtype": "bfloat16", "remat": True}, "parallel": {"micro_batch": 2}})
     budget, prompt = Budget(config, settings, 1, 1, 54 * 10**9), Bucket(1024, 1280)
-    group = batching.Group("", Prompt(np.zeros(2), (), prompt), [batching.Branch((n,) * 1024) for n in range(16)])
+    group = batching.Tree("", Prompt(np.zeros(2), (), prompt), [batching.Branch((n,) * 1024) for n in range(16)])
     parts = batching.split_to_fit(group, lambda one: budget.holds(2, prompt, one.nodes), config)
     assert [len(part.branches) for part in parts] == [4] * 4

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.ndimage
 from PIL import Image, ImageDraw
 
-from oddgrid.evaluation import Reply
+from oddgrid.rollout import Reply
 
 COLORS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "yellow": (255, 255, 0)}
 RETINA = 1024  # It shrinks larger pictures to this side...

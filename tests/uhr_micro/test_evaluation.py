@@ -8,9 +8,10 @@ from PIL import Image
 from map_agent.agent import read_contract
 from map_agent.agent.placement import tiles
 from map_agent.agent.replies import read_value
+from map_agent.building import build_benchmark
 from map_agent.cli import ask, main
 from map_agent.imagery import Raster, Rect, views
-from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, build_benchmark, read_dataset
+from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, read_dataset
 from oddgrid import UserError
 from oddgrid.cli import evaluate as eval_command
 from oddgrid.evaluation import evaluate, score_predictions
@@ -224,7 +225,7 @@ def test_with_no_data_the_command_runs_a_sample_and_says_so(tmp_path, monkeypatc
 def test_a_batch_holds_only_as_many_scenes_as_fit(data, monkeypatch):
     monkeypatch.setattr("map_agent.uhr_micro.benchmark._OPEN_PIXELS", 20_000_000)
     chosen = benchmark(data)
-    parts = list(chosen.episodes([chosen.ids]))
+    parts = [[chosen.env.episode(chosen.example(id)) for id in part] for part in chosen.parts(chosen.ids)]
     assert [len({episode.scene for episode in part}) for part in parts] == [1, 1]
     assert [episode.id for part in parts for episode in part] == chosen.ids
 

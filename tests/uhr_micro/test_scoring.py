@@ -7,12 +7,12 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageDraw
 
 from map_agent.imagery import Raster, Rect
+from map_agent.questions.masks import Mask, mask_score
+from map_agent.questions.protocols import rewrite_question
+from map_agent.questions.scoring import judge_leniently, read_truth
+from map_agent.questions.tasks import WITH_COORDINATES, Kind
 from map_agent.uhr_micro import TASKS, Frame, aggregate, judge
-from map_agent.uhr_micro.masks import Mask, mask_score
-from map_agent.uhr_micro.protocols import rewrite_question
 from map_agent.uhr_micro.sam import Sam, enlarge
-from map_agent.uhr_micro.scoring import judge_leniently, read_truth
-from map_agent.uhr_micro.tasks import WITH_COORDINATES, Kind
 from tests.helpers import vectors
 
 FRAME = Frame((1000, 1000))

@@ -75,7 +75,8 @@ def test_a_tensor_that_is_not_used_is_refused(folder):
 
 def test_a_head_of_its_own_unties_a_model_and_its_export(folder, tiny, tmp_path):
     edit_config(folder, lambda config: config.update(tie_word_embeddings=True))
-    assert (opened := open_pretrained(folder)).config == tiny.config
+    opened = open_pretrained(folder)
+    assert opened.config == tiny.config
     opened.export(opened.model(), tmp_path / "export")
     assert json.loads((tmp_path / "export/config.json").read_text())["tie_word_embeddings"] is False
     edit_tensors(folder, lambda own: {"lm_head.weight": own["model.language_model.embed_tokens.weight"]})

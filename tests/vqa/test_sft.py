@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from oddgrid.rollout import JaxModel, Request
-from oddgrid.train import Settings
-from oddgrid.train.methods import Sft
-from oddgrid.train.methods.base import Slot
+from oddgrid.train import ALGORITHMS, Settings
+from oddgrid.train.batching.listed import ListedReplies
 from oddgrid.vlm import open_pretrained
 from oddgrid.vqa import VqaTask
 
@@ -44,9 +43,8 @@ def test_the_replies_that_are_taught(tiny, tmp_path, row, taught):
         (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
     env = VqaTask(train=f"{tmp_path}/a.jsonl", validation=f"{tmp_path}/b.jsonl", system="Be brief.")
     (example,) = env.load().train
-    (rollout,) = Sft(Settings(), env, tiny.processor).collect([Slot(0, example)], None)
-    (group,) = rollout.groups
-    assert [tiny.processor.decode(np.array(branch.tokens)) for branch in group.branches] == taught
+    (outcome,) = ListedReplies(ALGORITHMS["sft"], env, tiny.processor, Settings()).group(example).outcomes
+    assert [tiny.processor.decode(np.array(turn.reply.tokens)) for turn in outcome.turns] == taught
 
 
 def test_a_thinking_template_opens_the_thought_once(tiny_folder, tmp_path):

@@ -12,7 +12,7 @@ from oddgrid.cli import evaluate, train
 from oddgrid.io import sources
 from oddgrid.io.image_file import ImageFile
 from oddgrid.rollout.secrets import without_secrets
-from oddgrid.train.metrics import Metrics
+from oddgrid.train.metrics.log import Metrics
 from oddgrid.vqa import task as vqa_task
 from tests.helpers import noise_image, read_rows
 

@@ -8,14 +8,14 @@ import pytest
 from map_agent.building.roofs import write_roofs
 from map_agent.cli import main
 from oddgrid.cli import evaluate, train
-from oddgrid.train.metrics import Metrics
+from oddgrid.train.metrics.log import Metrics
 from tests.helpers import ROOT, read_rows
 
 
 @pytest.mark.slow
 def test_a_run_resumes_and_its_workdir_is_evaluated_with_its_own_agent_and_data(tmp_path, monkeypatch, capsys):
     write_roofs(tmp_path / "roofs", {"Train": 16, "Validation": 4})
-    keys = "warmup.steps=60 warmup.prompts=4 warmup.learning_rate=1e-2 warmup.validate_every=60 warmup.max_accuracy=1"
+    keys = "warmup.steps=60 warmup.prompts=4 warmup.learning_rate=1e-2 warmup.validate_every=60"
     keys += " grpo.steps=2 grpo.prompts=4 grpo.replies=2 parallel.sample_batch=2 parallel.validation_batch=1"
     keys += " parallel.micro_batch=1 model.tiny.width=32 model.tiny.layers=1 model.tiny.vision_layers=1"
     flags = [f"--config.{key}" for key in [*keys.split(), f"task.data={tmp_path}/roofs"]]

@@ -14,9 +14,9 @@ from map_agent.imagery import Rect
 from map_agent.training import ZoomTask, zoom_reward
 from map_agent.uhr_micro import UhrMicroBenchmark, read_dataset
 from oddgrid import UserError
+from oddgrid.envs import grade
 from oddgrid.evaluation import evaluate
 from oddgrid.rollout import Reply, run_episodes
-from oddgrid.train.env import grade
 from tests.zoom.test_agent import box, converse
 
 CELLS = {"action": "cell", "zooms": 2, "side": 32, "margin": 0}
@@ -69,7 +69,8 @@ def test_zooms_are_counted_and_earn_only_for_nearing_a_target(roofs):
     *zooms, answer = task.demonstration(example)
     far = "Row {}, Column {}".format(*(4 if int(zooms[0][place]) < 3 else 1 for place in (4, -1)))
     outcomes = [play(task, example, own) for own in ([*zooms, answer], [far, far, answer], [answer], [*zooms, "?"])]
-    rewards, _, parts = grade(task, example, outcomes)
+    graded = grade(task, example, outcomes)
+    rewards, parts = graded.rewards, graded.parts
     assert rewards.tolist() == [1.5, 1, 1, 0.5]
     assert parts["answer"].tolist() == [1, 1, 1, 0] and parts["zoom"].tolist() == [1, 0, 0, 1]
     assert task.metrics(example, outcomes) == {"zooms": 1.5, "on_target": pytest.approx(2 / 3)}

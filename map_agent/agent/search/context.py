@@ -102,7 +102,7 @@ class SearchContext:
     def choose(self, question: str, options: Mapping[str, str], view: View) -> Asking[str]:
         """Asks with the options in each rotation and sums the probabilities, which cancels any bias for a letter."""
         letters = tuple(options)
-        orders = [letters[turn:] + letters[:turn] for turn in range(min(len(letters), max(self.left, 1)))]
+        orders = [letters[shift:] + letters[:shift] for shift in range(min(len(letters), max(self.left, 1)))]
         lists = ["\n".join(f"{a}. {options[b]}" for a, b in zip(letters, order, strict=True)) for order in orders]
         prompts = [f"{question}\n{listed}\nAnswer with the letter of one option." for listed in lists]
         replies = yield from self.ask([Call("choose", prompt, (view,), 16, letters) for prompt in prompts], _if_any)

@@ -32,10 +32,10 @@ def read_coco(path: Path, stored: Json) -> Iterator[Labelled]:
                 raise ValueError("it has a score, and a detector's guess is not ground truth")
             # CVAT stores the box as it was before it was turned.
             attributes = entry.get("attributes")
-            turn = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+            rotation = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
             found = annotation(
                 categories[kind]["name"],
-                rotated((x, y, x + width, y + height), turn),
+                rotated((x, y, x + width, y + height), rotation),
                 family=families[kind],
                 doubtful=any(float(entry.get(flag) or 0) for flag in ("iscrowd", "ignore")),
                 outline=_outline(entry.get("segmentation")),

@@ -62,8 +62,8 @@ def rotated(box: Shape, degrees: float) -> Shape:
     if not numbers([degrees])[0] % 360:
         return box
     points, centre = corners(box), complex(*Rect(*box).centre)
-    turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
-    turned = [centre + (complex(x, y) - centre) * turn for x, y in zip(points[::2], points[1::2], strict=True)]
+    rotation = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
+    turned = [centre + (complex(x, y) - centre) * rotation for x, y in zip(points[::2], points[1::2], strict=True)]
     return tuple(round(value, 6) for point in turned for value in (point.real, point.imag))
 
 

@@ -22,7 +22,7 @@ from oddgrid.vlm.prompts import Encoded, Features, Patches, Tile
 from oddgrid.vlm.sampling import Draws
 from oddgrid.vlm.unstacked import is_unstacked, layer_views
 
-SHARED, BATCH, LOCAL = Spread.SHARED, Spread.BATCH, Spread.LOCAL
+SHARDED, BATCH, LOCAL = Spread.SHARDED, Spread.BATCH, Spread.LOCAL
 
 # From rows of tiles and the tokens that each row is padded to: their pixels, or what a frozen encoder made of them.
 Images = Callable[[list[list[Tile]], int], Patches | Encoded | Features]
@@ -59,11 +59,11 @@ class Runner:
             return tokens, logp
 
         self._empty_pool = program(empty_pool, [Spread.WHOLE] * 2, (LOCAL, LOCAL))
-        self._vision_tower = program(vision_tower, [SHARED, LOCAL, BATCH, BATCH], LOCAL, donate=[1])
-        self._prefill = program(prefill, [SHARED, LOCAL, LOCAL, BATCH], LOCAL, donate=[1])
+        self._vision_tower = program(vision_tower, [SHARDED, LOCAL, BATCH, BATCH], LOCAL, donate=[1])
+        self._prefill = program(prefill, [SHARDED, LOCAL, LOCAL, BATCH], LOCAL, donate=[1])
         self._copy_pages = program(copy_pages, [LOCAL, BATCH], LOCAL, donate=[0])
-        self._decode = program(decode, [SHARED, LOCAL, BATCH, BATCH], (LOCAL, BATCH, BATCH), donate=[1])
-        self._likeliest = program(likeliest_tokens, [SHARED, BATCH], BATCH)
+        self._decode = program(decode, [SHARDED, LOCAL, BATCH, BATCH], (LOCAL, BATCH, BATCH), donate=[1])
+        self._likeliest = program(likeliest_tokens, [SHARDED, BATCH], BATCH)
         self.replace_weights({})
 
     def replace_weights(self, weights: Mapping[str, Any]) -> None:

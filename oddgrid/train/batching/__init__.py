@@ -1,0 +1,1 @@
+"""From replies to padded micro-batches of token trees, in few shapes."""

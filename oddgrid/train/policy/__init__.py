@@ -1,0 +1,1 @@
+"""The model under training, and how it spends memory."""
