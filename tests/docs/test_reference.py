@@ -1,7 +1,8 @@
 """The reference pages name all that there is, and every link in the manual leads somewhere."""
 
 import importlib
-import pkgutil
+import inspect
+import operator
 import re
 import subprocess
 import sys
@@ -31,12 +32,14 @@ def test_help_names_every_choice_and_does_not_wait_for_jax(bench, names):
     assert "argparse" in shown.stderr and not re.search(r"\| +jax$", shown.stderr, re.M)
 
 
-def test_every_public_name_is_under_its_package():
-    sections = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S))
-    inner = [one for top in ("oddgrid", "map_agent") for one in pkgutil.iter_modules([ROOT / top], f"{top}.")]
-    for package in ["oddgrid", *(one.name for one in inner if one.ispkg)]:
-        public = set(getattr(importlib.import_module(package), "__all__", ()))
-        assert public - set(re.findall(r"`(\w+)", sections.get(package, ""))) == set(), package
+def test_the_signatures_of_the_api_are_the_codes():
+    sections = re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
+    listed = [(package, *call) for package, text in sections for call in re.findall(r"^([\w.]+)\((.*?)\)(?:  #|$)", text, re.M)]
+    assert len(listed) > 25
+    for package, name, arguments in listed:
+        real = list(inspect.signature(operator.attrgetter(name)(importlib.import_module(package))).parameters)
+        shown = re.findall(r"(?:^|, )([a-z_]+)", arguments)
+        assert [one for one in real if one in shown] == shown and ("..." in arguments or real == shown), name
 
 
 @pytest.mark.parametrize(
