@@ -101,8 +101,8 @@ def time_step(
         usage = policy.model.engine.usage = Usage()
         began, compiled = time.perf_counter(), len(compiling)
         with (meter := Meter()).phase("sample"):
-            rollouts = trainer.collect(state.trainable, number, batch, lambda place, _: examples[first + place])
-        state, metrics = trainer.learn(state, rollouts, meter)
+            groups = trainer.sample_and_reward(state.trainable, number, batch, lambda place, _: examples[first + place])
+        state, metrics = trainer.update(state, rollouts := trainer.advantages(groups), meter)
         cache = usage.attended * memory.page // memory.page_tokens // policy.on_host.replicas
         work = {"flops": meter.flops, "decoding_bytes": usage.steps * memory.decoding_weights + cache}
         times = {"seconds": time.perf_counter() - began, "compile_seconds": sum(compiling[compiled:])}

@@ -36,7 +36,8 @@ class Command:
         others = [_RUNS / name for name in names if re.fullmatch(rf"{re.escape(stem)}(-[0-9a-f]{{6}})?", name)]
         shorter = None
         for path in [new, *others]:
-            if config := self._continuing(path, is_surely_meant=path == new):
+            config = self._continuing(path, is_surely_meant=path == new)
+            if config and self.ceiling in (None, Workdir.at(path).ceiling() or 1):
                 if path == new or Workdir.at(path).steps_given()[0] == config["grpo"]["steps"]:
                     return path, config
                 shorter = path
@@ -47,7 +48,7 @@ class Command:
     def _continuing(self, path: str | Path, *, is_surely_meant: bool) -> Json | None:
         """The config with which this command goes on in the folder. None unless that holds its run."""
         folder = Workdir.at(path)
-        if not folder.holds_run() or (not is_surely_meant and self.ceiling not in (None, folder.ceiling() or 1)):
+        if not folder.holds_run():
             return None
         if not (conflicts := folder.conflicts(Settings.read(self.config).resolved())):
             return self.config

@@ -31,7 +31,6 @@ class Env(Protocol):
     - `demonstration(example)` gives the reply to each of the episode's calls, for SFT, in place of `example.target`.
     - `metrics(example, outcomes)` gives named numbers about a group, or None for one that does not apply, to be logged.
     - The static `most_turns(keys)` says how many calls an episode may make, from the keys of `config.task`.
-    - `start_rewards(example, outcomes, workers)` gives the rewards as `Pending`, so as to make several calls at once.
     """
 
     def episode(self, example: Example) -> Episode | contextlib.AbstractContextManager[Episode]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -18,7 +17,7 @@ from oddgrid.envs.examples import Example
 from oddgrid.io.errors import require
 from oddgrid.rollout import Episode, Model, Outcome, Sampling
 from oddgrid.rollout.driver import driving
-from oddgrid.rollout.workers import Pending, Workers
+from oddgrid.rollout.workers import Pending, Workers, blaming
 
 GREEDY = (None,)
 
@@ -85,8 +84,9 @@ def play(
                     grading.append((group, start_grading(env, group.example, group.outcomes, workers)))
             while grading and (grading[0][1].is_done or driver.is_idle or len(grading) > _BACKLOG * workers.limit):
                 group, pending = grading.popleft()
-                with group.opened:
-                    graded, group.outcomes = pending.combine(), []
+                graded, group.outcomes = pending.combine(), []
+                with blaming(f"Closing the episodes of example {group.example.id!r}"):
+                    group.opened.close()
                 yield group.number, graded
 
 
@@ -106,8 +106,8 @@ def open_episodes(
     another = begin if _is_ours(env.episode) else functools.partial(workers.call, what, begin)
     first, is_opened = another()
     yield first
-    # Copies of one episode share the pass over their prompt.
-    yield from (another()[0] for _ in range(count - 1)) if is_opened else itertools.repeat(first, count - 1)
+    for _ in range(count - 1):
+        yield another()[0] if is_opened else first  # Copies of one episode share the pass over their prompt.
 
 
 def grade(env: Env, example: Example, outcomes: Sequence[Outcome], workers: Workers = Workers()) -> Group:
@@ -132,7 +132,7 @@ def start_grading(env: Env, example: Example, outcomes: Sequence[Outcome], worke
         (future := Future[Any]()).set_result(call())
         return future
 
-    if hasattr(env, "start_rewards"):
+    if hasattr(env, "start_rewards") and _is_ours(env.rewards):  # Ours call a user's functions for each reply at once.
         named = env.start_rewards(example, answered, workers)
     else:
         named = Pending([call := submit(env.rewards, answered)], call.result)

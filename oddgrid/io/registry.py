@@ -56,7 +56,8 @@ def find(kind: str, name: str) -> Any:
 def place_named(kind: str, name: str) -> str:
     if ":" in name:
         return name
-    if name.lower() not in (known := names(kind)):
+    own = _places.get(kind, {})
+    if name.lower() not in (known := own if name.lower() in own else names(kind)):  # Listing packages is slow.
         raise unknown(kind, name, [*known, "module:object"])
     return known[name.lower()]
 

@@ -48,7 +48,7 @@ def place_of(definition: type) -> str:
 def _definition(value: Any, seen: set[int]) -> Any:
     """JSON that changes with the code of an object from a notebook, and with the functions and CONSTANTS that it uses.
 
-    Of an object's attributes, only a dataclass's functions and texts count. Others may change as it works.
+    Of an object's attributes, only those that its constructor takes count. Others may change as it works.
     """
     if isinstance(value, str | int | float | None):
         return repr(value)
@@ -65,21 +65,33 @@ def _definition(value: Any, seen: set[int]) -> Any:
         return _definition([value.func, value.args, sorted(value.keywords.items())], seen)
     value = inspect.unwrap(getattr(value, "__func__", value))
     if inspect.isfunction(value):
-        if value.__module__.partition(".")[0] in _OURS:
+        if str(value.__module__).partition(".")[0] in _OURS:
             return value.__qualname__
-        scope, names = value.__globals__, sorted(_names_in(value.__code__) & value.__globals__.keys())
+        scope, names = value.__globals__, sorted(names_in(value.__code__) & value.__globals__.keys())
         helpers = [one for one in map(scope.get, names) if inspect.isfunction(one) and one.__globals__ is scope]
         constants = [scope[name] for name in names if name.isupper() and isinstance(scope[name], str | int | float)]
-        return _definition([value.__code__, value.__defaults__, constants, helpers], seen)
-    methods = [
-        one for one in vars(value if inspect.isclass(value) else type(value)).values() if inspect.isfunction(one)
-    ]
-    fields = [getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())]
-    return _definition([methods, [one for one in fields if callable(one) or isinstance(one, str)]], seen)
+        defaults = value.__defaults__, sorted((value.__kwdefaults__ or {}).items())
+        captured = [one for one in closed_over(value) if inspect.isfunction(one) or isinstance(one, str | int | float)]
+        return _definition([value.__code__, defaults, constants, helpers, captured], seen)
+    kind = value if inspect.isclass(value) else type(value)
+    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in (*_OURS, "builtins")]
+    methods = [one for base in own for one in vars(base).values() if inspect.isfunction(one)]
+    taken = getattr(getattr(kind, "__init__", None), "__code__", None)
+    fields = [getattr(value, name, None) for name in (taken.co_varnames[1:] if taken else ())]
+    return _definition([methods, [one for one in fields if callable(one) or isinstance(one, str | int | float)]], seen)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def closed_over(function: Any) -> list[Any]:
+    """The values that it has captured from the functions around it."""
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # A name that has no value yet.
+            values.append(cell.cell_contents)
+    return values
+
+
+def names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _imported(path: Path, named: set[str]) -> Iterator[tuple[Path, str]]:

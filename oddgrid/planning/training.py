@@ -89,5 +89,6 @@ def dry_run(config: ModelConfig, settings: Settings, devices: Sequence[jax.Devic
     examples, state, meter = env.load().train, trainer.updater.start(trainable), Meter()
     batch = {place: examples[place] for place in split.deal([largest] * len(examples), *placement.host)}
     ledger.launches.clear()  # Those of the start, which needs less than any step.
-    trainer.learn(state, trainer.collect(trainable, 0, batch, lambda place, _: examples[place]), meter)
+    groups = trainer.sample_and_reward(trainable, 0, batch, lambda place, _: examples[place])
+    trainer.update(state, trainer.advantages(groups), meter)
     return DryRun(trainer, meter.flops * placement.host[1], ledger)

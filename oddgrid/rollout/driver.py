@@ -1,5 +1,6 @@
 """Makes the calls of many episodes. An episode takes its next turn as soon as its own replies are in."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -92,6 +93,10 @@ class Driver:
         wanted = {key: [job for job in jobs if job.listeners] for key, jobs in self._unsent.items()}
         self._unsent = {key: jobs for key, jobs in wanted.items() if jobs}
         self._shared = {key: job for key, job in self._shared.items() if job.listeners or job.turn}
+
+    def close(self) -> None:
+        """Afterwards no tool is running, so what the episodes have opened may be closed."""
+        concurrent.futures.wait([call for _, call in self._tool_calls if not call.cancel()])
 
     def step(self) -> list[tuple[int, Outcome]]:
         """The episodes that have ended, each with its number in the order in which they were added."""
@@ -202,8 +207,8 @@ class Driver:
 
 @contextlib.contextmanager
 def driving(model: Model, workers: Workers = Workers()) -> Iterator[Driver]:
-    with open_stream(model) as stream:
-        yield Driver(stream, workers)
+    with open_stream(model) as stream, contextlib.closing(Driver(stream, workers)) as driver:
+        yield driver
 
 
 def stream_episodes(episodes: Iterable[Episode], model: Model) -> Iterator[tuple[int, Outcome]]:

@@ -1,6 +1,8 @@
 """Calls users' rewards and tools, which may be slow and may fail, beside decoding."""
 
 import asyncio
+import collections
+import contextlib
 import functools
 import inspect
 import json
@@ -9,48 +11,50 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from oddgrid.io.errors import UserError, first_line
+from oddgrid.io.sources import closed_over, names_in
 from oddgrid.rollout.refusals import Refusal
 
 Result = TypeVar("Result")
 
 _FIRST_PAUSE = 0.25  # Seconds before the second attempt. Each later pause is twice as long.
 _LEAST_WAIT, _MOST_WORK = (
-    0.05,
+    0.01,
     0.1,
 )  # A call has waited if it took these seconds, and computed for less than this share.
+_WAITS = 2  # In a row, after which a function is taken to be one that waits.
+# These keep time by signals, which only the main thread can take. A reward often hides that failure, and gives 0.
+_MAIN_THREAD_ONLY = {"math_verify", "mathruler", "signal", "timeout_decorator", "verl"}
 _BUGS = (TypeError, ValueError, LookupError, NameError, AttributeError, ArithmeticError, AssertionError, ImportError)
 _LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen")
 
-_waiting: set[Hashable] = set()  # The functions that have been seen to wait.
+_waits = collections.Counter[Hashable]()  # For each function's code, its latest calls in a row that have waited.
 
 
 @dataclass(frozen=True)
 class Workers:
     """Calls a function on this thread until it is seen to wait, as for a server, and from then on in a pool.
 
-    A function that only computes gains nothing from threads, and may not work in one: math-verify does not.
+    A function that only computes gains nothing from threads, and may not be safe in them.
     """
 
-    limit: int = 64  # Calls at a time. With 1, no thread is used.
+    limit: int = 64  # Calls at a time. With 1, rewards stay on the main thread.
     attempts: int = 6
 
     def submit(self, what: str, call: Callable[[], Result], *, waits: bool = False) -> Future[Result]:
-        """`what` names the call in an error. `waits` says that it belongs in the pool from the start."""
+        """`what` names the call in an error. `waits` says that it belongs in the pool, where errors wait too."""
         function = _function_of(call)
-        if self.limit > 1 and (waits or function in _waiting or inspect.iscoroutinefunction(function)):
+        has_waited = _waits[_code_of(function)] >= _WAITS and not _needs_main_thread(function, set())
+        if waits or (self.limit > 1 and (has_waited or inspect.iscoroutinefunction(function))):
             return _pool(self.limit).submit(self.call, what, call)
         future = Future[Result]()
-        try:
-            future.set_result(self.call(what, call))
-        except UserError as error:
-            future.set_exception(error)
+        future.set_result(self.call(what, call))
         return future
 
     def call(self, what: str, call: Callable[[], Result]) -> Result:
@@ -86,8 +90,9 @@ def _timed(call: Callable[[], Any]) -> Any:
     if inspect.iscoroutine(result):
         result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
     seconds = time.perf_counter() - began
-    if seconds > _LEAST_WAIT and time.thread_time() - worked < _MOST_WORK * seconds:
-        _waiting.add(_function_of(call))
+    has_waited = seconds > _LEAST_WAIT and time.thread_time() - worked < _MOST_WORK * seconds
+    if _waits[code := _code_of(_function_of(call))] < _WAITS:
+        _waits[code] = _waits[code] + 1 if has_waited else 0
     return result
 
 
@@ -96,6 +101,36 @@ def _function_of(call: Callable[..., Any]) -> Any:
     while isinstance(call, functools.partial):
         call = call.func
     return getattr(call, "__func__", call) if inspect.isroutine(call) else type(call).__call__
+
+
+def _code_of(function: Any) -> Hashable:
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
+def _needs_main_thread(value: Any, seen: set[int]) -> bool:
+    """Whether it is from one of those libraries, or is a function that leads to one through the names that it uses."""
+    package = str(value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")).partition(".")[0]
+    if package in _MAIN_THREAD_ONLY:
+        return True
+    if not inspect.isfunction(value) or id(value) in seen or value.__code__.co_filename.startswith(_LIBRARIES):
+        return False
+    seen.add(id(value))
+    names = names_in(value.__code__)
+    used = [value.__globals__[name] for name in names & value.__globals__.keys()]
+    used += [vars(module)[name] for module in filter(inspect.ismodule, used) for name in names & vars(module).keys()]
+    is_imported_within = any(name.partition(".")[0] in _MAIN_THREAD_ONLY for name in names)
+    return is_imported_within or any(_needs_main_thread(one, seen) for one in [*used, *closed_over(value)])
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """A failure of the user's code in the block becomes a `UserError` that names their line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what} failed{_describe(error, 1)}") from error
 
 
 def _may_pass(error: Exception) -> bool:

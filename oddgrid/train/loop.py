@@ -171,7 +171,8 @@ class _Loop:
             if learns:
                 state, rollouts, learned = trainer.step(state, step, batch, phase.substitutes(step))
             else:
-                rollouts, learned = trainer.collect(state.trainable, step, batch, phase.substitutes(step)), {}
+                groups = trainer.sample_and_reward(state.trainable, step, batch, phase.substitutes(step))
+                rollouts, learned = trainer.advantages(groups), {}
         if trainer.algorithm.samples:
             seen = describe_sampled(rollouts, settings.logging.groups, folder.pictures, resamples=trainer.resamples)
         else:

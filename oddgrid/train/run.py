@@ -90,10 +90,8 @@ def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
 
 
 def _needs_copy(name: str, workdir: Workdir) -> bool:
-    """Whether a new run starts from another's checkpoint, which that run may remove, so that it needs its own copy."""
-    if workdir.holds_run() or workdir.holds_base(name) or not (trained := Trained.named(name)):
-        return False
-    return bool(trained.which) or not trained.exported()
+    """Whether a new run starts from another's weights. That one may remove or replace them, so it needs a copy."""
+    return bool(Trained.named(name)) and not (workdir.holds_run() or workdir.holds_base(name))
 
 
 def prepare(config: Any, workdir: PathLike) -> None:

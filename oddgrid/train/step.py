@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, UInt32
 
 from oddgrid.distributed import hosts
 from oddgrid.envs import Env, Example, Group, play
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.rollout import Sampling
-from oddgrid.rollout.workers import Workers
+from oddgrid.rollout.workers import blaming
 from oddgrid.train.algorithms import Algorithm, Objective, Scores
-from oddgrid.train.algorithms.algorithm import PARTS, every_group
-from oddgrid.train.algorithms.losses import Sums
+from oddgrid.train.algorithms.algorithm import every_group
+from oddgrid.train.algorithms.losses import Sums, is_policy_gradient
 from oddgrid.train.batching.listed import ListedReplies
 from oddgrid.train.batching.trees import BatchSplit, Tree, trees_of
 from oddgrid.train.metrics.groups import Rollout
@@ -33,6 +33,7 @@ from oddgrid.vlm.model import Weights
 # This host's examples of a step, by their places in the whole batch. A place seeds its replies, whatever the hosts.
 Batch = Mapping[int, Example]
 Substitute = Callable[[int, int], Example]  # For a place and an attempt, another example of the step's stage.
+Attempts = dict[int, list[Group]]  # By place, the groups that were tried there. The last is the one that counts.
 
 
 class Trainer:
@@ -57,30 +58,30 @@ class Trainer:
         """The new state, the rollouts that it learned from, and the metrics of its updates. Donates `state`."""
         meter = Meter()
         with meter.phase("sample"):
-            rollouts = self.collect(state.trainable, step, batch, substitute)
-        state, metrics = self.learn(state, rollouts, meter)
+            groups = self.sample_and_reward(state.trainable, step, batch, substitute)
+        rollouts = self.advantages(groups)
+        state, metrics = self.update(state, rollouts, meter)
         return state, rollouts, metrics
 
-    def collect(self, weights: Weights, step: int, batch: Batch, substitute: Substitute) -> dict[int, Rollout]:
-        """A graded group of replies to each example, and their advantages."""
-        algorithm = self.algorithm
-        if not algorithm.samples:  # Under SFT and the exact method, the task lists the replies.
-            listed = {place: self.listed.group(example) for place, example in batch.items()}
-            return {place: Rollout([one], self.listed.advantages(one), True) for place, one in listed.items()}
+    def sample_and_reward(self, weights: Weights, step: int, batch: Batch, substitute: Substitute) -> Attempts:
+        """A graded group of replies for each place. One that the algorithm would not keep is followed by another."""
+        if not self.algorithm.samples:  # Under SFT and the exact method, the task lists the replies.
+            return {place: [self.listed.group(example)] for place, example in batch.items()}
 
-        attempts: dict[int, list[Group]] = {place: [] for place in batch}
+        attempts: Attempts = {place: [] for place in batch}
+        wanted = batch
         with self.policy.serving(weights, self.settings.parallel.sample_batch * self.settings.grpo.replies):
             for attempt in range(1 + self.settings.objective.max_resamples):
-                for place, group in self._sample_and_reward(step, batch, attempt).items():
+                for place, group in self._play(step, wanted, attempt).items():
                     attempts[place].append(group)
-                rejected = [place for place in batch if not algorithm.keep(attempts[place][-1].rewards)]
-                batch = {place: substitute(place, attempt + 1) for place in rejected}
-                if not batch:
+                rejected = [place for place in wanted if not self.algorithm.keep(attempts[place][-1].rewards)]
+                wanted = {place: substitute(place, attempt + 1) for place in rejected}
+                if not wanted:
                     break
-        advantages = self._advantages({place: own[-1].rewards for place, own in attempts.items()})
-        return {place: Rollout(own, advantages[place], place not in batch) for place, own in attempts.items()}
+        return attempts
 
-    def _sample_and_reward(self, step: int, batch: Batch, attempt: int) -> dict[int, Group]:
+    def _play(self, step: int, batch: Batch, attempt: int) -> dict[int, Group]:
+        """`play` samples each example's episodes, and rewards a group as soon as it has ended."""
         grpo, places, groups = self.settings.grpo, list(batch), {}
 
         def samplings(place: int) -> list[Sampling]:
@@ -93,21 +94,27 @@ class Trainer:
             groups[places[number]] = group
         return groups
 
-    def _advantages(self, own: Mapping[int, np.ndarray]) -> dict[int, Float[np.ndarray, " replies"]]:
-        """Of the whole batch, on every host, since an algorithm may compare one group with the others."""
-        every_host = hosts.gather([(place, rewards.tolist()) for place, rewards in own.items()])
-        by_place = dict(pair for pairs in every_host for pair in pairs)
+    def advantages(self, attempts: Attempts) -> dict[int, Rollout]:
+        """From the rewards of the whole batch, on every host, since an algorithm may compare one group with others."""
+        if not self.algorithm.samples:
+            return {place: Rollout(own, self.listed.advantages(own[0]), True) for place, own in attempts.items()}
+
+        own_rewards = [(place, own[-1].rewards.tolist()) for place, own in attempts.items()]
+        by_place = dict(pair for pairs in hosts.gather(own_rewards) for pair in pairs)
         rewards = np.array([by_place[place] for place in sorted(by_place)], np.float32)
         assert self.algorithm.advantages is not None
-        call = functools.partial(self.algorithm.advantages, rewards)
-        advantages = np.asarray(Workers(attempts=1).call("The algorithm's advantages", call))
+        with blaming("The algorithm's advantages"):
+            advantages = np.asarray(self.algorithm.advantages(rewards))
         require(
             advantages.shape == rewards.shape and np.isfinite(advantages).all(),
             f"The algorithm must give a finite advantage for each of its {rewards.shape} rewards.",
         )
-        return dict(zip(sorted(by_place), advantages, strict=True))
+        rows = dict(zip(sorted(by_place), advantages, strict=True))
+        return {
+            place: Rollout(own, rows[place], self.algorithm.keep(own[-1].rewards)) for place, own in attempts.items()
+        }
 
-    def learn(self, state: TrainState, rollouts: Mapping[int, Rollout], meter: Meter) -> tuple[TrainState, Json]:
+    def update(self, state: TrainState, rollouts: Mapping[int, Rollout], meter: Meter) -> tuple[TrainState, Json]:
         """Makes `grpo.updates` updates, each from its share of the batch. Donates `state`."""
         reports, share = [], self.split.prompts // self.split.updates
         for update in range(self.split.updates):
@@ -116,8 +123,8 @@ class Trainer:
                 if place // share != update or not rollout.is_kept:
                     continue
                 own = trees_of(rollout.attempts[-1], rollout.advantages, self.algorithm.mask, self.policy.config)
-                # An update's first group always takes the pass, so that the loss's metrics have a value.
-                if place % share and self._may_skip(rollout):
+                is_first = place % share == 0  # It always takes the pass, so that the loss's metrics have a value.
+                if self._may_skip(rollout) and not is_first:
                     skipped += self._divisor(own)
                 else:
                     trees += own
@@ -127,8 +134,10 @@ class Trainer:
 
     def _may_skip(self, rollout: Rollout) -> bool:
         """A group without advantages has no gradient under our losses, unless there is a KL term or a bonus."""
-        objective, loss = self.settings.objective, getattr(self.algorithm.loss, "func", None)
-        has_no_gradient = loss in PARTS["loss"].values() and not (objective.kl_weight or objective.entropy_weight)
+        objective = self.settings.objective
+        has_no_gradient = is_policy_gradient(self.algorithm.loss) and not (
+            objective.kl_weight or objective.entropy_weight
+        )
         is_allowed = self.algorithm.samples and (has_no_gradient or objective.skip_zero_variance)
         return is_allowed and not self.algorithm.group_loss and not rollout.advantages.any()
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from oddgrid.distributed import chips, hosts
 from oddgrid.distributed.placement import Spread
 from oddgrid.io.files import Json
-from oddgrid.rollout.workers import Workers
+from oddgrid.rollout.workers import blaming
 from oddgrid.train.algorithms import Algorithm, Scores
 from oddgrid.train.algorithms.losses import PerToken, Sums
 from oddgrid.train.batching.micro_batches import TrainingBatch, largest_shape, plan_micro_batches
@@ -66,7 +66,7 @@ class Updater:
         self._has_reference = settings.objective.kl_weight > 0
         self._temperature = settings.grpo.temperature if algorithm.advantages else 1.0
         self._flops = functools.partial(step_flops, policy.config, settings, algorithm.samples, self._has_reference)
-        self._metric_names = [*metric_names(loss), *["sampler_gap"] * algorithm.samples]
+        self._metric_names = metric_names(loss) + (["sampler_gap"] if algorithm.samples else [])
 
         program = policy.placement.program
         self._start_optimizer = program(optimizer.init, [SHARDED], SHARDED)
@@ -132,9 +132,9 @@ class Updater:
             batches.append(policy.placement.split(TrainingBatch.of(rows, shape, policy.collate)))
             for tree in rows:
                 depth = statistics.fmean([len(branch.tokens) / 2 for branch in tree.branches] or [0])
-                meter.work += 0, 0, self._flops(shape.bucket, shape.nodes, depth, shape.scored)
-                if tree.branches:
-                    meter.work += tree.tokens, self._flops(tree.shown.size, tree.nodes, depth, tree.scored), 0
+                useful = self._flops(tree.shown.size, tree.nodes, depth, tree.scored) if tree.branches else 0
+                padded = self._flops(shape.bucket, shape.nodes, depth, shape.scored)
+                meter.work += (tree.tokens if tree.branches else 0), useful, padded
         return batches
 
     def _holds(self, tree: Tree) -> bool:
@@ -171,9 +171,7 @@ class Updater:
             fixed = jax.lax.stop_gradient(logp)
             # In a step's first update the ratio is exactly 1, whatever rounding lies between the two passes.
             old_logp = jnp.where(on_policy | (not self._algorithm.samples), fixed, batch.sampler_logp)
-            per_token = logp, old_logp, fixed if reference_logp is None else reference_logp, entropy
-            masked = (jnp.where(batch.mask, values, 0) for values in per_token)
-            sums = self._loss(Scores._make([*masked, batch.advantages[..., None], batch.mask, batch.accuracies]))
+            sums = self._loss(_scores(logp, old_logp, reference_logp, entropy, batch))
             gap = jnp.abs(fixed - batch.sampler_logp).sum(where=batch.mask)
             sums = sums | {"sampler_gap": (on_policy * gap, on_policy * batch.mask.sum())}
             totals = {name: jnp.array(sums[name], jnp.float32) for name in self._metric_names}
@@ -204,8 +202,25 @@ class Updater:
         return trainable, optimizer, Report(totals, norm)
 
 
+def _scores(
+    logp: PerToken, old_logp: PerToken, reference_logp: PerToken | None, entropy: PerToken, batch: TrainingBatch
+) -> Scores:
+    """Padding is set to 0 before any loss sees it, or it could make a gradient 0 x inf."""
+    reference_logp = jax.lax.stop_gradient(logp) if reference_logp is None else reference_logp
+    return Scores(
+        logp=jnp.where(batch.mask, logp, 0),
+        old_logp=jnp.where(batch.mask, old_logp, 0),
+        reference_logp=jnp.where(batch.mask, reference_logp, 0),
+        entropy=jnp.where(batch.mask, entropy, 0),
+        advantages=batch.advantages[..., None],
+        mask=batch.mask,
+        accuracies=batch.accuracies,
+    )
+
+
 def metric_names(loss: Callable[[Scores], Sums]) -> list[str]:
     """Traces the loss alone, so that a mistake in a user's shows at once and names its line."""
     tokens, replies = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.float32)
     scores = Scores._make([tokens, tokens, tokens, tokens, replies[..., None], tokens > 0, replies])
-    return list(Workers(attempts=1).call("The algorithm's loss", lambda: jax.eval_shape(lambda own: loss(own), scores)))
+    with blaming("The algorithm's loss"):
+        return list(jax.eval_shape(lambda own: loss(own), scores))

@@ -130,7 +130,7 @@ def test_a_full_disk_under_tensorboard_is_an_error_and_not_a_hang(tmp_path, monk
     monkeypatch.setattr("tensorboardX.record_writer.RecordWriter.write", full)
     with pytest.raises(UserError, match=r"tensorboard: cannot be written \(No space left"):
         metrics.write({"step": 0, "stage": 1, "reward": 0.5})
-    metrics.close(has_failed=True)
+    metrics.__exit__(UserError)
     assert row_count(tmp_path) == 1
 
 

@@ -34,7 +34,11 @@ def test_help_names_every_choice_and_does_not_wait_for_jax(bench, names):
 
 def test_the_signatures_of_the_api_are_the_codes():
     sections = re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
-    listed = [(package, *call) for package, text in sections for call in re.findall(r"^([\w.]+)\((.*?)\)(?:  #|$)", text, re.M)]
+    listed = [
+        (package, *call)
+        for package, text in sections
+        for call in re.findall(r"^([\w.]+)\((.*?)\)(?:  #|$)", text, re.M)
+    ]
     assert len(listed) > 25
     for package, name, arguments in listed:
         real = list(inspect.signature(operator.attrgetter(name)(importlib.import_module(package))).parameters)

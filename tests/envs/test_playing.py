@@ -9,11 +9,12 @@ import time
 import pytest
 
 from oddgrid import UserError
+from oddgrid.bench.task import OddGridEnv
 from oddgrid.envs import Example, play
 from oddgrid.envs.playing import GREEDY
 from oddgrid.envs.reward_functions import RewardRecord
 from oddgrid.envs.weighted_sum import WeightedSum
-from oddgrid.io import registry
+from oddgrid.io import registry, sources
 from oddgrid.rollout import Call, Episode, Outcome, Reply, ToolCall
 from oddgrid.rollout.workers import Workers
 
@@ -54,16 +55,19 @@ def summed(*functions, replies=8):
     return lambda: total.start(EXAMPLES[0], [Outcome("", str(n)) for n in range(replies)], Workers()).combine()
 
 
-def test_a_reward_that_waits_moves_to_threads_and_one_that_computes_does_not():
-    together, threads = threading.Barrier(7, timeout=20), set()
+def test_a_reward_that_waits_moves_to_threads_and_one_that_needs_signals_does_not():
+    together, threads = threading.Barrier(6, timeout=20), set()
 
     def judge(reply, record):
-        time.sleep(0.1) if reply == "0" else together.wait()
+        time.sleep(0.1) if reply in "01" else together.wait()
         return float(reply)
 
     def verify(reply, record):
+        import signal  # As math-verify does, which fails in any other thread.
+
+        time.sleep(0.02)
         threads.add(threading.current_thread())
-        return 1
+        return bool(signal)
 
     parts = summed(judge, verify)()
     assert parts["judge"].tolist() == [*range(8)] and threads == {threading.main_thread()}
@@ -123,7 +127,7 @@ def test_only_a_failure_that_may_pass_is_tried_again(error, failures, calls, cau
         return 1
 
     with pytest.raises(UserError, match=cause) if cause else contextlib.nullcontext():
-        assert summed(flaky, replies=1)()["flaky"] == 1
+        assert summed(flaky, replies=8 if cause else 1)()["flaky"] == 1
     assert len(made) == calls
 
 
@@ -175,3 +179,23 @@ def test_a_tool_that_fails_ends_its_episode_alone_and_a_failed_run_closes_all():
     with pytest.raises(UserError, match="rewards for example '0' failed"):
         played(env)
     assert not env.open
+
+
+def test_a_subclass_of_a_shipped_env_has_its_own_rewards():
+    class Mine(OddGridEnv):
+        accuracy = None
+
+        def rewards(self, example, outcomes):
+            return {"mine": [42]}
+
+    assert played(Mine())[0].rewards == 42
+
+
+def test_a_held_object_is_known_by_the_values_that_it_captured():
+    def scaled(factor):
+        return lambda reply, record: factor
+
+    def mark(value):
+        return sources.digests(registry.hold("it", value))
+
+    assert mark(scaled(1)) == mark(scaled(1)) != mark(scaled(2)) and mark(WithTool(abs)) != mark(WithTool(scaled(1)))

@@ -81,7 +81,8 @@ class Trainer:
         indices = indices or [(step * 5 + n) % 24 for n in range(self.runner.split.prompts)]
         dealt = self.runner.split.deal([self.sizes[index] for index in indices], 0, 1)
         batch = {place: self.examples[indices[place]] for place in dealt}
-        return self.runner.collect(self.state.trainable, step, batch, lambda place, n: self.examples[place + n])
+        groups = self.runner.sample_and_reward(self.state.trainable, step, batch, lambda at, n: self.examples[at + n])
+        return self.runner.advantages(groups)
 
     def described(self, rollouts):
         if not (rollouts and self.runner.algorithm.samples):
@@ -89,7 +90,7 @@ class Trainer:
         return describe_sampled(rollouts, 0, None, resamples=self.runner.resamples)
 
     def learn(self, rollouts):
-        self.state, metrics = self.runner.learn(self.state, rollouts, speed.Meter())
+        self.state, metrics = self.runner.update(self.state, rollouts, speed.Meter())
         metrics = self.described(rollouts).metrics | metrics
         return {k: v for k, v in metrics.items() if k not in {*speed.TIMED, "padding"}}
 

@@ -68,7 +68,7 @@ def test_an_impossible_split_is_refused(prompts, message):
         ({"grpo": {"step": 1}}, "Did you mean 'grpo.steps'"),
         ({"grpo": {"steps": "9"}}, "grpo.steps must be of type int"),
         ({"grpo": {"temperature": 0}}, "grpo.temperature"),
-        ({"objective": {"name": "ppo"}}, "one of grpo, gspo, dapo"),
+        ({"objective": {"name": "ppo"}}, "from: grpo, gspo, dapo"),
         ({"objective": {"clip_low": 0.2}}, "not an epsilon as in TRL and verl. For an epsilon of 0.2, give 0.8"),
         ({"objective": {"clip_high": 0.28}}, "give 0.8 and 1.28"),
         ({"model": {"decoder": {"train": "lora"}}}, "needs a model.lora_rank"),

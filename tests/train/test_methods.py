@@ -70,7 +70,7 @@ def test_exact_is_refused_for_a_task_that_cannot_list_its_replies(tmp_path):
 
 
 def test_dapo_replaces_tied_groups_and_gives_no_loss_to_replies_that_were_cut_off(warm):
-    assert Objective("dapo").resolved() == Objective("dapo", clip_high=1.28, kl_weight=0.0)
+    assert Objective("dapo").resolved() == Objective("dapo", clip_low=0.8, clip_high=1.28, dual_clip=3, kl_weight=0.0)
     assert Objective("dapo", clip_high=1.3).resolved().clip_high == Objective().resolved().clip_high == 1.3
     grpo, dapo = trainer(warm, "grpo", replies=2), trainer(warm, "dapo", replies=2)
     plain, resampled = grpo.collect(0), dapo.collect(0)

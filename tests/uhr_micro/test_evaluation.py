@@ -244,7 +244,7 @@ def test_an_agent_and_a_benchmark_of_ones_own(data, tmp_path, monkeypatch, capsy
     for arguments, message in [
         ([*aerial, "--agent=math:pi"], "must be a function that takes a Contract"),
         ([*aerial, "--agent=builtins:repr"], "but it returned"),
-        (["--bench=math:pi"], "float is not a benchmark: it lacks ids, episode, score"),
+        (["--bench=math:pi"], "float is not a benchmark"),
         (["--bench=math:sqrt"], "is called with --data, or else with nothing"),
     ]:
         with pytest.raises(SystemExit):

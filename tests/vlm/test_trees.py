@@ -132,4 +132,4 @@ def test_entropy_has_a_gradient(tiny):
 
     value_and_slope = jax.jit(jax.value_and_grad(entropy))
     (above, _), (_, slope), (below, _) = map(value_and_slope, (1.05, 1.0, 0.95))
-    assert slope < 0 and slope == pytest.approx((above - below) / 0.1, rel=0.02)
+    assert slope < 0 and float(slope) == pytest.approx(float(above - below) / 0.1, rel=0.02)

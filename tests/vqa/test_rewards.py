@@ -66,7 +66,7 @@ def test_functions_for_us_for_trl_and_for_verl_are_weighed_and_named():
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        ("none", r"failed on a.jsonl, line 1 at .*test_rewards.py, line \d+: KeyError"),
+        ("none", r"a.jsonl, line 1, the reward broken failed at .*test_rewards.py, line \d+: KeyError"),
         ("text", "gave '1'"),
         ("nan", "gave nan"),
         ("other", "returned nothing"),

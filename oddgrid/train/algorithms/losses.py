@@ -1,5 +1,6 @@
 """Losses of each token, and normalisers, which say how those are averaged."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -59,6 +60,11 @@ def sequence_loss(
 
 def likelihood_loss(scores: Scores) -> PerToken:
     return -scores.logp
+
+
+def is_policy_gradient(loss: Callable[..., Any]) -> bool:
+    """Whether the loss is known to vanish with the advantages. A user's may hold a bonus, which does not."""
+    return getattr(loss, "func", loss) in (clipped_loss, sequence_loss)
 
 
 def _clipped(ratio: PerToken, advantages: Array, low: float, high: float, dual: float) -> dict[str, PerToken]:

@@ -13,7 +13,7 @@ from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.train.algorithms.algorithm import ALGORITHMS, PARTS, Algorithm
 
-_USUAL_CLIP_HIGH = 1.3
+_BOUNDS = {"clip_low": 0.8, "clip_high": 1.3, "dual_clip": 3.0}  # For a loss that has none of its own.
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,10 @@ class Objective:
     mask: str = ""
     loss: str = ""
     normaliser: str = ""
-    clip_low: float = 0.8  # These two are the ratio's bounds, not epsilons.
-    clip_high: float | None = None  # By default the loss's own: 1.3, and under dapo 1.28.
-    dual_clip: float = 3.0  # Caps the loss of a token with a negative advantage A at this times -A.
+    # These three are by default the loss's own: 0.8, 1.3 (under dapo 1.28) and 3.
+    clip_low: float | None = None  # The ratio's bounds, not epsilons.
+    clip_high: float | None = None
+    dual_clip: float | None = None  # Caps the loss of a token with a negative advantage A at this times -A.
     kl_weight: float = 0.01
     entropy_weight: float = 0.0
     max_resamples: int = 3  # How often a group that is not kept may be replaced by a new prompt's.
@@ -40,11 +41,11 @@ class Objective:
         if ":" not in self.name and self.name not in ALGORITHMS:
             raise unknown("objective.name", self.name, [*ALGORITHMS, "FILE.py:NAME"])
         require(
-            0 <= self.clip_low <= 1 <= (1 if self.clip_high is None else self.clip_high),
+            0 <= (self.clip_low or 0) <= 1 <= (1 if self.clip_high is None else self.clip_high),
             "objective.clip_low and clip_high are the ratio's bounds, and must enclose 1. For epsilons of 0.2 and "
             "0.28, as TRL and verl have them, give 0.8 and 1.28.",
         )
-        require(self.dual_clip > 1, "objective.dual_clip must be above 1.")
+        require(self.dual_clip is None or self.dual_clip > 1, "objective.dual_clip must be above 1.")
         require(self.kl_weight >= 0, "objective.kl_weight cannot be negative.")
         require(math.isfinite(self.entropy_weight), "objective.entropy_weight must be a finite number.")
         require(self.max_resamples >= 0, "objective.max_resamples cannot be negative.")
@@ -52,7 +53,7 @@ class Objective:
     @property
     def warning(self) -> str:
         """Empty, unless `clip_low` looks like an epsilon rather than a bound on the ratio."""
-        if not 0 < self.clip_low < 0.5:
+        if self.clip_low is None or not 0 < self.clip_low < 0.5:
             return ""
         return (
             f"objective.clip_low is the ratio's lower bound, not an epsilon as in TRL and verl. For an epsilon of "
@@ -83,8 +84,10 @@ class Objective:
             require(
                 isinstance(value, kind), f"objective.{key} must be of type {type(default).__name__}, not {value!r}."
             )
-        clip_high = self.clip_high or _number(defaults.get("clip_high")) or _USUAL_CLIP_HIGH
-        return dataclasses.replace(self, clip_high=clip_high, kl_weight=self.kl_weight * algorithm.has_kl, own=own)
+        for key in defaults.keys() & shared.keys() - _BOUNDS.keys():
+            require(algorithm.group_loss, f"objective.{key} is the trainer's own key. Name your parameter otherwise.")
+        bounds = {key: defaults.get(key, usual) for key, usual in _BOUNDS.items() if getattr(self, key) is None}
+        return dataclasses.replace(self, **bounds, kl_weight=self.kl_weight if algorithm.has_kl else 0.0, own=own)
 
     def algorithm(self) -> Algorithm:
         """With the values of their keys given to its functions."""
@@ -122,7 +125,3 @@ def _keys_of(function: Callable[..., Any]) -> Json:
     """Its keyword-only parameters, with their defaults."""
     parameters = inspect.signature(function).parameters.values()
     return {one.name: one.default for one in parameters if one.kind is one.KEYWORD_ONLY}
-
-
-def _number(default: Any) -> float | None:
-    return default if isinstance(default, int | float) else None

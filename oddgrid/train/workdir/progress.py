@@ -89,13 +89,19 @@ class Progress:
         rows = notes["rows"] if "rows" in notes else hosts.on_lead(lambda: read_journal(folder.metrics))
         if taken < position.step and (position.step <= steps or len(rows) < count):  # Its last row is made again.
             position, count = Position(MAIN, taken), count - 1
-        rows = [row for row in rows if (row["stage"] != WARMUP, row["step"]) < (is_main, position.step)]
+        rows = [row for row in rows if _precedes(row, position)]
         if lost := count - len(rows):
             terminal.warn(f"{folder.metrics} was cut short and lacks {lost} row(s). The weights are intact.")
         self.lost_rows = lost
         return Resumed(saved.state, position, rows)
 
 
+def _precedes(row: Json, position: Position) -> bool:
+    phase = WARMUP if row["stage"] == WARMUP else MAIN
+    return row["step"] < position.step if phase == position.phase else phase == WARMUP
+
+
 def steps_taken(notes: Json, folder: Workdir) -> int:
     """By the weights of a checkpoint, in its phase."""
-    return notes["step"] - migration.is_final(notes, notes["phase"] == MAIN, folder.steps_given()[0])
+    is_final = migration.is_final(notes, notes["phase"] == MAIN, folder.steps_given()[0])
+    return notes["step"] - 1 if is_final else notes["step"]
