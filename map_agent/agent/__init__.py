@@ -1,4 +1,4 @@
-"""Crop-zoom procedures as pure step functions: MAP-Agent, a best-first search, and a model that zooms by itself."""
+"""Crop-zoom procedures as pure step functions: MAP-Agent, the search, and a model that zooms by itself."""
 
 from map_agent.agent.contract import AnswerType, Contract, Situation
 from map_agent.agent.map import map_step

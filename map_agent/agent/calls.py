@@ -59,8 +59,7 @@ def glance(contract: Contract) -> Call:
     )
 
 
-def propose(contract: Contract) -> Call:
-    least, most = contract.points
+def propose(contract: Contract, least: int, most: int) -> Call:
     wanted = f"{least} to {most} points, at least 150 apart, where a closer look would help most"
     if contract.paired:
         wanted = "exactly 2 points, one on each of the two things that it compares, in the order that it names them"

@@ -54,12 +54,16 @@ def _register(state: State, replies: Observations) -> State:
 
 def _start(state: State, _: Observations) -> Next:
     if state.contract.given:
-        return _look(state, placement.given_views(state.contract))
-    return _ask(state, calls.propose(state.contract))
+        return _look(state, placement.given_views(state.contract, state.settings))
+    if state.oracle:
+        points = state.oracle[:2] if state.contract.paired else state.oracle
+        return _look(state, placement.proposed_views(points, state.contract, state.settings))
+    return _ask(state, calls.propose(state.contract, *placement.points_wanted(state.contract, state.settings)))
 
 
 def _proposed(state: State, replies: Observations) -> Next:
-    return _look(state, placement.proposed_views(read_points(replies[0], state.contract), state.contract))
+    points = read_points(replies[0], state.contract, placement.points_wanted(state.contract, state.settings)[1])
+    return _look(state, placement.proposed_views(points, state.contract, state.settings))
 
 
 def _observed(state: State, replies: Observations) -> Next:
@@ -68,33 +72,41 @@ def _observed(state: State, replies: Observations) -> Next:
         return state, answers.final(value, contract)
     if contract.situation is Situation.DIFFERENCE and not contract.names_part:
         return _ask(state, calls.operands(state))
-    return _ask(state, calls.audit(state) if contract.audited else calls.glance(contract))
+    return _ask(state, calls.audit(state)) if contract.audited and state.settings.gap_step else _glance(state)
 
 
 def _counted(state: State, replies: Observations) -> Next:
     if counts := read_operands(replies[0]):
         return state, answers.final(abs(counts[0] - counts[1]), state.contract)
-    return _ask(state, calls.glance(state.contract))
+    return _glance(state)
 
 
 def _audited(state: State, replies: Observations) -> Next:
     if tiles := audit.supplement(replies[0], state):
         return _look(state, tiles, "tiles")
-    return _ask(state, calls.glance(state.contract))
+    return _glance(state)
 
 
 def _tiled(state: State, replies: Observations) -> Next:
     supplemented = _register(state, replies)
     # If every tile is empty, the answer is the one that would have been given without them.
     found = any(tile.found for tile in supplemented.tiles)
-    return _ask(supplemented if found else replace(state, pending=()), calls.glance(state.contract))
+    return _glance(supplemented if found else replace(state, pending=()))
+
+
+def _glance(state: State) -> Next:
+    return _ask(state, calls.glance(state.contract)) if state.settings.glance else _conclude(state)
 
 
 def _glanced(state: State, replies: Observations) -> Next:
     contract, whole = state.contract, views.overview(state.contract.size)
     state = replace(state, glance=Observation(0, whole, "", replies[0], read_value(replies[0], whole, contract)))
-    if state.tiles and contract.answer is AnswerType.BOXES:
-        return state, answers.final(answers.union(state), contract)
+    return _conclude(state)
+
+
+def _conclude(state: State) -> Next:
+    if state.tiles and state.contract.answer is AnswerType.BOXES:
+        return state, answers.final(answers.union(state), state.contract)
     return _ask(state, calls.compose(state))
 
 

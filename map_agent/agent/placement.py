@@ -4,32 +4,46 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from map_agent.agent.contract import Contract, Situation
+from map_agent.agent.contract import AnswerType, Contract, Situation
+from map_agent.agent.state import MapSettings
 from map_agent.imagery import views
 from map_agent.imagery.geometry import Point, Rect, Size
-from map_agent.imagery.views import WINDOW, View
+from map_agent.imagery.views import View
 
-MAX_VIEWS = 8
 TILE = 640
 
 _MAX_OVERLAP = 0.2
 
 
-def given_views(contract: Contract) -> list[View]:
+def given_views(contract: Contract, settings: MapSettings = MapSettings()) -> list[View]:
     if contract.situation is Situation.REGION:
         return [views.exact(contract.given[0])]
     if contract.situation is Situation.TARGET and contract.fine:
         return [views.magnified(contract.given[0])]
-    return [_window_on(rect, contract.size) for rect in contract.given[:MAX_VIEWS]]
+    # The paper settles a pair of wide regions in a later step, with the overview.
+    is_counted = contract.answer in (AnswerType.COUNT, AnswerType.BOXES) and not contract.paired
+    most = 2 if contract.paired else settings.max_views
+    return [_view_of(rect, contract.size, settings.window, is_counted) for rect in contract.given[:most]]
 
 
-def _window_on(rect: Rect, size: Size) -> View:
-    return views.window(rect.outward().centre, size)
+def _view_of(rect: Rect, size: Size, side: int, is_counted: bool) -> View:
+    """A window, unless that would leave out part of a region whose objects are wanted."""
+    is_larger = max(rect.outward().width, rect.outward().height) > side
+    return views.exact(rect) if is_larger and is_counted else views.window(rect.outward().centre, size, side)
 
 
-def proposed_views(points: Sequence[Point], contract: Contract) -> list[View]:
-    least, size = contract.points[0], contract.size
-    windows, spare = [views.window(point, size) for point in points], lattice(size)
+def points_wanted(contract: Contract, settings: MapSettings) -> tuple[int, int]:
+    """The least and the most. `max_views` takes the place of the paper's 8, and a pair always has two."""
+    least, most = contract.points
+    if contract.paired:
+        return least, most
+    most = settings.max_views if most > 2 else min(most, settings.max_views)
+    return min(least, most), most
+
+
+def proposed_views(points: Sequence[Point], contract: Contract, settings: MapSettings = MapSettings()) -> list[View]:
+    least, size = points_wanted(contract, settings)[0], contract.size
+    windows, spare = [views.window(point, size, settings.window) for point in points], lattice(size, settings)
     if contract.paired:  # A and B never suppress each other, and may share the only window that there is.
         return windows or (spare * 2)[:2]
     if not windows:
@@ -39,15 +53,15 @@ def proposed_views(points: Sequence[Point], contract: Contract) -> list[View]:
         apart = all(view.footprint(size).iou(other.footprint(size)) <= _MAX_OVERLAP for other in kept)
         if apart and (index < len(windows) or len(kept) < least):
             kept.append(view)
-    return kept
+    return kept[: settings.max_views]
 
 
-def lattice(size: Size) -> list[View]:
+def lattice(size: Size, settings: MapSettings = MapSettings()) -> list[View]:
     """The first windows of an even grid: the central one, then always the farthest from those taken."""
-    xs, ys = (_spread(0, length, WINDOW) for length in size)
-    left = [views.window((x, y), size) for y, x in itertools.product(ys, xs)]
+    xs, ys = (_spread(0, length, settings.window) for length in size)
+    left = [views.window((x, y), size, settings.window) for y, x in itertools.product(ys, xs)]
     taken = [min(left, key=lambda view: math.dist(view.footprint(size).centre, Rect.of(size).centre))]
-    while len(taken) < min(MAX_VIEWS, len(left)):
+    while len(taken) < min(max(settings.max_views, 2), len(left)):
         taken.append(
             max(left, key=lambda view: min(math.dist(view.frame.centre, other.frame.centre) for other in taken))
         )

@@ -96,12 +96,16 @@ def read_value(reply: str, view: View, contract: Contract) -> Value:
     return tuple(view.to_source(shape) for shape in shapes)
 
 
-def read_points(reply: str, contract: Contract) -> list[Point]:
+def read_points(reply: str, contract: Contract, most: int | None = None) -> list[Point]:
     """The proposed points in source pixels, without repeats. Any flaw discards them all."""
     listed = read_json(reply)
     points = list(dict.fromkeys(numbers(point, (2,)) for point in listed)) if isinstance(listed, list) else []
     usable = [point for point in points if point and in_range(point)]
-    if len(usable) < len(points) or len(usable) > contract.points[1] or (contract.paired and len(usable) != 2):
+    if (
+        len(usable) < len(points)
+        or len(usable) > (most or contract.points[1])
+        or (contract.paired and len(usable) != 2)
+    ):
         return []
     return [(x * contract.size[0] / 1000, y * contract.size[1] / 1000) for x, y in usable]
 

@@ -15,13 +15,17 @@ THRESHOLD = re.compile(
     r"(?P<value>[0-9]+(?:\.[0-9]+)?)(?P<unit>\s*(?:pixels?|px)\b)?",
     re.IGNORECASE,
 )
+_OF_CORNERS = (
+    r"(?:[\s,:=-]|\b(?:an?|the|its|and|to|at|is|top|bottom|upper|lower|left|right|corners?|vert(?:ex|ices)|points?"
+    r"|coordinates?|pixels?|bounding|box)\b){0,24}"
+)
 # The given geometry, with the words that lead up to it and, for two corners, those that join them.
 _LOCATOR = re.compile(
     r"(?:\b(?:located|lying|that\s+lies?|found)\s+)?(?:\b(?:in|inside|within|at)\s+)?"
     r"(?:\b(?:the|this|a)\s+)?(?:\b(?:given|specified|rectangular|oriented|horizontal|bounding)\s+)*"
     r"(?:\b(?:region|area|rectangle|zone|box|point|polygon|coordinates)\b:?\s*)?"
-    r"(?:\b(?:with|from|(?:defined|given|bounded)\s+by)\b[^\[\].?]{0,40})?"
-    rf"{COORDINATES.pattern}(?:[^\[\].?\n]{{0,40}}{COORDINATES.pattern})?",
+    rf"(?:\b(?:with|from|(?:defined|given|bounded)\s+by)\b{_OF_CORNERS})?"
+    rf"{COORDINATES.pattern}(?:{_OF_CORNERS}{COORDINATES.pattern})?",
     re.IGNORECASE,
 )
 

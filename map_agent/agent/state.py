@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from map_agent.agent.contract import Contract
 from map_agent.agent.replies import Missing, Value
-from map_agent.imagery.geometry import Rect
-from map_agent.imagery.views import View
+from map_agent.imagery.geometry import Point, Rect
+from map_agent.imagery.views import WINDOW, View
+from oddgrid.io.errors import require
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,24 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class MapSettings:
+    """The defaults are the paper's. The others are for ablations."""
+
+    max_views: int = 8
+    window: int = WINDOW
+    glance: bool = True
+    gap_step: bool = True
+
+    def __post_init__(self) -> None:
+        require(1 <= self.max_views <= 64, f"--max_views must be from 1 to 64, not {self.max_views}.")
+        require(32 <= self.window <= 4096, f"--window must be from 32 to 4096 pixels, not {self.window}.")
+
+
+@dataclass(frozen=True)
 class State:
     contract: Contract
+    settings: MapSettings = MapSettings()
+    oracle: tuple[Point, ...] = ()  # A control: the views go to these true places, and not where the model proposes.
     awaiting: str = "start"  # The purpose of the calls whose replies are awaited.
     pending: tuple[View, ...] = ()  # The views of those calls, if each asks about one view.
     observations: tuple[Observation, ...] = ()

@@ -13,7 +13,10 @@ COORDINATES = re.compile(rf"\[\s*{NUMBER}(?:\s*,\s*{NUMBER})+\s*\]")
 
 _ORIENTED = words(r"oriented|rotated\s+(?:bounding\s+)?box(?:es)?|obbs?|(?:four|4)\s+(?:corners?|vertices)|x4")
 _UPRIGHT = words(r"(?:horizontal|axis-aligned|upright)\s+(?:bounding\s+)?box(?:es)?|hbbs?")
-_DIFFERENCE = words(r"difference|how\s+many\s+(?:more|fewer)|differ")
+_DIFFERENCE = words(
+    r"difference(?!\s+in\s+(?!(?:the\s+)?(?:number|count)))|how\s+many\s+(?:more|fewer)|(?:numbers?|counts?)\b[^.?]*\sdiffers?"
+    r"(?!\s+in\s+[a-z]+\b(?<!region))|by\s+how\s+(?:many|much)"
+)
 _LAYOUT = words(
     r"nearest|closest|farthest|furthest|distribut\w+|arrange\w+|concentrated|densest|layout|(?:holds?|has|contains?)\s+the\s+(?:most|fewest)"
 )
@@ -27,11 +30,14 @@ _REGION = words(r"region|area|rectangle|zone|inside|within|in(?=\s*\[)")
 _ANCHOR = words(
     r"(?:nearest|closest|farthest|furthest|next|adjacent)\s+(?:to|from)|near|(?:left|right|north|south|east|west)\s+of"
 )
+# What shows that the objects themselves are in the place, as in "How many cars near a tree are inside [".
+_ARE_IN = re.compile(r"(?:\b(?:are|is|lie|there)|,)\s+(?:in|inside|within)\s+(?:\w+\s+){0,2}$", re.IGNORECASE)
 _PLACES_ALONE = re.compile(r"^\(?A[.:)]\s*\[", re.MULTILINE)  # Regions A and B, and not options.
 _EXCLUDING = re.compile(
     r"(?:\b(?:outside|out|beyond|except|exclud\w+|besides|other than|apart from|ignor\w+|without|not)|n't)\s+"
     r"(?:(?:of|for|those|ones|any|that|which|are|located|in|inside|within|the|this|given|bounding|region|area|rectangle"
-    r"|zone|box)\s+)*\[|\b(?:outside|beyond|rest of the (?:image|scene))\b",
+    r"|zone|box)\s+)*\[|\brest of the (?:image|scene)\b"
+    r"|\b(?:outside|beyond)\b(?!\s+(?:of\s+)?(?:the|an?|their)\s+(?!given|region|area|rectangle|zone|box|bounding)\w)",
     re.IGNORECASE,
 )
 # What stands before a place that is only a landmark, as in "north of the region [" and "within 50 m of [".
@@ -144,7 +150,8 @@ def _situation(stem: str, answer: AnswerType, given: tuple[Rect, ...]) -> tuple[
             return Situation.TARGET, given
     elif len(given) == 1:
         # "The ship nearest to the pier in [..]" gives a landmark, whose view need not show the answer.
-        if _ANCHOR.search(stem.partition("[")[0]):
+        before = stem.partition("[")[0]
+        if _ANCHOR.search(before) and not _ARE_IN.search(before):
             return Situation.OTHER, ()
         return Situation.REGION if _REGION.search(stem) else Situation.TARGET, given
     elif answer in (AnswerType.COUNT, AnswerType.BOXES) and not given:

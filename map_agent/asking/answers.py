@@ -2,25 +2,30 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import shapely
+import shapely.affinity
 
-from map_agent.agent import AnswerType, loose
+from map_agent.agent import AnswerType, SearchState, Situation, loose
 from map_agent.agent.replies import payload, read_value
+from map_agent.agent.search.query import Result
+from map_agent.agent.search.solving import Findings
+from map_agent.asking.assigning import Assignment, assign, planned
+from map_agent.asking.coverage import Coverage
 from map_agent.asking.queries import Query, pose
 from map_agent.imagery import Raster, Rect, views
 from map_agent.imagery.area import AreaRaster
-from map_agent.imagery.geometry import bracketed
+from map_agent.imagery.geometry import Shape, bracketed
 from map_agent.questions.parser import Parsed
-from map_agent.questions.protocols import Frame
-from map_agent.questions.tasks import kind_of
-from map_agent.uhr_micro.agents import Agent
+from map_agent.uhr_micro.agents import AUTO, Agent
+from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json
 from oddgrid.reading import UNANSWERED, CutOff, answer_text, read_answer
-from oddgrid.rollout import Episode, Model, Outcome
+from oddgrid.rollout import Model, Outcome
 from oddgrid.rollout.driver import stream_episodes
 
 _QUOTED = 400  # Characters of a reply.
@@ -32,12 +37,37 @@ class Answer:
     agent: Agent
     model: Json
     outcome: Outcome
+    coverage: Coverage | None = None  # None if the model was shown nothing.
+    planning: Outcome | None = None  # The call that made a query of the question.
+
+    @property
+    def findings(self) -> Findings | None:
+        """What the search worked the answer out from."""
+        return self.outcome.state.findings if isinstance(self.outcome.state, SearchState) else None
+
+    @property
+    def places(self) -> Sequence[Shape]:
+        """The boxes of the answer, or of the objects that were counted or measured, in the whole image's pixels."""
+        if isinstance(self.value, tuple):
+            return self.value
+        return self.findings.places if self.findings else ()
+
+    @property
+    def is_lower_bound(self) -> bool:
+        """Whether it is a count, or a list of all objects, from part of the area."""
+        search, is_partial = self.query.search, bool(self.coverage and not self.coverage.is_whole)
+        if search:
+            is_sum = search.result in (Result.COUNT, Result.BOXES, Result.DENSITY, Result.PER_POLYGON)
+        else:
+            is_sum = self.query.contract.answer in (AnswerType.COUNT, AnswerType.BOXES) or str(self.value).isdecimal()
+            is_sum = is_sum and self.query.contract.situation is not Situation.DIFFERENCE
+        return self.value is not None and is_sum and (is_partial or bool(self.findings and self.findings.is_incomplete))
 
     @functools.cached_property
-    def value(self) -> Parsed | None:
-        """A count, a letter, free text, or boxes in the whole image's pixels. None if there is no answer."""
+    def value(self) -> Any:
+        """A count, a measure, a letter, text, or boxes in the whole image's pixels. None if there is no answer."""
         query, found = self.query, self._found
-        if not isinstance(found, tuple):
+        if self.findings or not isinstance(found, tuple):
             return found
         shapes = tuple(map(query.to_source, found))
         if isinstance(query.shown, AreaRaster):  # The rest of its box is black, so what is found there is not real.
@@ -63,7 +93,7 @@ class Answer:
         if isinstance(self.value, tuple):
             return "\n".join(map(bracketed, self.value)) or "None found."
         if self.value is not None:
-            return str(self.value)
+            return (self.findings and self.findings.text) or str(self.value)
         reply = self.outcome.response or ""
         if self.outcome.error or reply.startswith(UNANSWERED):
             return f"No usable answer. {self.outcome.error or reply.removeprefix(UNANSWERED).strip()}"
@@ -83,6 +113,11 @@ class Answer:
             "could not be read": getattr(self.outcome.state, "unreadable", 0),
         }
         caveats = [f"{count} of {len(turns)} replies {what}." for what, count in counts.items() if count]
+        caveats += self.findings.notes if self.findings else []
+        if self.is_lower_bound:
+            caveats.append("This is a lower bound, since part of the area was not seen closely.")
+        elif self.findings and self.coverage and not self.coverage.is_whole:
+            caveats.append("Part of the area was not seen, and what is there could change the answer.")
         kept = self.value if isinstance(self.value, tuple) else ()
         if isinstance(self._found, tuple) and (outside := len(self._found) - len(kept)):
             caveats.append(f"{outside} box(es) lay outside the area, and are left out.")
@@ -98,28 +133,43 @@ def _quoted(reply: str) -> str:
     return json.dumps(reply if len(reply) <= _QUOTED else f"...{reply[-_QUOTED:]}", ensure_ascii=False)
 
 
-def episode_for(query: Query, agent: Agent) -> Episode:
-    contract, path = query.contract, str(query.raster.path)
-    start = agent.start(contract.question, kind_of(contract.answer), Frame(query.shown.size), contract)
-    scene = path if query.shown is query.raster else f"{path} {query.area}"
-    return Episode(path, *start, query.shown.draw, scene=scene, recurs=views.is_overview)
-
-
-def answer_each(queries: Sequence[Query], model: Model, agent: Agent) -> Iterator[Answer]:
-    """Works on the queries side by side, and yields each answer as soon as those before it are out."""
-    ended, given = {}, 0
-    for number, outcome in stream_episodes((episode_for(query, agent) for query in queries), model):
+def answer_each(assignments: Sequence[Assignment], model: Model) -> Iterator[Answer]:
+    """Works on them side by side, and yields each answer as soon as those before it are out."""
+    assignments, ended, given = planned(assignments, model), {}, 0
+    for number, outcome in stream_episodes((one.episode() for one in assignments), model):
         ended[number] = outcome
         while given in ended:
-            yield Answer(queries[given], agent, model.settings, ended.pop(given))
+            yield _answer(assignments[given], ended.pop(given), model)
             given += 1
 
 
-def answer_all(queries: Sequence[Query], model: Model, agent: Agent) -> list[Answer]:
+def _answer(assignment: Assignment, outcome: Outcome, model: Model) -> Answer:
+    query, state, planning = assignment.query, outcome.state, assignment.planning
+    shown = [view for turn in outcome.turns if turn.call.purpose != "check" for view in turn.call.views]
+    area = shapely.affinity.translate(query.area, -query.origin[0], -query.origin[1])
+    coverage = Coverage.of(shown, area, getattr(model, "input_pixels", math.prod)) if shown else None
+    if isinstance(state, SearchState) and state.seen is not None:  # It knows which tiles were blank, or went unread.
+        coverage = Coverage(state.seen, coverage.scale if coverage else 1, None)
+    if planning and planning.error:
+        outcome = Outcome(outcome.id, None, error=planning.error)
+    return Answer(query, assignment.agent, model.settings, outcome, coverage, planning)
+
+
+def answer_all(queries: Sequence[Query], model: Model, agent: Agent | str = AUTO) -> list[Answer]:
     """Answers the queries side by side. A call that several of them make about one picture is made once."""
-    return list(answer_each(queries, model, agent))
+    agent = Agent(agent) if isinstance(agent, str) else agent
+    return list(answer_each([assign(query, agent) for query in queries], model))
 
 
-def ask(raster: Raster, question: str, model: Model, agent: str = "map", budget: int | None = None) -> Answer:
-    """Answers one question. To set the answer's type or an area of interest, use `pose` and `answer_all`."""
-    return answer_all([pose(raster, question)], model, Agent(agent, budget))[0]
+def ask(
+    raster: Raster,
+    question: str | None = None,
+    model: Model | None = None,
+    agent: str = AUTO,
+    budget: int | None = None,
+    **options: Any,
+) -> Answer:
+    """Answers one question. `options` are those of `pose`, as in `object="car", near="helicopter", within="250m"`."""
+    if model is None:
+        raise UserError("Give a model, as in ask(raster, model=model, object='car').")
+    return answer_all([pose(raster, question, **options)], model, Agent(agent, budget))[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import shapely
@@ -76,23 +77,43 @@ def _bracketed(match: re.Match[str]) -> str:
     )
 
 
-def read_area(text: str, raster: Raster, crs: str | None) -> shapely.Geometry:
-    """`--area`, which is four numbers or a GeoJSON file, as polygons in the image's pixels."""
+def read_area(text: str, raster: Raster, crs: str | None) -> dict[str, shapely.Geometry]:
+    """`--area`, which is four numbers or a GeoJSON file, as polygons in the image's pixels, by name."""
     if COORDINATES.fullmatch(listed := f"[{text.strip(' []')}]"):
         values = tuple(coordinates(listed))
         require(len(values) == 4, f"--area takes two corners, as in x1,y1,x2,y2, or a GeoJSON file, not {text!r}.")
         pixels, _ = _locate(values, raster, crs, f"--area={text}", may_be_larger=True)
-        return shapely.Polygon(np.reshape(corners(pixels), (-1, 2)))
+        return {"1": shapely.Polygon(np.reshape(corners(pixels), (-1, 2)))}
     footprints, stated = read_footprints(files.read_object(files.resolve(text)), text)
     require(footprints, f"{text} holds no polygon.")
-    polygons = shapely.union_all(shapely.make_valid([footprint.polygons for footprint in footprints]))
+    polygons = shapely.make_valid([footprint.polygons for footprint in footprints])
+    names = [_name_of(footprint.properties) for footprint in footprints]
+    if len(set(names) - {""}) < len(names):
+        names = [f"{number} {name}".strip() for number, name in enumerate(names, 1)]
     if crs == PIXELS:
-        return polygons
+        return dict(zip(names, polygons, strict=True))
     frame = map_frame(raster, "an area on the map")
     try:
-        return frame.to_pixels(polygons, stated if crs is None else _named(crs, frame))
+        placed = frame.to_pixels(polygons, stated if crs is None else _named(crs, frame))
+        return dict(zip(names, shapely.make_valid(placed), strict=True))
     except ValueError as error:
         raise UserError(f"{text}: its coordinates do not fit {raster.path}, since {error}.") from error
+
+
+def _name_of(properties: Mapping[str, object]) -> str:
+    lowered = {key.lower(): value for key, value in properties.items()}
+    return next((" ".join(str(lowered[key]).split()) for key in ("name", "id") if lowered.get(key) is not None), "")
+
+
+def read_place(given: str | Sequence[float], raster: Raster, crs: str | None) -> tuple[str | Shape, list[str]]:
+    """`--near`, which is a noun or a point, and a sentence on a point that was converted to pixels."""
+    listed = f"[{given.strip(' []()')}]" if isinstance(given, str) else bracketed(given, 9)
+    if not COORDINATES.fullmatch(listed):
+        require(re.search(r"[^\W\d_]", str(given)), f"--near takes a noun, or a point as in 120,340, not {given!r}.")
+        return str(given), []
+    require(len(coordinates(listed)) == 2, f"--near takes a noun, or a point as in 120,340, not {given!r}.")
+    pixels, source = _locate(tuple(coordinates(listed)), raster, crs, f"--near={given}")
+    return pixels, [f"{listed} was taken to be in {source}, and is {bracketed(pixels)} in pixels."] if source else []
 
 
 def _locate(

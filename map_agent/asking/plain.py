@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from map_agent.asking.answers import Answer, episode_for
+from map_agent.asking.answers import Answer
+from map_agent.asking.assigning import assign
 from map_agent.asking.queries import pose
 from map_agent.imagery import Raster
 from map_agent.imagery.geometry import bracketed
@@ -15,18 +16,19 @@ from oddgrid.rollout import Call, Episode, Outcome, ToolCall
 
 def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> Episode:
     """Its response is a letter, a count, free text, boxes in the image's pixels, or else why there is no answer."""
-    query = pose(Raster(image), question)
-    inner = episode_for(query, agent)
+    assignment = assign(pose(Raster(image), question), agent)
+    query, inner = assignment.query, assignment.episode()
 
     def step(state: Any, replies: tuple[Any, ...]) -> tuple[Any, Sequence[Call | ToolCall] | str]:
         state, wanted = inner.step(state, replies)
         if not isinstance(wanted, str):
             return state, wanted
-        value = Answer(query, agent, {}, Outcome(id, wanted)).value
+        answer = Answer(query, agent, {}, Outcome(id, wanted, state=state))
+        value = answer.value
         if isinstance(value, tuple):
             return state, bracketed(value[0]) if len(value) == 1 else f"[{', '.join(map(bracketed, value))}]"
         if value is None and not wanted.startswith(UNANSWERED):
             return state, f"{UNANSWERED} The model's last reply is not {query.contract.wanted}."
-        return state, wanted if value is None else str(value)
+        return state, wanted if value is None else answer.text
 
     return dataclasses.replace(inner, id=id, step=step, scene="")

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from map_agent.agent import VERSION, Contract
 from map_agent.agent.first_wording import read_first_contract
+from map_agent.agent.search.query import SearchQuery
+from map_agent.agent.search.terrain import Terrain
 from map_agent.asking import folder as ask_folder
 from map_agent.questions.tasks import TASKS, kind_of
 from map_agent.uhr_micro.agents import Agent
@@ -38,9 +40,11 @@ def replay_folder(folder: PathLike) -> Replayed:
         question = contract.question if contract else row["question"]
         contract = read_first_contract(question, size) if version == 1 else contract
         kind = TASKS[row["task"]] if "task" in row else kind_of(contract.answer) if contract else None
-        start = Agent.from_settings(settings).start(
-            question, kind, direct_frame(size, settings.get("protocol", "base1000")), contract
-        )
+        agent, frame = Agent.from_settings(settings), direct_frame(size, settings.get("protocol", "base1000"))
+        start = agent.start(question, kind, frame, contract, [(x, y) for x, y in row.get("oracle", ())])
+        if contract and "search" in row:
+            swept = SearchQuery.read(row["search"]), Terrain.from_stored(row["terrain"])
+            start = agent.search_state(contract, *swept), start[1]
         if replay(*start, row["trace"]) == row["response"]:
             count += 1
         else:

@@ -28,6 +28,7 @@ class Draft:
     targets: Sequence[Annotation]
     wrong: Sequence[str] = ()
     marked: bool = False  # It is asked of the copy of the image that has rings drawn on it.
+    is_naming: bool = False  # Its options are classes, and `wrong` has all that may be offered.
 
 
 @dataclass(frozen=True)

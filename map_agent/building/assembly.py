@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from map_agent.building import copies
 from map_agent.building.asking import Draft, QuestionGenerator
 from map_agent.building.labels import read_scenes
 from map_agent.building.labels.geojson import Naming
+from map_agent.building.options import deal_options
 from map_agent.building.questions import MAKERS
 from map_agent.building.scene import Scene
 from map_agent.building.windows import windows
@@ -75,6 +77,7 @@ def build_benchmark(
 
     with files.staged_folder(out) as partial:
         counts: dict[str, collections.Counter[str]] = {}
+        unasked: list[str] = []
         with terminal.progress("building", len(scenes)) as advance:
             done = itertools.count(1)
             for split, own in _divide(scenes, shares, seed).items():
@@ -91,6 +94,7 @@ def build_benchmark(
                         writer.add(generator(part, own_digest), own_digest, selected, per_scene, scene.image.stem)
                     advance(next(done))
                 counts[split] = writer.finish()
+                unasked += [scene.image.name for _, scene in own if scene.image.stem not in writer.asked]
                 require(counts[split], _nothing_to_ask(split, [scene for _, scene in own], max_share, window))
         made = {
             "format_version": FORMAT_VERSION,
@@ -98,6 +102,7 @@ def build_benchmark(
             "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares}
             | ({"window": window} if window else {}),
             "questions": counts,
+            "scenes_without_questions": unasked,
             "unsupported": {
                 task: MAKERS[task][1] for task in selected if not any(own[task] for own in counts.values())
             },
@@ -156,6 +161,18 @@ def _divide(scenes: Sequence[Scene], shares: Mapping[str, float], seed: int) -> 
     }
 
 
+class _Placed(NamedTuple):
+    """A draft, with where it and its image are stored."""
+
+    task: str
+    draft: Draft
+    scene: Scene
+    source: str
+    name: str
+    image: str
+    image_digest: str
+
+
 class _Writer:
     """Writes one split."""
 
@@ -163,11 +180,14 @@ class _Writer:
         self._bands = bands
         self._root, self._split, self._random = root, split, np.random.default_rng(seed)
         self._rows: list[Json] = []
-        self._places: dict[str, Iterator[int]] = collections.defaultdict(self._balanced_places)
+        self._namings: list[_Placed] = []  # They get their options once all are known.
+        self.asked: set[str] = set()  # The scenes that have a question.
+        self._places: dict[tuple[str, int], Iterator[int]] = {}
 
-    def _balanced_places(self) -> Iterator[int]:
-        while True:
-            yield from self._random.permutation(4).tolist()
+    def _right_place(self, task: str, options: int) -> int:
+        """Each comes equally often."""
+        shuffles = (self._random.permutation(options).tolist() for _ in itertools.count())
+        return next(self._places.setdefault((task, options), itertools.chain.from_iterable(shuffles)))
 
     def add(self, generator: QuestionGenerator, digest: str, tasks: Sequence[str], per_scene: int, source: str) -> None:
         """`source` names the scene, or that of which it is a window."""
@@ -188,28 +208,36 @@ class _Writer:
             digests[marked] = _sha256(self._root / marked)
         for number, (task, draft) in enumerate(drafts):
             name, image = f"{self._split}/{task}/{Path(stem).name}_{number:03}.json", marked if draft.marked else plain
-            question = self._question(task, draft, scene, source)
-            files.write_json(self._root / name, question)
-            self._rows.append(
-                {
-                    "split_position": len(self._rows),
-                    "qa_relpath": name,
-                    "task_key": task,
-                    "image_relpath": image,
-                    "image_width_px": scene.size[0],
-                    "image_height_px": scene.size[1],
-                    "qa_sha256": _sha256(self._root / name),
-                    "image_sha256": digests[image],
-                    "question_sha256": hashlib.sha256(question["Question"].encode()).hexdigest(),
-                }
-            )
+            placed = _Placed(task, draft, scene, source, name, image, digests[image])
+            if draft.is_naming:
+                self._namings.append(placed)
+            else:
+                self._write(placed)
+
+    def _write(self, placed: _Placed) -> None:
+        question = self._question(placed.task, placed.draft, placed.scene, placed.source)
+        files.write_json(self._root / placed.name, question)
+        self.asked.add(placed.source)
+        self._rows.append(
+            {
+                "split_position": len(self._rows),
+                "qa_relpath": placed.name,
+                "task_key": placed.task,
+                "image_relpath": placed.image,
+                "image_width_px": placed.scene.size[0],
+                "image_height_px": placed.scene.size[1],
+                "qa_sha256": _sha256(self._root / placed.name),
+                "image_sha256": placed.image_digest,
+                "question_sha256": hashlib.sha256(question["Question"].encode()).hexdigest(),
+            }
+        )
 
     def _question(self, task: str, draft: Draft, scene: Scene, source: str) -> Json:
         text, answer = draft.text, draft.answer
         if draft.wrong:
-            place, options = next(self._places[task]), [draft.wrong[index] for index in self._random.permutation(3)]
-            options.insert(place, answer)
-            lines = [f"{letter}. {option}" for letter, option in zip("ABCD", options, strict=True)]
+            options = [draft.wrong[index] for index in self._random.permutation(len(draft.wrong))]
+            options.insert(place := self._right_place(task, len(options) + 1), answer)
+            lines = [f"{letter}. {option}" for letter, option in zip("ABCD", options, strict=False)]
             text, answer = "\n".join([text, *lines, "Answer with the letter of one option."]), "ABCD"[place]
         names = {annotation.name for annotation in draft.targets}
         return {
@@ -224,6 +252,10 @@ class _Writer:
         }
 
     def finish(self) -> collections.Counter[str]:
+        for task in dict.fromkeys(placed.task for placed in self._namings):
+            own = [placed for placed in self._namings if placed.task == task]
+            for index, draft in deal_options([placed.draft for placed in own]).items():
+                self._write(own[index]._replace(draft=draft))
         files.write_atomically(self._root / f"{self._split}.jsonl", files.json_lines(self._rows))
         pairs = [{"image": row["image_relpath"], "qa": row["qa_relpath"]} for row in self._rows]
         files.write_json(self._root / self._split / "index.json", {"pairs": pairs})

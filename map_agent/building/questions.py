@@ -101,12 +101,10 @@ def _naming(
         truth: [name for name in generator.families if name != truth and rival(name, truth)] for truth in by_class
     }
     for target in filter(None, itertools.chain(*itertools.zip_longest(*by_class.values()))):
-        if len(rivals[target.name]) < 3:
-            continue
         there = {one.name for one in generator.scene.near(target.box) if one.box.clip(target.box).area}
         wrong = [name for name in rivals[target.name] if name not in there]
-        if len(wrong) >= 3:
-            yield Draft(question(target), target.name, [target], generator.shuffled(wrong)[:3])
+        if wrong:
+            yield Draft(question(target), target.name, [target], wrong, is_naming=True)
 
 
 def _classification(generator: QuestionGenerator) -> Drafts:
@@ -220,8 +218,11 @@ MAKERS: dict[str, tuple[Callable[[QuestionGenerator], Drafts], str]] = {
     "Grounding/MultiConditionRetrieval": (_retrieval, "two lines that cut no object of a class"),
     "Grounding/BasicGrounding": (_basic_grounding, "an object that is the only or the clear outermost of its class"),
     "Grounding/ComplexGrounding": (_complex_grounding, "an object that is clearly the nearest of its class to a point"),
-    "Understanding/Classification": (_classification, "four or more classes"),
-    "Understanding/Fine-grainedRecognition": (_fine_grained, "four classes with one supercategory or last word"),
+    "Understanding/Classification": (_classification, "small objects of two or more classes"),
+    "Understanding/Fine-grainedRecognition": (
+        _fine_grained,
+        "small objects of two classes of one supercategory or last word",
+    ),
     "Understanding/ReferSegmentation": (_refer_segmentation, "polygon masks, on objects that words can pick out"),
     "Understanding/ComponentSegmentation": (_component_segmentation, "polygon masks of parts (COCO, with part_of)"),
     "Count/GlobalCount": (_global_count, "a class whose objects in a scene are all small"),

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from oddgrid.cli.command import names, natural, positive
 from oddgrid.cli.models import takes_tools
@@ -23,9 +23,29 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, has_bands: bool = True, 
         default=default,
         help=f"map, search, zoom, direct or your own MODULE:OBJECT (default: {default})",
     )
-    add("--budget", type=positive, metavar="CALLS", help="the most that search may make for a question (default: 160)")
     if has_bands:
         add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
+    add = parser.add_argument_group("--agent=search").add_argument
+    add("--budget", type=positive, metavar="CALLS", help="the most for a question (default: 1000)")
+    add("--tile", type=positive, metavar="PX", help="the side of each picture (default: 1024)")
+    add(
+        "--tile_answer",
+        choices=["auto", "boxes", "count"],
+        help="what a tile is asked for (default: boxes, or else a count)",
+    )
+    add("--object_size", metavar="LENGTH", help="such as 40m or 80px; shrinks the tiles until that spans 32 px")
+    add("--resolution", metavar="LENGTH", help="such as 0.5m; shrinks the tiles until a pixel covers that")
+    add = parser.add_argument_group("--agent=map", "For ablations. The defaults are the paper's.").add_argument
+    add("--max_views", type=positive, metavar="N", help="default: 8")
+    add("--window", type=positive, metavar="PX", help="the side of a view (default: 1024)")
+    add(
+        "--no_glance",
+        dest="glance",
+        action="store_const",
+        const=False,
+        help="no provisional answer from the whole image",
+    )
+    add("--no_gap_step", dest="gap_step", action="store_const", const=False, help="no tiles over what the views missed")
     add = parser.add_argument_group(
         "--agent=zoom", "A workdir that was trained to zoom has its own defaults."
     ).add_argument
@@ -56,15 +76,24 @@ def trained_task(flags: argparse.Namespace) -> "ZoomTask | None":
 
 def choose_agent(flags: argparse.Namespace) -> "Agent":
     from map_agent.agent import ZoomSettings
+    from map_agent.agent.search.sweep import SweepSettings
+    from map_agent.agent.state import MapSettings
     from map_agent.uhr_micro.agents import Agent
 
     given = {"action": flags.action, "zooms": flags.zooms, "side": flags.view_side, "lattice": flags.lattice}
     given = {key: value for key, value in given.items() if value is not None}
+    sweep, ablation = _settings(SweepSettings, flags), _settings(MapSettings, flags)
     if flags.agent != "zoom":
-        return Agent(flags.agent, flags.budget, zoom=ZoomSettings() if given else None)
+        return Agent(flags.agent, flags.budget, None, ZoomSettings() if given else None, sweep, ablation)
     if not (zoom := (task := trained_task(flags)) and task.agent.zoom):
         zoom = ZoomSettings(flags.action or ("box" if takes_tools(flags) else "cell"))
-    return Agent("zoom", flags.budget, zoom=dataclasses.replace(zoom, **given))
+    return Agent("zoom", flags.budget, None, dataclasses.replace(zoom, **given), sweep, ablation)
+
+
+def _settings(kind: Any, flags: argparse.Namespace) -> Any:
+    """From the flags that are named as its fields. None if none was given."""
+    given = {one.name: value for one in dataclasses.fields(kind) if (value := getattr(flags, one.name)) is not None}
+    return kind(**given) if given else None
 
 
 def apply_pixel_limits(flags: argparse.Namespace) -> None:

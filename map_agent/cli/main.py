@@ -80,6 +80,9 @@ def _build(flags: argparse.Namespace) -> None:
     ]
     rows.append(["total", *(str(own.total()) for own in counts.values())])
     notes = [f"No {task} questions: they need {need}." for task, need in made["unsupported"].items()]
+    if unasked := made["scenes_without_questions"]:
+        more = f" and {len(unasked) - 20:,} more, which benchmark.json lists" if len(unasked) > 20 else ""
+        notes.append(f"{len(unasked):,} scene(s) gave no question: {', '.join(unasked[:20])}{more}. See --max_share.")
     terminal.show(
         terminal.Table(
             f"Questions in {flags.out}, about targets under {made['settings']['max_share']:.4%}",

@@ -21,6 +21,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--sam", default="auto", help="a SAM 2 checkpoint, or none (default: the official one, if it can be loaded)")
     add("--group_by", type=names, default=[], metavar="FIELD,..", help="also break the scores down by these fields")
     add("--swap_crops", action="store_true", help="a control: show another place in each crop's stead")
+    add("--oracle_crops", action="store_true", help="a control: MAP's views go to the true targets")
     add("--manifests", metavar="DIR", help="where <Split>.jsonl is, if not with the data")
     add("--run_id", default="oddgrid", help="for the export in the official form")
     add("--registry_id", help="the model's id in the official registry, for that export")
@@ -30,12 +31,13 @@ def _create(flags: argparse.Namespace) -> "UhrMicroBenchmark":
     from map_agent.building import synthetic
     from map_agent.questions.dataset import has_split
     from map_agent.questions.tasks import TASKS
+    from map_agent.uhr_micro.agents import Agent
     from map_agent.uhr_micro.benchmark import UhrMicroBenchmark
     from map_agent.uhr_micro.builder import load_dataset
     from map_agent.uhr_micro.prompt import FIELDS
 
     apply_pixel_limits(flags)
-    zoom = None if flags.predictions else choose_agent(flags).zoom
+    agent = Agent("direct") if flags.predictions else choose_agent(flags)
     data, split, bands = flags.data, flags.split, flags.bands
     if not data and (task := trained_task(flags)):
         data, bands = str(task.folder()), bands or task.bands
@@ -45,7 +47,7 @@ def _create(flags: argparse.Namespace) -> "UhrMicroBenchmark":
     first_try = not (flags.data or flags.predictions) and dataset.description == synthetic.DESCRIPTION
     return UhrMicroBenchmark(
         dataset,
-        agent="direct" if flags.predictions else flags.agent,
+        agent=agent.name,
         budget=flags.budget,
         template=flags.prompt and read_template(flags.prompt, FIELDS),
         tasks=flags.tasks,
@@ -57,7 +59,10 @@ def _create(flags: argparse.Namespace) -> "UhrMicroBenchmark":
         group_by=flags.group_by,
         run_id=flags.run_id,
         registry_id=flags.registry_id,
-        zoom=zoom,
+        zoom=agent.zoom,
+        sweep=agent.sweep,
+        ablation=agent.ablation,
+        oracle_crops=flags.oracle_crops,
         swap_crops=flags.swap_crops,
     )
 

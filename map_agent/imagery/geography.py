@@ -15,6 +15,8 @@ import shapely.errors
 import shapely.geometry
 from rasterio.crs import CRS
 
+from map_agent.imagery.geometry import Size
+from map_agent.imagery.ground import Ground
 from oddgrid.io import files
 from oddgrid.io.bands import GDAL_ERRORS
 from oddgrid.io.errors import UserError, first_line, require
@@ -59,6 +61,19 @@ class MapFrame:
     def to_map(self, geometry: Any, crs: CRS | None = None) -> Any:
         """The reverse of `to_pixels`."""
         return shapely.transform(geometry, lambda xy: _reproject(_apply(self.transform, xy), self.crs, crs or self.crs))
+
+    def ground(self, size: Size) -> Ground:
+        """As it is at the image's centre. A projection's own units and north may be far from the ground's."""
+        centre = np.divide(size, 2)
+        steps = _apply(self.transform, centre + np.array([[0, 0], [1, 0], [0, 1]]))
+        try:
+            ((longitude, latitude),) = _reproject(steps[:1], self.crs, LONGITUDE_LATITUDE)
+            local = CRS.from_dict(proj="aeqd", lat_0=latitude, lon_0=longitude, datum="WGS84")
+            origin, *stepped = _reproject(steps, self.crs, local)
+        except ValueError:  # It is not a map of the Earth.
+            return Ground()
+        east, north = np.transpose(stepped - origin).tolist()
+        return Ground(tuple(east), tuple(north), "m")
 
     def outlines(self, polygon: shapely.Polygon, crs: CRS | None = None) -> list[shapely.Geometry]:
         """The polygon on the map. In degrees it is not cut at the antimeridian, and has a copy a turn to each side."""

@@ -1,17 +1,23 @@
 """Draws views of one large image."""
 
+import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import rasterio.features
+import shapely
+import shapely.geometry
 from PIL import Image, ImageDraw, ImageFont
 
-from map_agent.imagery import views
+from map_agent.imagery import mosaic, views
 from map_agent.imagery.geography import MapFrame
 from map_agent.imagery.geometry import Rect, remap
+from map_agent.imagery.ground import Ground
 from map_agent.imagery.views import View
 from oddgrid.io import store
 from oddgrid.io.image_file import ImageFile
@@ -21,24 +27,68 @@ from oddgrid.io.paths import PathLike, is_remote
 if TYPE_CHECKING:
     import pyvips
 
+_CELL, _BLOCK = 64, 2048  # What is blank is found in cells of this side, and read in blocks of that one.
+
 
 class Raster:
     """A large image. Opening it reads the header, and its pixels are decoded at most once for all its views."""
 
     def __init__(self, path: PathLike | bytes, bands: Sequence[int] = (), *, upright: bool = True) -> None:
-        """Without `upright`, EXIF rotation is ignored, and coordinates refer to the pixels as they are stored."""
+        """A VRT, or a folder of georeferenced tiles, is one mosaic.
+
+        Without `upright`, EXIF rotation is ignored, and coordinates refer to the pixels as they are stored.
+        """
         if isinstance(path, bytes):  # The file's content.
             self.path = Path("the image")
         else:
             self.path = path = store.local_file(path) if is_remote(path) else Path(path).expanduser()
-        self._file = ImageFile(path, bands, name=self.path, upright=upright)
+        if isinstance(path, Path) and (path.is_dir() or path.suffix.lower() == ".vrt"):
+            vrt = mosaic.vrt_of(path) if path.is_dir() else mosaic.read_vrt(path)
+            self._file = ImageFile(vrt, bands, name=self.path, is_vrt=True)
+        else:
+            self._file = ImageFile(path, bands, name=self.path, upright=upright)
         self.size, self.is_turned = self._file.size, self._file.is_turned
+        self._flat: dict[tuple[int, int], dict[int, shapely.Geometry]] = {}
 
     @functools.cached_property
     def map_frame(self) -> MapFrame | None:
         """Where its pixels lie on the ground. None if the file does not say."""
         is_placed = self._file.may_have_map and not self.is_turned
         return MapFrame.of(self._file.reader.dataset, self.path) if is_placed else None
+
+    @functools.cached_property
+    def ground(self) -> Ground:
+        return self.map_frame.ground(self.size) if self.map_frame else Ground()
+
+    def blank(self, around: Rect) -> shapely.Geometry:
+        """What is masked or black near that box, or has the commonest single colour. It reads every pixel there."""
+        columns, rows = (
+            range(max(int(around[axis]) // _BLOCK - 1, 0) * _BLOCK, min(int(around[axis + 2]) + _BLOCK, length), _BLOCK)
+            for axis, length in enumerate(self.size)
+        )
+        by_colour = collections.defaultdict(list)
+        for top, left in itertools.product(rows, columns):
+            if (left, top) not in self._flat:
+                self._flat[left, top] = self._flat_cells(left, top)
+            for colour, cells in self._flat[left, top].items():
+                by_colour[colour].append(cells)
+        commonest = max(by_colour, key=lambda colour: (colour != 0, shapely.area(by_colour[colour]).sum()), default=0)
+        # An edge between the two colours may be an object's, so the two stay apart.
+        black, other = (shapely.union_all(by_colour[colour]) for colour in (0, commonest or -1))
+        return shapely.union_all([black, other - black.buffer(1, join_style="mitre")]).simplify(0)
+
+    def _flat_cells(self, left: int, top: int) -> dict[int, shapely.Geometry]:
+        """By colour, the cells of a block that have no other."""
+        block = Rect(left, top, left + _BLOCK, top + _BLOCK).clip(Rect.of(self.size))
+        picture = self.read((left, top, int(block.right), int(block.bottom)), (int(block.width), int(block.height)))
+        colours = np.asarray(picture.convert("RGBX")).view("<u4")[..., 0] & 0xFFFFFF
+        colours = np.pad(colours, [(0, -length % _CELL) for length in colours.shape], "edge")
+        cells = colours.reshape(len(colours) // _CELL, _CELL, -1, _CELL)
+        least, most = cells.min(axis=1).min(axis=2), cells.max(axis=1).max(axis=2)
+        placed, found = rasterio.Affine(_CELL, 0, left, 0, _CELL, top), collections.defaultdict(list)
+        for shape, colour in rasterio.features.shapes(least.astype(np.int32), least == most, transform=placed):
+            found[int(colour)].append(shapely.geometry.shape(shape))
+        return {colour: shapely.union_all(shapely.make_valid(own)) for colour, own in found.items()}
 
     @functools.cached_property
     def rgb(self) -> "pyvips.Image":

@@ -79,8 +79,8 @@ def square_inside(centre: Point, side: int, size: Size) -> Rect:
     return Rect(left, top, left + side, top + side)
 
 
-def window(centre: Point, size: Size) -> View:
-    return View("window", square_inside(centre, WINDOW, size), (WINDOW, WINDOW))
+def window(centre: Point, size: Size, side: int = WINDOW) -> View:
+    return View("window", square_inside(centre, side, size), (side, side))
 
 
 def magnified(target: Rect) -> View:

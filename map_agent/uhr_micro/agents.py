@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,13 @@ from map_agent.agent import (
     search_step,
     zoom_step,
 )
-from map_agent.agent.search import DEFAULT_BUDGET, LEAST_BUDGET
+from map_agent.agent.search import DEFAULT_BUDGET
+from map_agent.agent.search.query import SearchQuery
+from map_agent.agent.search.sweep import SweepSettings
+from map_agent.agent.search.terrain import Terrain
+from map_agent.agent.state import MapSettings
 from map_agent.imagery import View
+from map_agent.imagery.geometry import Point
 from map_agent.questions.protocols import Frame
 from map_agent.questions.tasks import ANSWER_TYPES, Kind
 from map_agent.uhr_micro.prompt import TEMPLATE, direct_call
@@ -33,6 +38,9 @@ from oddgrid.rollout.episodes import Step
 # Qwen3-VL's least and largest image area: as in the published runs, and for `search` as for `map`.
 PIXEL_LIMITS = {**dict.fromkeys(("map", "search"), (768 * 32**2, 12_800 * 32**2)), "direct": (65_536, 16_777_216)}
 NAMES = (*PIXEL_LIMITS, "zoom")
+AUTO = "auto"  # For `ask`, which gives each question to the search or to MAP.
+_FOR_SEARCH = "--budget, --tile, --tile_answer, --object_size and --resolution are for --agent=search."
+_FOR_MAP = "--max_views, --window, --no_glance and --no_gap_step are for --agent=map."
 _OWN_FORM = "a function that takes a Contract and returns a first state and a step function"
 
 
@@ -42,14 +50,16 @@ class Agent:
     budget: int | None = None  # The most calls that `search` may make for a question.
     template: str | None = None  # Replaces the prompt of `direct`.
     zoom: ZoomSettings | None = None  # For `zoom`, which by default has `ZoomSettings()`.
+    sweep: SweepSettings | None = None  # Likewise for `search`...
+    ablation: MapSettings | None = None  # ...and for `map`.
 
     def __post_init__(self) -> None:
         if ":" in self.name:
             _ = self._own
-        elif self.name not in NAMES:
+        elif self.name not in (*NAMES, AUTO):
             raise unknown("agent", self.name, [*NAMES, "module:object"])
-        require(self.budget is None or self.name == "search", "--budget is for --agent=search.")
-        require(self.budget is None or self.budget >= LEAST_BUDGET, f"--budget must be at least {LEAST_BUDGET}.")
+        require(self.budget is self.sweep is None or self.name in ("search", AUTO), _FOR_SEARCH)
+        require(self.ablation is None or self.name == "map", _FOR_MAP)
         require(
             self.zoom is None or self.name == "zoom",
             "--action, --zooms, --view_side and --lattice are for --agent=zoom.",
@@ -74,13 +84,16 @@ class Agent:
     @classmethod
     def from_settings(cls, stored: Json) -> "Agent":
         zoom = ZoomSettings(**stored["zoom"]) if "zoom" in stored else None
-        return cls(stored["agent"], stored.get("budget"), stored.get("template"), zoom)
+        sweep = SweepSettings(**stored["sweep"]) if "sweep" in stored else None
+        ablation = MapSettings(**stored["ablation"]) if "ablation" in stored else None
+        return cls(stored["agent"], stored.get("budget"), stored.get("template"), zoom, sweep, ablation)
 
     @property
     def settings(self) -> Json:
         budget = self.budget or DEFAULT_BUDGET if self.name == "search" else None
         zoom = {"zoom": dataclasses.asdict(self.zoom or ZoomSettings())} if self.name == "zoom" else {}
-        return {"agent": self.name, "budget": budget, "template": self.template, **zoom}
+        own = {key: dataclasses.asdict(one) for key, one in (("sweep", self.sweep), ("ablation", self.ablation)) if one}
+        return {"agent": self.name, "budget": budget, "template": self.template, **zoom, **own}
 
     @property
     def contents(self) -> Json:
@@ -88,9 +101,17 @@ class Agent:
         return {"reader": reading.VERSION} | (sources.digests(self.name) if ":" in self.name else {})
 
     def start(
-        self, question: str, kind: Kind | None, frame: Frame, contract: Contract | None = None
+        self,
+        question: str,
+        kind: Kind | None,
+        frame: Frame,
+        contract: Contract | None = None,
+        oracle: Sequence[Point] = (),
     ) -> tuple[Any, Step]:
-        """The first state and the step function. `contract` is the question's reading, if it has been read already."""
+        """The first state and the step function. `contract` is the question's reading, if it has been read already.
+
+        `oracle` is a control for `map`: the true places, at which it then looks.
+        """
         if self.name == "direct":
             return direct_call(question, kind, frame, self.template or TEMPLATE), single_call
         contract = contract or read_contract(question, frame.size, ANSWER_TYPES[kind] if kind else None)
@@ -101,11 +122,15 @@ class Agent:
             return started[0], functools.partial(self._checked, started[1])
         if self.name == "zoom":
             return ZoomState(contract, self.zoom or ZoomSettings()), zoom_step
-        return (
-            (State(contract), map_step)
-            if self.name == "map"
-            else (SearchState(contract, self.settings["budget"]), search_step)
-        )
+        if self.name == "map":
+            return State(contract, self.ablation or MapSettings(), tuple(oracle)), map_step
+        return self.search_state(contract), search_step
+
+    def search_state(
+        self, contract: Contract, query: SearchQuery | None = None, terrain: Terrain | None = None
+    ) -> SearchState:
+        budget, settings = self.budget or DEFAULT_BUDGET, self.sweep or SweepSettings()
+        return SearchState(contract, budget, settings, query, terrain or Terrain())
 
     def _checked(self, step: Step, state: Any, replies: tuple[Any, ...]) -> tuple[Any, tuple[Call, ...] | str]:
         result: Any = step(state, replies)

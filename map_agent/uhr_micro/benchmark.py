@@ -9,6 +9,8 @@ from pathlib import Path
 from PIL import Image
 
 from map_agent.agent import VERSION, SearchState, State, ZoomSettings, ZoomState
+from map_agent.agent.search.sweep import SweepSettings
+from map_agent.agent.state import MapSettings
 from map_agent.agent.wording import outside_image
 from map_agent.imagery import Raster, View, views
 from map_agent.imagery.geometry import Shape
@@ -61,14 +63,20 @@ class UhrMicroBenchmark(Benchmark):
         registry_id: str | None = None,
         zoom: ZoomSettings | None = None,
         swap_crops: bool = False,
+        sweep: SweepSettings | None = None,
+        ablation: MapSettings | None = None,
+        oracle_crops: bool = False,
     ) -> None:
         """Selects the dataset's questions, and the agent that answers them.
 
         `sam` is a SAM 2 checkpoint, None to take each box as its mask, or "auto" for the official one if it loads.
         `swap_crops` is a control, in which every crop is replaced by one from another place in the image.
+        `oracle_crops` is another, in which MAP's views go to the true targets.
         """
-        self._agent, self._swaps = Agent(agent, budget, template, zoom), swap_crops
-        self.env = UhrMicroEnv(self._agent, self._draw)
+        self._agent, self._swaps = Agent(agent, budget, template, zoom, sweep, ablation), swap_crops
+        self.env = UhrMicroEnv(self._agent, self._draw, is_oracle=oracle_crops)
+        self._is_oracle = oracle_crops
+        require(not oracle_crops or agent == "map", "--oracle_crops is for --agent=map.")
         require(not swap_crops or agent != "direct", "--swap_crops needs an agent that takes crops.")
         if protocol not in PROTOCOLS:
             raise unknown("protocol", protocol, PROTOCOLS)
@@ -91,6 +99,7 @@ class UhrMicroBenchmark(Benchmark):
         self.title = (
             f"{dataset.description}: {dataset.split} split" + ", with every crop swapped for another place" * swap_crops
         )
+        self.title += ", with crops placed by the true answers (an oracle, and no score of the agent)" * oracle_crops
         self.settings: Json = {
             "name": "uhr_micro",
             "split": dataset.split,
@@ -103,6 +112,7 @@ class UhrMicroBenchmark(Benchmark):
             "bands": list(bands),
             "sam": self._sam and self._sam.name,
             **({"swap_crops": True} if swap_crops else {}),
+            **({"oracle_crops": True} if oracle_crops else {}),
             CONTENTS: self._agent.contents,
         }
 
@@ -112,7 +122,8 @@ class UhrMicroBenchmark(Benchmark):
 
     def example(self, id: str) -> Example:
         question = self._questions[id]
-        return Example(id, question.text, (), (), question.answer, Labelled(question, self._frame(question)))
+        targets = diagnosis.targets_of(question) if self._is_oracle and question.size else ()
+        return Example(id, question.text, (), (), question.answer, Labelled(question, self._frame(question), targets))
 
     def parts(self, ids: Sequence[str]) -> Iterator[Sequence[str]]:
         for questions in _within_memory([self._questions[id] for id in ids]):
@@ -247,6 +258,10 @@ def _agents_notes(outcome: Outcome) -> Json:
     notes: Json = {"agent_version": VERSION} if outcome.turns else {}
     if isinstance(outcome.state, State | SearchState | ZoomState):
         notes |= {"contract": outcome.state.contract.stored, "unreadable": outcome.state.unreadable}
+    if isinstance(outcome.state, State) and outcome.state.oracle:
+        notes["oracle"] = outcome.state.oracle
+    if isinstance(outcome.state, SearchState) and outcome.state.query:
+        notes |= {"query": outcome.state.query.describe(), "swept": outcome.state.seen}
     return notes
 
 

@@ -13,6 +13,7 @@ from map_agent.agent import Situation, read_contract
 from map_agent.imagery import Rect, View
 from map_agent.imagery.geometry import Size
 from map_agent.questions.dataset import Question
+from map_agent.questions.metrics import GATES
 from map_agent.questions.parser import parse_truth_boxes
 from map_agent.questions.tasks import ANSWER_TYPES, TASKS, Kind
 from oddgrid.io.files import Json
@@ -21,9 +22,17 @@ from oddgrid.report import charts
 from oddgrid.report.page import Section
 from oddgrid.rollout import Model
 
-OUTCOMES = ("right", "unparsed", "never looked there", "looked and misread", "place unknown", "failed call")
+OUTCOMES = (
+    "right",
+    "partly right",
+    "unparsed",
+    "never looked there",
+    "looked and misread",
+    "place unknown",
+    "failed call",
+)
 
-_RIGHT = 0.5  # The least score that is not a failure.
+_RIGHT = 0.5  # The least score of a right box, and of a count or a list that is partly right.
 _CLOSE = 0.75  # A crop that was shrunk to less than this is no close look.
 
 
@@ -80,13 +89,20 @@ def outcome(row: Json) -> str:
     if row["parsed"] is None:
         return "unparsed"
     if row["score"] >= _RIGHT:
-        return "right"
+        return "right" if _is_whole(row) else "partly right"
     crops = {view.frame for view in shown(row) if view.is_crop and view.canvas[0] >= _CLOSE * view.frame.width}
     places = targets(row)
     if not row.get("trace") or (crops and not places):
         return "place unknown"
     seen = sum(any(crop.contains(place.centre) for crop in crops) for place in places)
     return "looked and misread" if crops and 2 * seen >= len(places) else "never looked there"
+
+
+def _is_whole(row: Json) -> bool:
+    """Whether a count is exact, and a list has every object and no other."""
+    if TASKS[row["task"]] is Kind.BOXES:
+        return row.get("matches", {}).get(GATES[0], 0) == row["truths"] == len(row["parsed"])
+    return not row.get("count_error")
 
 
 def outcomes(rows: Sequence[Json]) -> Json:
@@ -115,7 +131,8 @@ def sections(rows: Sequence[Json], model: Model | None) -> list[Section]:
         ["task", *OUTCOMES],
         [[task.rpartition("/")[2], *map(str, own.values())] for task, own in counts.items()],
         [
-            f"Right is a score of {_RIGHT} or more. The agent looked if at least half of the targets were in a crop "
+            f"Right is an exact count, a list with every object and no other, or else a score of {_RIGHT} or more. "
+            "A count or a list with that score is partly right. The agent looked if half of the targets were in a crop "
             "at nearly full resolution; the whole image does not count as a crop. The place is unknown if the data "
             "does not say where the targets are, or there is no trace."
         ],

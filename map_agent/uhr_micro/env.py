@@ -27,12 +27,14 @@ class Labelled(NamedTuple):
 
 
 class UhrMicroEnv:
-    def __init__(self, agent: Agent, draw: Callable[[Question, View], Image.Image]) -> None:
-        self.agent, self._draw = agent, draw
+    def __init__(self, agent: Agent, draw: Callable[[Question, View], Image.Image], *, is_oracle: bool = False) -> None:
+        """`is_oracle` is a control, in which MAP is told where the targets are."""
+        self.agent, self._draw, self._is_oracle = agent, draw, is_oracle
 
     def episode(self, example: Example) -> Episode:
-        question, frame, *_ = example.answer
-        start = self.agent.start(question.text, TASKS[question.task], frame)
+        question, frame, targets, _ = example.answer
+        oracle = [target.centre for target in targets] if self._is_oracle else []
+        start = self.agent.start(question.text, TASKS[question.task], frame, oracle=oracle)
         draw = functools.partial(self._draw, question)
         return Episode(example.id, *start, draw, scene=question.image, recurs=views.is_overview)
 

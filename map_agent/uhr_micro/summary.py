@@ -15,7 +15,7 @@ from oddgrid.io.terminal import Table
 from oddgrid.report.statistics import Estimate, mean, mean_of_means
 
 _SCORES = ("score", "score_s_gate", "lenient_score")
-_COSTS = ("unparsed", "failed", "calls", "unreadable", *endings.COLUMNS, "seconds")
+_COSTS = ("unparsed", "failed", "calls", "tokens", "unreadable", *endings.COLUMNS, "seconds")
 _COLUMNS = ("questions", "score", "95% interval", "S gate", "lenient", *_COSTS)
 
 
@@ -32,6 +32,7 @@ def _costs(rows: Sequence[Json]) -> Json:
         "unparsed": statistics.fmean(row["parsed"] is None and not row.get("error") for row in rows),
         "failed": sum(bool(row.get("error")) for row in rows),
         "calls": statistics.fmean(len(row.get("trace", ())) for row in rows),
+        "tokens": statistics.fmean(map(endings.tokens, rows)),
         "unreadable": sum(counts) if (counts := [row["unreadable"] for row in rows if "unreadable" in row]) else None,
         **endings.count(rows),
         "seconds": statistics.fmean(sum(turn["seconds"] for turn in row.get("trace", ())) for row in rows),
@@ -116,6 +117,7 @@ def _cells(figures: Json) -> list[str]:
         f"{100 * figures['unparsed']:.0f}%",
         str(figures["failed"]),
         f"{figures['calls']:.1f}",
+        f"{figures['tokens']:.0f}",
         "" if figures.get("unreadable") is None else str(figures["unreadable"]),
         *endings.cells(figures),
         f"{figures['seconds']:.1f}",
@@ -143,7 +145,8 @@ def tables(title: str, results: Json, mask_note: str) -> list[Table]:
     notes = [
         "Scores are percentages by the official rules. Boxes match at an IoU of 0.3, or for S gate at a box score of "
         "0.3.",
-        "The lenient score reads the unparsed replies with a forgiving parser. Calls and seconds are per question.",
+        "The lenient score reads the unparsed replies with a forgiving parser. "
+        "Calls, tokens (read and written) and seconds are per question.",
         f"Unreadable counts the replies that the agent could not read. {endings.LEGEND}",
         *[f"{earlier} questions were answered by an earlier version of the agent. To redo them, use a new --out."]
         * bool(earlier),

@@ -42,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = compare.add_argument
     add("runs", nargs="+", metavar="RUN", help="evaluation folders, of which the first is the baseline; or workdirs")
     add("--score", default="score", help="the field of samples.jsonl to compare, such as lenient_score")
+    add("--by_method", action="store_true", help="a row for each run and a column for each task, as in a paper")
     add("--format", type=_format, help="print csv, markdown or latex")
     add("--out", metavar="DIR", help="also write comparison.csv, .md and .tex there; for workdirs, also the curves")
 
@@ -123,15 +124,16 @@ def _table(flags: argparse.Namespace) -> None:
 
 
 def _compare(flags: argparse.Namespace) -> None:
-    from oddgrid.evaluation import compare
+    from oddgrid.evaluation.comparison import by_method, compare
     from oddgrid.train.workdir.folder import Workdir
 
     if any(Workdir.at(run).holds_run() for run in flags.runs):
         _compare_workdirs(flags)
         return
     table = compare(flags.runs, flags.score)
+    table, name = (by_method(table), "methods") if flags.by_method else (table, "comparison")
     if flags.out:
-        texts = {files.resolve(flags.out) / f"comparison.{end}": write(table) for end, write in tables.FORMATS.items()}
+        texts = {files.resolve(flags.out) / f"{name}.{end}": write(table) for end, write in tables.FORMATS.items()}
         for path, text in texts.items():
             require(not path.exists() or files.read_text(path) == text, f"{path} holds another comparison.")
         for path, text in texts.items():

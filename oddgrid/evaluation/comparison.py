@@ -27,8 +27,11 @@ _COLUMNS = (
     "difference low",
     "difference high",
     "calls",
+    "tokens",
     *endings.COLUMNS,
 )
+
+_OF_A_TURN = ("finish_reason", "odds", "prompt_tokens", "reply_tokens")
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Evaluation:
 def _figures(row: Json) -> Json:
     """Without its texts, which take most of the memory."""
     kept = {key: own for key, own in row.items() if "score" in key or key in ("task", "group", "record_id", "error")}
-    turns = ({key: turn[key] for key in ("finish_reason", "odds") if key in turn} for turn in row.get("trace", ()))
+    turns = ({key: turn[key] for key in _OF_A_TURN if key in turn} for turn in row.get("trace", ()))
     return kept | {"trace": list(turns)}
 
 
@@ -90,7 +93,8 @@ def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
         for name, run in zip(names, runs, strict=True)
     ]
     notes = [
-        f"In percent, with 95% intervals. Differences are from {names[0]}, paired by sample. Calls are per sample.",
+        f"In percent, with 95% intervals. Differences are from {names[0]}, paired by sample. "
+        "Calls and tokens are per sample.",
         endings.LEGEND,
     ]
     for name, run in zip(names, runs, strict=True):
@@ -107,6 +111,21 @@ def compare(folders: Sequence[PathLike], score: str = "score") -> Table:
         failed = sum(bool(run.rows[id].get("error")) for id in ids)
         notes += [f"{failed} samples failed in {name}, and score 0."] * bool(failed)
     return Table(f"{first.results['title']} ({score})", _COLUMNS, rows, notes)
+
+
+def by_method(comparison: Table) -> Table:
+    """What `compare` gave, as a paper has it: a row for each run, and a column for each task or group."""
+    rows = [dict(zip(_COLUMNS, row, strict=True)) for row in comparison.rows]
+    total, *groups = dict.fromkeys(row["group"] for row in rows)
+    scores = {(row["run"], row["group"]): row["score"] for row in rows}
+    cells = [
+        [row["run"], *(scores[row["run"], group] for group in [*groups, total]), row["calls"], row["tokens"]]
+        for row in rows
+        if row["group"] == total
+    ]
+    columns = ["method", *(str(group).rpartition("/")[2] for group in [*groups, total]), "calls", "tokens"]
+    notes = ["Scores are in percent. Calls and tokens are per sample.", *comparison.notes[2:]]
+    return Table(comparison.title, columns, cells, notes)
 
 
 def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]], score: str) -> list[str]:
@@ -128,5 +147,6 @@ def _cells(run: Evaluation, baseline: Evaluation, strata: Sequence[Sequence[str]
         *percent(mean(scores[0]) if len(scores) == 1 else mean_of_means(scores)),
         *([""] * 3 if run is baseline else percent(mean_of_means(gains, least=-1), "+")),
         f"{calls:.1f}",
+        f"{statistics.fmean(endings.tokens(run.rows[id]) for ids in strata for id in ids):.0f}",
         *endings.cells(endings.count([run.rows[id] for ids in strata for id in ids])),
     ]

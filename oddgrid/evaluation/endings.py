@@ -36,3 +36,8 @@ def notes(results: Json) -> list[str]:
     if fields := results.get("refused_fields"):
         lines.append(f"The server refused {' and '.join(fields)}, which the calls therefore left out.")
     return lines
+
+
+def tokens(row: Json) -> int:
+    """What all of a sample's calls read and wrote, images included, as far as the model counted them."""
+    return sum(turn.get("prompt_tokens", 0) + turn.get("reply_tokens", 0) for turn in row.get("trace", ()))

@@ -86,6 +86,6 @@ def _as_today(stored: Json, today: Json) -> Json:
         settings[part] = stored[part] | {key: today[part][key] for key in [CONTENTS] if key in today[part]}
     if "extra_body" in settings.get("model", ()):
         settings["model"]["extra_body"] = without_secrets(settings["model"]["extra_body"])
-    if settings["benchmark"].get("agent_version") == 2:  # Version 3 makes the same calls.
-        settings["benchmark"]["agent_version"] = 3
+    if settings["benchmark"].get("agent_version") == 2 and settings["benchmark"]["agent"] != "search":
+        settings["benchmark"]["agent_version"] = 3  # Only the search was rebuilt.
     return settings

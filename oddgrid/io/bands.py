@@ -23,7 +23,8 @@ from oddgrid.io.images import Box, Size, damaged
 GDAL_ERRORS = (rasterio.errors.RasterioError, CPLE_BaseError)  # rasterio has no public name for the second.
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-_SCIENTIFIC = ("GTiff", "JP2OpenJPEG")  # Their bands may be any measurements. Those of other formats are a photo's.
+_WINDOWED = ("GTiff", "JP2OpenJPEG")
+_SCIENTIFIC = (*_WINDOWED, "VRT")  # Their bands may be any measurements. Those of other formats are a photo's.
 _OPAQUE = (255, 32767, 65535)
 _GDAL_OPTIONS = {
     "GDAL_CACHEMAX": 128 * 2**20,  # The default is a twentieth of the machine's memory.
@@ -54,13 +55,13 @@ class BandReader:
         )
         with self._reading():
             self.dataset = self._level(0)
-            overviews = len(self.dataset.overviews(1)) if driver in _SCIENTIFIC else 0
+            overviews = len(self.dataset.overviews(1)) if driver in _WINDOWED else 0
             self.levels: list[Size] = [self._level(level).shape[::-1] for level in range(overviews + 1)]
             if any(
                 self._level(level).mask_flag_enums != self.dataset.mask_flag_enums for level in range(overviews + 1)
             ):
                 del self.levels[1:]  # The mask was added after the overviews were made.
-            if driver in _SCIENTIFIC:
+            if driver in _WINDOWED:
                 self._check_length(source)
         require("complex" not in self.dataset.dtypes[0], f"{name}: its pixels are complex. Save their magnitude.")
         require(len(bands) in (0, 1, 3), f"Choose one band or three, not {len(bands)}.")

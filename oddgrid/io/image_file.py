@@ -58,8 +58,12 @@ class ImageFile:
         name: object = None,
         background: str = "black",
         upright: bool = True,
+        is_vrt: bool = False,
     ) -> None:
-        """`bands` counts from 1. `background` replaces what is transparent or nodata. `upright` applies EXIF."""
+        """`bands` counts from 1. `background` replaces what is transparent or nodata. `upright` applies EXIF.
+
+        A VRT can name any address, so it is read only with `is_vrt`, which says that the caller has checked it.
+        """
         self._source: Path | bytes
         if isinstance(source, bytes):
             self._source = source
@@ -71,7 +75,8 @@ class ImageFile:
         with self._open() as file:
             head = file.read(32)
             self._driver = next((driver for magic, driver in _DRIVERS.items() if head.startswith(magic)), "")
-            is_raster = self._driver in ("GTiff", "JP2OpenJPEG")
+            self._driver = "VRT" if is_vrt else self._driver
+            is_raster = self._driver in ("GTiff", "JP2OpenJPEG", "VRT")
             self.stored_size, orientation = self._raster_header(file, head) if is_raster else self._photo_header(file)
         width, height = self.stored_size
         require(

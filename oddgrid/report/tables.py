@@ -12,7 +12,14 @@ from oddgrid.io.terminal import Table, printable
 
 _NUMBER = re.compile(r"[-+]?[0-9.]+")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", **{sign: f"\\{sign}" for sign in "&%$#_{}"}}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+}
 
 
 def as_csv(table: Table) -> str:
@@ -39,15 +46,23 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Needs the booktabs package."""
+    """Needs the booktabs and graphicx packages. It is shrunk if it is wider than the text."""
 
     def escaped(text: str) -> str:
-        return "".join(_LATEX.get(sign, sign) for sign in _one_line(text))
+        """pdfLaTeX stops at a character that it has no font for, so that becomes its code point."""
+        return "".join(
+            _LATEX.get(sign, sign if _is_latin(sign) else f"(U+{ord(sign):04X})") for sign in _one_line(text)
+        )
 
     head, *body = (" & ".join(map(escaped, cells)) + r" \\" for cells in [table.columns, *table.rows])
     grid = [rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}", r"\toprule", head, r"\midrule", *body]
     caption = rf"\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}"
-    return "\n".join([r"\begin{table}", caption, *grid, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    fitted = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    return "\n".join([r"\begin{table}", caption, fitted, *grid, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
+
+
+def _is_latin(sign: str) -> bool:
+    return sign.isascii() or ("\u00c0" <= sign <= "\u00ff" and sign not in "\u00d0\u00de\u00f0\u00fe")
 
 
 def _one_line(text: str) -> str:

@@ -95,6 +95,21 @@ def test_a_count_is_not_narrowed_to_a_place_that_it_is_not_about(place):
 
 
 @pytest.mark.parametrize(
+    ("question", "situation", "regions"),
+    [
+        ("How many cars that differ in colour are in [0, 0, 90, 90] and [200, 0, 300, 90]?", None, 2),
+        ("By how many do the counts of cars in [0, 0, 90, 90] and [200, 0, 300, 90] differ?", Situation.DIFFERENCE, 2),
+        ("How many cars near a tree are inside [0, 0, 90, 90]?", Situation.REGION, 1),
+        ("How many cars parked outside a garage are in [0, 0, 90, 90]?", Situation.REGION, 1),
+    ],
+)
+def test_no_region_is_lost_and_no_subtraction_is_made_up(question, situation, regions):
+    contract = read_contract(question, SIZE)
+    assert len(contract.given) == regions
+    assert contract.situation is situation if situation else contract.situation is not Situation.DIFFERENCE
+
+
+@pytest.mark.parametrize(
     "form", ["\n{}. {}", " {}. {}", " ({}) {}", " {}) {},", "\n({}) {}", " {}: {}", "\n{small}) {1}", " ({small}) {1}"]
 )
 def test_options_run_to_h_on_one_line_or_many(form):

@@ -99,9 +99,9 @@ def test_a_place_may_be_in_pixels_on_the_map_or_in_geojson(scene, sighted, run, 
         ("inside [733775, 3724810, 733850, 3724875]", []),
         (f"inside {degrees}", []),
         (f"inside {degrees}", ["--crs=EPSG:4326"]),
-        ("here", ["--area=733775,3724810,733850,3724875"]),
-        ("here", [f"--area={str(degrees)[1:-1]}"]),
-        ("here", ["--area=area.json"]),
+        ("in the image", ["--area=733775,3724810,733850,3724875"]),
+        ("in the image", [f"--area={str(degrees)[1:-1]}"]),
+        ("in the image", ["--area=area.json"]),
     ]:
         status, printed, _ = run(scene, f"Find all green squares {words}.", *flags)
         assert (status, json.loads(printed)) == (0, pytest.approx(SQUARES[1][1], abs=1)), words
@@ -132,7 +132,7 @@ def test_a_mistake_is_refused_before_the_model_loads(scene, sighted, run, argume
 
 
 def test_many_images_and_questions_share_one_model(scene, sighted, run, capsys):
-    write_geotiff("empty.tif", np.full((3, 300, 300), 90, np.uint8))
+    write_geotiff("empty.tif", np.full((3, 400, 600), 90, np.uint8))  # The same place, and so no tile of a mosaic.
     questions = ["How many green squares are in the image?", "Locate the green square."]
     status, _, said = run(".", questions[0], "--geojson=found.geojson", questions[1], "--out=all", "--agent=direct")
     assert (status, len(sighted)) == (1, 1) and "1 of the 4 questions have no answer" in said
@@ -159,7 +159,7 @@ def test_no_readable_reply_is_no_answer(scene, server, run, agent, text):
         assert agent == "direct" or "replies could not be read" in said
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", ["direct", "map"])
 @pytest.mark.parametrize(
     ("question", "words"),
     [

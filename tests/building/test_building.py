@@ -16,6 +16,7 @@ from map_agent.questions.tasks import Kind
 from map_agent.uhr_micro import TASKS, Frame, UhrMicroBenchmark, judge, read_dataset
 from oddgrid import UserError
 from oddgrid.evaluation import score_predictions
+from oddgrid.reading import read_options
 
 BOXES = [("cargo truck", (100, 50, 140, 70)), ("van", (300, 200, 310, 230))]
 
@@ -27,18 +28,25 @@ def dota(shared, tmp_path_factory):
     return read_dataset(out), {scene.image.stem: scene for scene in read_scenes(folder / "images", folder / "labelTxt")}
 
 
-def test_the_true_answers_score_100_and_a_constant_letter_chance(dota, tmp_path):
+def test_the_true_answers_score_100_and_a_blind_guess_chance(dota, tmp_path):
     dataset, _ = dota
     (tmp_path / "p.json").write_text(json.dumps([{"id": q.id, "response": q.answer} for q in dataset.questions]))
     benchmark = UhrMicroBenchmark(dataset, agent="direct", protocol="absolute_source")
     results = score_predictions(benchmark, tmp_path / "p.json", tmp_path / "out")
-    assert len(results["groups"]) == 13
+    assert len(results["groups"]) == 14
     assert all(own["score"] == pytest.approx(1) for own in results["groups"].values())
     for task in (task for task in results["groups"] if TASKS[task] is Kind.CHOICE):
         own = [question for question in dataset.questions if question.task == task]
+        options = {question.id: read_options(question.text) for question in own}
         for letter in "ABCD":
             right = sum(judge(task, q.answer, letter, Frame(q.size)).scores["iou_0.3"] for q in own)
-            assert abs(right - len(own) / 4) < 1
+            assert abs(right - sum(1 / len(one) for one in options.values() if letter in one)) < 2
+        if task.startswith("Understanding"):  # Not even one that knows which class is most often right.
+            prior = collections.Counter(options[q.id][q.answer] for q in own)
+            right = sum(
+                max(sorted(options[q.id].values()), key=prior.__getitem__) == options[q.id][q.answer] for q in own
+            )
+            assert right == pytest.approx(sum(1 / len(one) for one in options.values()))
 
 
 def test_answers_agree_with_the_labels_and_targets_are_small(dota):
@@ -66,7 +74,7 @@ def test_the_agent_reads_the_builders_wording_as_meant(dota):
         Situation.REGION: {"RegionDetection", "RegionCount"},
         Situation.PLACE: {"MultiConditionRetrieval", "ConditionalCount"},
         Situation.OTHER: {"BasicGrounding", "ComplexGrounding"},
-        Situation.TARGET: {"Classification"},
+        Situation.TARGET: {"Classification", "Fine-grainedRecognition"},
         Situation.DIFFERENCE: {"CrossRegionCompare"},
         Situation.DIRECTION: {"RelationshipRecognition"},
         Situation.LAYOUT: {"distributionUnderstanding", "NearestFarthest"},
@@ -169,7 +177,7 @@ def test_the_command_is_seeded_keeps_scenes_apart_and_says_what_it_cannot_ask(im
     assert "see --max_share" in capsys.readouterr().err and not list(tmp_path.glob("*first*"))
     for name in ("first", "second"):
         main.main([*command, f"--out={tmp_path / name}", "--max_share=1%", "--splits=val=1,test=2"])
-    assert "No Understanding/Classification questions: they need four or more classes." in capsys.readouterr().out
+    assert "No Relationship/NearestFarthest questions: they need five objects well apart." in capsys.readouterr().out
     assert (tmp_path / "first/Test.jsonl").read_text() == (tmp_path / "second/Test.jsonl").read_text()
     validation, test = (
         {q.extras["Scene"] for q in read_dataset(tmp_path / "first", s).questions} for s in ("val", "test")
@@ -189,3 +197,11 @@ def test_an_object_labelled_only_with_its_family_blocks_questions_about_that_fam
         path.write_bytes(path.read_bytes() + b"\n10 10 20 10 20 20 10 20 truck 0")
     build_benchmark(images, labels, tmp_path / "out", max_share=0.01, tasks=["GlobalCount"])
     assert {question.extras["Class"] for question in read_dataset(tmp_path / "out").questions} == {"van"}
+
+
+def test_it_says_which_scenes_gave_no_question(images, tmp_path, capsys):
+    labels = write_labels(tmp_path / "labels", "dota")
+    next(path for path in labels.iterdir() if path.stem.endswith("1")).write_text("0 0 390 0 390 240 0 240 van 0")
+    main.main(["build", f"--images={images}", f"--labels={labels}", f"--out={tmp_path / 'out'}", "--max_share=1%"])
+    said = "".join(capsys.readouterr())
+    assert "Scene1.PNG" in said and "Scene0" not in said

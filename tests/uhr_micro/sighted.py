@@ -67,7 +67,7 @@ class Sighted:
         boxes = [box for color, box in legible if f"{color} square" in prompt]
         if re.search("How many|Count|difference", prompt):
             return str(len(boxes))
-        return json.dumps(boxes if "Find all" in prompt else boxes[0]) if boxes else "null"
+        return json.dumps(boxes if re.search("Find all|Detect every", prompt) else boxes[0]) if boxes else "null"
 
     def _compose(self, prompt):
         answers = [json.loads(line).get("answer", "") for line in prompt.splitlines() if line.startswith("{")]

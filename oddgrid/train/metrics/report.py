@@ -30,10 +30,8 @@ from oddgrid.train.workdir.folder import Workdir
 from oddgrid.vlm.messages import transcript
 
 _PICTURED_GROUPS, _PICTURED_REPLIES = 60, 8
-_LEAST_PAUSE, _TIME_SHARE = (
-    10,
-    0.02,
-)  # A run rewrites its report after these seconds, or so as to spend this share on it.
+_LEAST_PAUSE = 20  # Seconds after which a run rewrites its report...
+_TIME_SHARE = 0.02  # ...unless it would then spend more than this share of its time on that.
 
 
 class RunReport:
