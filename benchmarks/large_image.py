@@ -25,7 +25,9 @@ def _ask(folder: Path, side: int, flags: list[str]) -> dict[str, float]:
     scene.embed(0, 0, side, side, extend="repeat").tiffsave(str(path), tile=True, bigtiff=True)
     command = [sys.executable, "-c", "from map_agent.cli.main import main; main()", "ask", str(path), _QUESTION]
     began = time.perf_counter()
-    child = subprocess.Popen([*command, f"--out={folder / str(side)}", *flags], stdout=subprocess.DEVNULL)
+    child = subprocess.Popen(
+        [*command, f"--out={folder / str(side)}", "--agent=map", *flags], stdout=subprocess.DEVNULL
+    )
     usage = os.wait4(child.pid, 0)[2]
     if not (folder / str(side) / "trace.json").exists():  # Not by its status, which is 1 too if it finds no plane.
         sys.exit(f"map-agent ask failed on the image of {side} pixels a side.")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from map_agent.agent import AnswerType, Situation, State, map_step, placement, read_contract, rewriting
 from map_agent.agent.replies import Missing, read_points, read_value
+from map_agent.agent.state import MapSettings
 from map_agent.imagery import Rect, views
 
 SIZE = (10_000, 10_000)
@@ -23,10 +24,10 @@ PLACE_COUNT = "Count the vans to the left of 5000 pixels."
 FOUR = "[[100,100],[900,100],[100,900],[900,900]]"
 
 
-def run(question, size=SIZE, **script):
+def run(question, size=SIZE, settings=MapSettings(), **script):
     """Replies come from the script by purpose, in turn; the last one repeats. Returns the answer and the calls."""
     script = {purpose: [replies] if isinstance(replies, str) else list(replies) for purpose, replies in script.items()}
-    state, replies, made = State(read_contract(question, size)), (), []
+    state, replies, made = State(read_contract(question, size), settings), (), []
     while True:
         state, wanted = map_step(state, replies)
         if isinstance(wanted, str):
@@ -145,6 +146,20 @@ def test_count_differences():
     answer, calls = run(wide, observe="1", operands='{"count_a": 3, "count_b": null}', compose="Final answer: 4")
     assert answer == "Final answer: 4" and "is partial" in calls[-1].prompt
     assert purposes(run(wide.replace("vans", "engines"))[1]) == "observe observe glance compose"
+
+
+@pytest.mark.parametrize(
+    ("changes", "made"),
+    [
+        ({}, "propose observe observe observe observe audit glance compose"),
+        ({"max_views": 2}, "propose observe observe audit glance compose"),
+        ({"glance": False}, "propose observe observe observe observe audit compose"),
+        ({"gap_step": False, "window": 300}, "propose observe observe observe observe glance compose"),
+    ],
+)
+def test_an_ablation_leaves_out_its_own_step(changes, made):
+    _, calls = run(SCENE_SET, settings=MapSettings(**changes), propose=FOUR)
+    assert purposes(calls) == made and calls[1].views[0].frame.width == changes.get("window", 1024)
 
 
 def test_the_overview_is_marked_or_plain():

@@ -11,9 +11,10 @@ from map_agent.agent.replies import read_value
 from map_agent.building import build_benchmark
 from map_agent.cli import ask, main
 from map_agent.imagery import Raster, Rect, views
-from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, read_dataset
+from map_agent.uhr_micro import UhrMicro, UhrMicroBenchmark, UhrMicroConfig, diagnosis, read_dataset
 from oddgrid import UserError
 from oddgrid.cli import evaluate as eval_command
+from oddgrid.cli import tools
 from oddgrid.evaluation import evaluate, score_predictions
 from oddgrid.io import files
 from tests.helpers import ROOT, read_rows
@@ -80,6 +81,22 @@ def test_boxes_from_every_kind_of_view_register_within_a_pixel(tmp_path, size, c
         seen = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) * 1000 / np.tile(view.canvas, 2)
         (found,) = read_value(json.dumps(seen.tolist()), view, contract)
         assert found == pytest.approx(box, abs=1), view.kind
+
+
+def test_oracle_crops_need_no_proposal_and_a_papers_table_shows_them(data, mapped, tmp_path, capsys):
+    results = evaluate(benchmark(data, oracle_crops=True), Sighted(), tmp_path / "oracle")
+    assert "an oracle" in results["title"] and results["mean_over_tasks"] > 0.95
+    assert "propose" not in {turn["purpose"] for row in timeless(tmp_path / "oracle") for turn in row["trace"]}
+    capsys.readouterr()
+    tools.main(["compare", str(mapped), str(tmp_path / "oracle"), "--by_method", "--format=csv"])
+    header, *rows = (line.split(",") for line in capsys.readouterr().out.splitlines())
+    assert {*TASKS, "calls", "tokens"} < set(header) and [row[0] for row in rows] == [mapped.name, "oracle"]
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(0, "right"), (27, "partly right")])
+def test_only_an_exact_count_is_called_right(error, outcome):
+    row = {"task": "Count/GlobalCount", "parsed": 60 - error, "score": 1 - error / 60, "count_error": error}
+    assert diagnosis.outcome(row) == outcome
 
 
 def test_a_killed_run_resumes_to_the_same_results(data, mapped, tmp_path):
