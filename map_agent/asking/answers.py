@@ -148,7 +148,8 @@ def _answer(assignment: Assignment, outcome: Outcome, model: Model) -> Answer:
     shown = [view for turn in outcome.turns if turn.call.purpose != "check" for view in turn.call.views]
     area = shapely.affinity.translate(query.area, -query.origin[0], -query.origin[1])
     coverage = Coverage.of(shown, area, getattr(model, "input_pixels", math.prod)) if shown else None
-    if isinstance(state, SearchState) and state.seen is not None:  # It knows which tiles were blank, or went unread.
+    # The search knows which tiles were blank, or went unread.
+    if isinstance(state, SearchState) and state.seen is not None and (shown or state.findings):
         coverage = Coverage(state.seen, coverage.scale if coverage else 1, None)
     if planning and planning.error:
         outcome = Outcome(outcome.id, None, error=planning.error)

@@ -46,8 +46,8 @@ class Assignment:
     def state(self) -> SearchState:
         """The search's first. Making it reads the area once, to find what is blank."""
         raster, state = self.query.raster, self._unread
-        blank = raster.blank(Rect(*self.query.area.bounds))
-        return replace(state, terrain=replace(state.terrain, blank=blank))
+        blank, missing = raster.blank(Rect(*self.query.area.bounds))
+        return replace(state, terrain=replace(state.terrain, blank=blank, missing=missing))
 
     @property
     def _unread(self) -> SearchState:
@@ -103,7 +103,8 @@ def planned(assignments: Sequence[Assignment], model: Model) -> list[Assignment]
     waiting = [one for one in assignments if one.needs_plan]
     calls = [planning.planning_call(_on_whole_image(one.query).contract) for one in waiting]
     outcomes = iter(run_episodes([Episode("", call, single_call, lambda _: Image.Image()) for call in calls], model))
-    return [_with_plan(one, next(outcomes)) if one.needs_plan else one for one in assignments]
+    settled = [_with_plan(one, next(outcomes)) if one.needs_plan else one for one in assignments]
+    return [_checked(one, is_exact=True) if one.query.search and not one.refusal else one for one in settled]
 
 
 def _with_plan(assignment: Assignment, outcome: Outcome) -> Assignment:
@@ -132,9 +133,13 @@ def _for_sweep(query: Query, agent: Agent, search: SearchQuery) -> Assignment:
     if is_by_compass and query.raster.ground.unit != "m":
         notes.append("This image is not georeferenced, so its top is taken for north.")
     contract = replace(query.contract, answer=search.answer_type)
-    assignment = Assignment(replace(query, contract=contract, search=search, notes=tuple(notes)), agent)
+    query = replace(query, contract=contract, search=search, notes=tuple(notes))
+    return _checked(Assignment(query, agent), is_exact=False)
+
+
+def _checked(assignment: Assignment, *, is_exact: bool) -> Assignment:
     try:
-        assignment.calls(is_exact=False)
+        assignment.calls(is_exact=is_exact)
     except Unanswered as reason:
         return replace(assignment, refusal=f"{reason}.")
     return assignment

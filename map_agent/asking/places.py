@@ -109,7 +109,8 @@ def read_place(given: str | Sequence[float], raster: Raster, crs: str | None) ->
     """`--near`, which is a noun or a point, and a sentence on a point that was converted to pixels."""
     listed = f"[{given.strip(' []()')}]" if isinstance(given, str) else bracketed(given, 9)
     if not COORDINATES.fullmatch(listed):
-        require(re.search(r"[^\W\d_]", str(given)), f"--near takes a noun, or a point as in 120,340, not {given!r}.")
+        is_noun = re.search(r"[^\W\d_]", re.sub(r"(?i)(?<=[\d°'\"])\s*[nsew]\b", "", str(given)))
+        require(is_noun, f"--near takes a noun, or a point as in 120,340 or -84.48,33.64, not {given!r}.")
         return str(given), []
     require(len(coordinates(listed)) == 2, f"--near takes a noun, or a point as in 120,340, not {given!r}.")
     pixels, source = _locate(tuple(coordinates(listed)), raster, crs, f"--near={given}")
@@ -121,7 +122,8 @@ def _locate(
 ) -> tuple[Shape, CRS | None]:
     """The values in pixels, and the CRS that they were in, if any. A box on the map comes back as its corners."""
     if crs is None:
-        frame, could_be_pixels = raster.map_frame, _fits(values, raster, _LEAST_INSIDE) and not _is_like_degrees(values)
+        frame, could_be_pixels = raster.map_frame, _fits(values, raster, _LEAST_INSIDE)
+        could_be_pixels &= not (_is_like_degrees(values) and (frame is not None or len(values) > 2))
     elif crs == PIXELS:
         frame, could_be_pixels = None, _fits(values, raster, 0)
     else:
@@ -158,7 +160,7 @@ def _fits(values: Shape, raster: Raster, least: float) -> bool:
 
 def _is_like_degrees(values: Shape) -> bool:
     box, has_decimals = Rect.around(values), not all(value.is_integer() for value in values)
-    is_small = max(box.width, box.height) < _LEAST_FRACTIONAL_SIDE and len(values) > 2
+    is_small = max(box.width, box.height) < _LEAST_FRACTIONAL_SIDE
     return has_decimals and is_small and box.right <= 180 and box.bottom <= 90
 
 

@@ -25,10 +25,13 @@ def plain_episode(agent: Agent, id: str, image: str | bytes, question: str) -> E
             return state, wanted
         answer = Answer(query, agent, {}, Outcome(id, wanted, state=state))
         value = answer.value
+        if value is None:
+            unread = f"{UNANSWERED} The model's last reply is not {query.contract.wanted}."
+            return state, wanted if wanted.startswith(UNANSWERED) else unread
+        text = answer.text
         if isinstance(value, tuple):
-            return state, bracketed(value[0]) if len(value) == 1 else f"[{', '.join(map(bracketed, value))}]"
-        if value is None and not wanted.startswith(UNANSWERED):
-            return state, f"{UNANSWERED} The model's last reply is not {query.contract.wanted}."
-        return state, wanted if value is None else answer.text
+            text = bracketed(value[0]) if len(value) == 1 else f"[{', '.join(map(bracketed, value))}]"
+        is_partial = answer.findings and (answer.findings.is_incomplete or state.seen < 1 - 1e-9)
+        return state, f"{text}\nPart of the area could not be read, so objects may be missing." if is_partial else text
 
     return dataclasses.replace(inner, id=id, step=step, scene="")

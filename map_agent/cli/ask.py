@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=boolean,
         nargs="?",
         const=True,
-        help="take a folder as one image (default: if its tiles overlap)",
+        help="take a folder as one image (default: if its tiles meet)",
     )
     add("--geojson", metavar="FILE", help="also write the findings there, in longitude and latitude")
     add("--out", metavar="DIR", help="default: a new folder under runs/ask/")
@@ -218,7 +218,7 @@ def _show(answer: "Answer", *, is_alone: bool) -> None:
     cost = f"It took {len(turns):,} call(s) and {tokens:,} tokens of {answer.model.get('name', 'the model')}."
     terminal.say(f"{answer.coverage.describe()} {cost}" if answer.coverage else cost, stderr=True)
     for name, count in answer.findings.by_polygon.items() if answer.findings else ():
-        terminal.say(f"In polygon {name}: {count:,}", stderr=True)
+        terminal.say(f"In polygon {name}: {'no data' if count is None else count}", stderr=True)
     for caveat in answer.caveats:
         terminal.warn(caveat)
     if answer.value is not None or not is_alone:

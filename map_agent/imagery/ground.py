@@ -53,7 +53,7 @@ class Ground(NamedTuple):
 
     def measuring(self, unit: str) -> Float[np.ndarray, "2 2"]:
         """Takes a step in pixels to one in that unit. Raises `ValueError` for metres without a map."""
-        if unit == "m" != self.unit:
+        if unit == "m" and self.unit != "m":
             raise ValueError("this image is not georeferenced, so lengths must be in px")
         return self.matrix if unit == "m" else np.eye(2)
 

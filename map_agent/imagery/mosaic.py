@@ -14,7 +14,8 @@ from oddgrid.io import files
 from oddgrid.io.errors import UserError, require
 from oddgrid.io.image_file import SUFFIXES, ImageFile
 
-_SAME_PLACE = 0.9  # Images that share more of their area than this are of two dates, and no tiles of one scene.
+# Two images whose IoU reaches the first may be of two dates, and those that reach the second surely are.
+_DOUBTFUL, _SAME_PLACE = 0.5, 0.98
 # What gdalbuildvrt writes. Other parts of the format can run code, or reach other machines.
 _TAGS = {"VRTDataset", "SRS", "GeoTransform", "VRTRasterBand", "MaskBand", "SimpleSource", "ComplexSource", "SrcRect"}
 _TAGS |= {"SourceFilename", "SourceBand", "SourceProperties", "DstRect", "NODATA", "NoDataValue", "UseMaskBand", "MDI"}
@@ -42,8 +43,8 @@ def read_vrt(path: Path) -> bytes:
     except ET.ParseError as error:
         raise UserError(f"{path}: not a VRT ({error}).") from error
     for element in root.iter():
-        for unknown in ({element.tag} - _TAGS) | (element.attrib.keys() - _ATTRIBUTES):
-            raise UserError(f"{path}: a VRT with {unknown} is not read. Turn it into a GeoTIFF with gdal_translate.")
+        others = ", ".join(sorted(({element.tag} - _TAGS) | (element.attrib.keys() - _ATTRIBUTES)))
+        require(not others, f"{path}: a VRT with {others} is not read. Turn it into a GeoTIFF with gdal_translate.")
         if element.tag == "SourceFilename":
             name = (element.text or "").strip()
             source = (path.parent / name if element.get("relativeToVRT") == "1" else Path(name)).resolve()
@@ -54,7 +55,7 @@ def read_vrt(path: Path) -> bytes:
 
 
 def are_tiles(folder: Path) -> bool:
-    """Whether the folder's images lie on one grid and overlap in part, so that one object may be in two of them."""
+    """Whether the folder's images lie on one grid and meet, so that one object may be in two of them."""
     try:
         _, boxes = _on_one_grid(folder)
     except UserError:
@@ -62,7 +63,12 @@ def are_tiles(folder: Path) -> bool:
     first, second = shapely.STRtree(boxes).query(boxes)
     first, second = boxes[first[first < second]], boxes[second[first < second]]
     shared = shapely.area(shapely.intersection(first, second)) / shapely.area(shapely.union(first, second))
-    return bool(len(shared)) and 0 < shared.max() < _SAME_PLACE
+    require(
+        not _DOUBTFUL <= shared.max(initial=0) < _SAME_PLACE,
+        f"Some images of {folder} cover mostly the same ground. Give --mosaic=true if they are tiles of one scene, "
+        "or --mosaic=false if they are of different dates.",
+    )
+    return bool(len(shared)) and shared.max() < _DOUBTFUL
 
 
 def vrt_of(folder: Path) -> bytes:

@@ -13,6 +13,7 @@ import rasterio.features
 import shapely
 import shapely.geometry
 from PIL import Image, ImageDraw, ImageFont
+from rasterio.enums import MaskFlags
 
 from map_agent.imagery import mosaic, views
 from map_agent.imagery.geography import MapFrame
@@ -60,8 +61,11 @@ class Raster:
     def ground(self) -> Ground:
         return self.map_frame.ground(self.size) if self.map_frame else Ground()
 
-    def blank(self, around: Rect) -> shapely.Geometry:
-        """What is masked or black near that box, or has the commonest single colour. It reads every pixel there."""
+    def blank(self, around: Rect) -> tuple[shapely.Geometry, shapely.Geometry]:
+        """What is black near that box or has the commonest single colour, and the part of it that has no imagery.
+
+        It reads every pixel there. In an image with a mask or nodata, all that is black is taken to have none.
+        """
         columns, rows = (
             range(max(int(around[axis]) // _BLOCK - 1, 0) * _BLOCK, min(int(around[axis + 2]) + _BLOCK, length), _BLOCK)
             for axis, length in enumerate(self.size)
@@ -75,7 +79,15 @@ class Raster:
         commonest = max(by_colour, key=lambda colour: (colour != 0, shapely.area(by_colour[colour]).sum()), default=0)
         # An edge between the two colours may be an object's, so the two stay apart.
         black, other = (shapely.union_all(by_colour[colour]) for colour in (0, commonest or -1))
-        return shapely.union_all([black, other - black.buffer(1, join_style="mitre")]).simplify(0)
+        blank = shapely.union_all([black, other - black.buffer(1, join_style="mitre")]).simplify(0)
+        return blank, black.simplify(0) if self._may_lack_pixels else shapely.Polygon()
+
+    @property
+    def _may_lack_pixels(self) -> bool:
+        if not self._file.may_have_map:
+            return False
+        dataset = self._file.reader.dataset
+        return dataset.driver == "VRT" or any(MaskFlags.all_valid not in own for own in dataset.mask_flag_enums)
 
     def _flat_cells(self, left: int, top: int) -> dict[int, shapely.Geometry]:
         """By colour, the cells of a block that have no other."""

@@ -58,7 +58,7 @@ class Agent:
             _ = self._own
         elif self.name not in (*NAMES, AUTO):
             raise unknown("agent", self.name, [*NAMES, "module:object"])
-        require(self.budget is self.sweep is None or self.name in ("search", AUTO), _FOR_SEARCH)
+        require(not (self.budget or self.sweep) or self.name in ("search", AUTO), _FOR_SEARCH)
         require(self.ablation is None or self.name == "map", _FOR_MAP)
         require(
             self.zoom is None or self.name == "zoom",

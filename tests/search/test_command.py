@@ -9,11 +9,11 @@ import rasterio
 
 from map_agent.cli import ask as command
 from map_agent.cli import main
-from map_agent.imagery import Raster, mosaic
+from map_agent.imagery import Raster, Rect, mosaic
 from oddgrid.io.errors import UserError
 from tests.endpoint import reply
 from tests.helpers import write_geotiff
-from tests.search.world import TRANSFORMS, Seeing, boxes_of, paint, scatter, write_scene
+from tests.search.world import TRANSFORMS, Seeing, Thing, boxes_of, paint, scatter, write_scene
 
 SIZE = (2000, 1400)
 THINGS = scatter(2, SIZE, tile=1024)
@@ -68,6 +68,8 @@ def test_a_count_from_a_few_looks_is_called_a_lower_bound(run, server):
         (["--object=car", "--near=pier", "--within=5"], "with its unit"),
         (["How many cars are there?", "--within=5m"], "goes with --object"),
         (["How many cars have appeared since 2020?"], "--near=NOUN|X,Y"),
+        (["--object=car", "--near=10.03,59.99", "--answer=distance"], "lies outside"),
+        (["--object=car", "--near=33.66N,117.0W", "--answer=distance"], "takes a noun, or a point"),
         (["--object=car", "--agent=map"], "is for --agent=search"),
     ],
 )
@@ -80,6 +82,23 @@ def test_a_condition_that_the_query_cannot_hold_is_refused_with_the_flags(run):
     model = Seeing(plans={(question := "How many cars are on the runway?"): {"unsupported": "on the runway"}})
     status, printed, said = run("scene.tif", question, model=model)
     assert (status, printed, len(model.prompts)) == (1, "", 1) and '"on the runway"' in said and "--object=NOUN" in said
+
+
+def test_ground_without_data_is_not_taken_for_empty(run):
+    pixels = np.moveaxis(paint([Thing("red", Rect(50, 50, 70, 62))], (1024, 1024)), 2, 0)
+    write_geotiff("half.tif", pixels, mask=np.repeat([[True], [False]], 512, axis=0).repeat(1024, axis=1))
+    status, printed, said = run("half.tif", "--object=car", "--answer=density", model=Seeing())
+    assert float(printed.split()[0]) == pytest.approx(1e6 / (512 * 256), rel=0.01) and "no data for 50%" in said
+    status, _, said = run("half.tif", "--object=car", "--answer=exists", "--area=100,700,800,900")
+    assert status == 1 and "no data in that area" in said
+
+
+def test_images_of_nearly_one_place_are_not_merged_unasked(run):
+    Path("dates").mkdir()
+    for shift in (0, 6):
+        placed = TRANSFORMS["north-up"] @ rasterio.Affine.translation(shift, 0)
+        write_geotiff(f"dates/{shift}.tif", np.zeros((3, 99, 99), np.uint8), transform=placed)
+    assert "--mosaic=false if" in run("dates", "--object=car", model=Seeing())[2]
 
 
 def test_the_same_command_resumes(run):

@@ -178,6 +178,11 @@ QUESTIONS = [
     ("How many cars are north of the truck?", car(side="north", near="truck"), REFUSED),
     ("How many cars are not next to a tree?", "There are about 12.", REFUSED),
     ("How many trucks face the pier?", truck("boxes"), REFUSED),
+    ("How many cars except taxis?", {"unsupported": "except taxis"}, REFUSED),
+    ("How many cars stand on grass?", {"objects": ["car on grass"], "result": "count"}, REFUSED),
+    ("How many cars are south of the helicopter?", car(), REFUSED),
+    ("How many cars lie within 90 m of the helicopter?", car(within="90 px", **NEAR), REFUSED),
+    ("How many cars lie within 0.2 km of the helicopter?", car(within="200 m", **NEAR), within(200)),
     ("Locate the truck.", NO_PLAN, REFUSED),
     ("How many cars have appeared since 2019?", NO_PLAN, REFUSED),
     ("What changed between the two dates?", NO_PLAN, REFUSED),
@@ -199,7 +204,7 @@ def test_a_question_is_answered_rightly_or_refused(raster, question, plan, truth
     ("question", "plan", "letter"),
     [
         (
-            "Which half holds more cars?\nA. left\nB. right",
+            "How many cars are on each side: which half has more?\nA. left\nB. right",
             car("fullest", options={"A": "left", "B": "right"}),
             "AB"[len(CARS) > 2 * LEFT],
         ),
@@ -212,4 +217,4 @@ def test_a_question_is_answered_rightly_or_refused(raster, question, plan, truth
     ],
 )
 def test_the_search_chooses_among_options_in_code(raster, question, plan, letter):
-    assert ask(raster("north-up"), question, Remembered(plans={question: plan}), agent="search").value == letter
+    assert ask(raster("north-up"), question, Remembered(plans={question: plan})).value == letter

@@ -106,6 +106,14 @@ def test_merging_gives_back_the_boxes_that_the_tiles_cut(seed, jitter):
     assert worst_edge(merge(found, (900, 900)), truth) <= jitter + 1e-6
 
 
+@given(st.floats(300, 1500), st.floats(300, 1500), st.floats(0, 180), st.sampled_from([(30, 12), (100, 20), (560, 80)]))
+def test_a_slanted_object_is_one_wherever_seams_cut_it(x, y, degrees, sides):
+    ship, found = shapely.affinity.rotate(shapely.box(*Rect.centred((x, y), *sides)), degrees), {}
+    for tile in tiles.overlapping(shapely.box(0, 0, 1800, 1800), 512, (1800, 1800)):
+        found[tile] = [piece.bounds] if (piece := ship & shapely.box(*tile)).area > 1 else []
+    assert worst_edge(merge(found, (1800, 1800)), [ship.bounds]) < 2
+
+
 _REPLIES = ["", "99", "[]", "[1, 2, 300, 400]", "[5, 5, 5, 5]", '{"objects": ["van"], "result": "largest"}', "yes"]
 _REPLIES += ['{"objects": "van", "result": "direction", "near": "pier", "attribute": "red"}', '{"describe": true}']
 

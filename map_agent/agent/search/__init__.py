@@ -64,10 +64,11 @@ def _search(state: SearchState) -> Asking[tuple[SearchState, str]]:
     except planning.Descriptive:
         return (yield from _by_map(state, sweep))
     except (planning.Unplanned, Unanswered) as reason:
-        return replace(state, query=query, unreadable=len(sweep.unreadable)), f"{UNANSWERED} {reason}."
+        ended = replace(state, query=query, unreadable=len(sweep.unreadable), seen=_seen(sweep) if sweep.asked else 0)
+        return ended, f"{UNANSWERED} {reason}."
 
     doubts = _doubts(sweep)
-    findings = replace(findings, notes=[*findings.notes, *doubts], is_incomplete=bool(doubts))
+    findings = replace(findings, notes=[*findings.notes, *doubts, *_gaps(sweep)], is_incomplete=bool(doubts))
     ended = replace(state, query=query, unreadable=len(sweep.unreadable), findings=findings, seen=_seen(sweep))
     if findings.text:
         return ended, FinalAnswer(findings.value, f"{FINAL} {findings.text}")
@@ -88,6 +89,12 @@ def _by_map(state: SearchState, sweep: Sweep) -> Asking[tuple[SearchState, str]]
 def _seen(sweep: Sweep) -> float:
     asked = shapely.union_all(sweep.asked).area
     return 1 - shapely.union_all(sweep.unseen).area / asked if asked else 1.0
+
+
+def _gaps(sweep: Sweep) -> Sequence[str]:
+    asked = shapely.union_all(sweep.asked)
+    share = (asked & sweep.terrain.missing).area / asked.area if asked.area else 0
+    return [f"The image has no data for {share:.0%} of the area, and the answer is about the rest."] * (share > 0.005)
 
 
 def _doubts(sweep: Sweep) -> Sequence[str]:

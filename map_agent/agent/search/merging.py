@@ -2,10 +2,10 @@
 
 Suppression by overlap would join neighbours whose boxes overlap, and would keep the piece of an object that a seam
 cuts. Here two boxes of one tile are always two objects, and boxes of two tiles are compared only within what both
-tiles show.
+tiles show. The piece of a slanted object has a smaller box than that, so what is left is joined to what it runs into.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import shapely
@@ -15,6 +15,7 @@ from map_agent.imagery.geometry import Rect, Shape, Size
 
 Boxes = Float[np.ndarray, "boxes 4"]
 
+_OUTWARD = np.array([-1, -1, 1, 1])  # For each edge of a box.
 _JITTER = 0.01  # Of a tile's side: how far apart two looks may put an edge, however small the object is.
 _LOOSENESS = 0.6  # And how far for a large object, as a share of its own side.
 
@@ -32,17 +33,27 @@ def merge(found: Mapping[Rect, Sequence[Shape]], size: Size) -> list[Shape]:
     is_cut = at_seam.any(axis=1)
 
     first, second = _neighbours(boxes, jitter, owners)
-    costs, are_alike = _compare(
-        boxes[first], boxes[second], frames[first], frames[second], np.maximum(jitter[first], jitter[second])
+    slack = np.maximum(jitter[first], jitter[second])
+    costs, are_alike = _compare(boxes[first], boxes[second], frames[first], frames[second], slack)
+    runs_into, lies_in = (
+        np.stack([test(one, other) for one, other in ((first, second), (second, first))])
+        for test in (
+            lambda one, other: (at_seam[one] & ((boxes[other] - frames[one]) * _OUTWARD > -slack)).any(axis=1),
+            lambda one, other: ((boxes[one] - boxes[other]) * _OUTWARD <= slack).all(axis=1),
+        )
     )
-    order = np.flatnonzero(are_alike)[np.argsort(costs[are_alike], kind="stable")]
-    objects = _join(first[order].tolist(), second[order].tolist(), owners.tolist())
+    is_piece = runs_into & lies_in
+    order = np.lexsort([costs, ~are_alike])
+    order = order[(are_alike | is_piece.any(axis=0) | runs_into.all(axis=0))[order]]
+    objects = _join(
+        zip(first[order].tolist(), second[order].tolist(), are_alike[order].tolist(), strict=True), owners, is_cut
+    )
 
-    # A sliver at a seam that matched nothing, beside another tile's box, is a corner of that object.
+    # What matched nothing is still no object if it is a piece of a whole one, or a sliver beside another tile's box.
     is_thin = (np.tile(boxes[:, 2:] - boxes[:, :2] <= jitter, 2) & at_seam).any(axis=1)
-    is_spare = is_thin & np.isin(
-        np.arange(len(boxes)), np.concatenate([first[~is_thin[second]], second[~is_thin[first]]])
-    )
+    pairs = np.stack([first, second])
+    is_spare = np.zeros(len(boxes), bool)
+    is_spare[pairs[(is_piece & ~is_cut[pairs[::-1]]) | (is_thin[pairs] & ~is_thin[pairs[::-1]])]] = True
     merged: list[Shape] = []
     for members in objects:
         whole = [index for index in members if not is_cut[index]]
@@ -61,7 +72,7 @@ def _neighbours(
     boxes: Boxes, jitter: Float[np.ndarray, "boxes 1"], owners: Int[np.ndarray, " boxes"]
 ) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
     """The pairs of boxes from different tiles that nearly touch."""
-    grown = shapely.box(*(boxes + jitter / 2 * [-1, -1, 1, 1]).T)
+    grown = shapely.box(*(boxes + jitter / 2 * _OUTWARD).T)
     first, second = shapely.STRtree(grown).query(grown)
     is_pair = owners[first] < owners[second]
     return first[is_pair], second[is_pair]
@@ -82,11 +93,18 @@ def _compare(
     return np.square(gaps).sum(axis=1), is_shown_twice & (are_centred & are_of_a_size).all(axis=1)
 
 
-def _join(first: Sequence[int], second: Sequence[int], owners: Sequence[int]) -> list[list[int]]:
-    """Takes the pairs in turn, and joins their objects unless those have boxes from one tile."""
-    objects = [{owner: index} for index, owner in enumerate(owners)]  # Each box's object, as its box in each tile.
-    for one, other in zip(first, second, strict=True):
-        if objects[one].keys().isdisjoint(objects[other]):
+def _join(
+    pairs: Iterable[tuple[int, int, bool]], owners: Int[np.ndarray, " boxes"], is_cut: Bool[np.ndarray, " boxes"]
+) -> list[list[int]]:
+    """Takes the pairs in turn, and joins their objects unless those have boxes from one tile.
+
+    A pair that is not alike joins only where one of its objects has no whole box yet.
+    """
+    objects = [{owner: index} for index, owner in enumerate(owners.tolist())]  # Each box's, as its box in each tile.
+    for one, other, are_alike in pairs:
+        if not objects[one].keys().isdisjoint(objects[other]):
+            continue
+        if are_alike or any(is_cut[list(objects[own].values())].all() for own in (one, other)):
             joined = objects[one] | objects[other]
             for index in joined.values():
                 objects[index] = joined

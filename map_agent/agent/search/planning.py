@@ -1,6 +1,7 @@
 """Turns a question in words into a `SearchQuery`: by the model, unless it is one of the plainest sentences."""
 
 import json
+import math
 import re
 
 from map_agent.agent.contract import AnswerType, Contract
@@ -8,6 +9,7 @@ from map_agent.agent.replies import payload, read_json
 from map_agent.agent.search.query import Result, SearchQuery
 from map_agent.agent.wording import COORDINATES, coordinates, without_format_request
 from map_agent.imagery.geometry import Rect
+from map_agent.imagery.ground import Length
 from oddgrid.reading import read_options
 from oddgrid.reading.options import without_options
 from oddgrid.rollout import Call
@@ -40,7 +42,7 @@ not about finding, counting or measuring objects, reply {{"describe": true}}.
 
 The question, as a JSON string: {question}"""
 
-_NOUN = r"(?P<noun>[a-z]+(?:[ -][a-z]+){0,2}?)"
+_NOUN = r"(?P<noun>(?:[a-z]+(?<![^aius]s)[ -])?[a-z]+)"  # One word or two. A word after a plural begins a condition.
 _THERE = (
     r"(?: (?:in|within) (?:the|this) (?:whole )?(?:image|scene|picture)"
     rf"| (?:in|inside|within)(?: the region)? (?P<region>{COORDINATES.pattern}))?"
@@ -68,6 +70,9 @@ _SURVEYING = re.compile(
     r"|nearest|closest|f[au]rthest|largest|biggest|longest|smallest|\w+most|per)\b",
     re.IGNORECASE,
 )
+_RELATION = re.compile(r"\s(?:on|in|at|near|by|beside|next|within|inside|outside|that|which|except|and|or|not)\s", re.I)
+_CHECKED_WORD = re.compile(r"\b(?:north|south|east|west|(?:red|green|blue|yellow|orange|white|black|gr[ae]y)\b)")
+_LENGTH = re.compile(r"(?<![\w.])[0-9]+(?:\.[0-9]+)?\s*(?:k?m|cm|px|ft|feet|(?:kilo)?met(?:er|re)s?|pixels?|miles?)\b")
 _NUMERAL = re.compile(r"(?<![\w.])[0-9]+(?:\.[0-9]+)?")
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}\b(?![^\[]*\]))")  # The comma of 1,500, unless that is within brackets.
 
@@ -95,9 +100,8 @@ def plainest(contract: Contract) -> SearchQuery | None:
 
 def is_descriptive(contract: Contract) -> bool:
     """Whether its wording shows that a few close looks suit it, as for "What is the building in the middle?"."""
-    question = contract.question
-    is_about_a_thing = bool(_DESCRIPTIVE.match(question)) and not _SURVEYING.search(question)
-    return contract.answer is AnswerType.CHOICE or (contract.answer is AnswerType.TEXT and is_about_a_thing)
+    is_about_a_thing = contract.answer is AnswerType.TEXT and _DESCRIPTIVE.match(contract.question)
+    return bool(is_about_a_thing or contract.answer is AnswerType.CHOICE) and not _SURVEYING.search(contract.question)
 
 
 def planning_call(contract: Contract) -> Call:
@@ -118,13 +122,13 @@ def read_plan(reply: str, contract: Contract) -> SearchQuery:
         query = SearchQuery.read(given)
         _require_faithful(query, given, contract)
     except ValueError as error:
-        unplanned = Descriptive if is_descriptive(contract) else Unplanned
+        unplanned = Descriptive if is_descriptive(contract) or contract.answer is AnswerType.CHOICE else Unplanned
         raise unplanned(f"The model's query for the question cannot be used: {error}") from error
     return query
 
 
 def _require_faithful(query: SearchQuery, given: dict[str, object], contract: Contract) -> None:
-    """What code can check of that: the type of the answer, the options, and that no number was dropped."""
+    """What code can check of that: the type of the answer, the options, bare nouns, and what was dropped."""
     options, wanted = read_options(contract.question), contract.answer
     alike = {AnswerType.COUNT: (Result.DENSITY, Result.PER_POLYGON, Result.DISTANCE)}.get(wanted, ())
     are_boxes = {wanted, query.answer_type} <= {AnswerType.BOX, AnswerType.BOXES}
@@ -134,8 +138,27 @@ def _require_faithful(query: SearchQuery, given: dict[str, object], contract: Co
         raise ValueError(f"its result is not {contract.wanted}")
     if query.options.keys() != (options.keys() if wanted is AnswerType.CHOICE else set()):
         raise ValueError("its options are not the question's")
+    if pasted := next(filter(_RELATION.search, query.objects), None):
+        raise ValueError(f'its noun "{pasted}" holds a condition')
     stem = without_format_request(contract.question)
-    asked = _NUMERAL.findall(_THOUSANDS.sub("", without_options(stem) if query.options else stem))
-    kept = set(map(float, _NUMERAL.findall(json.dumps(given))))
-    for number in (number for number in asked if float(number) not in kept):
-        raise ValueError(f"it leaves out the question's {number}")
+    if dropped := _dropped(without_options(stem) if query.options else stem, query, json.dumps(given).lower()):
+        raise ValueError(f"it leaves out the question's {dropped[0]}")
+
+
+def _dropped(question: str, query: SearchQuery, plan: str) -> list[str]:
+    """The lengths, numbers, compass points and colours that the plan lacks."""
+    question = _THOUSANDS.sub("", question.lower())
+    numbers = set(map(float, _NUMERAL.findall(plan)))
+
+    def has(text: str) -> bool:
+        value, unit = Length.read(text)
+        is_edge = unit == "px" and bool(query.regions) and value in numbers
+        return is_edge or any(
+            own.unit == unit and math.isclose(own.value, value, rel_tol=0.01) for own in query.lengths
+        )
+
+    return [
+        *(length for length in _LENGTH.findall(question) if not has(length)),
+        *(number for number in _NUMERAL.findall(_LENGTH.sub("", question)) if float(number) not in numbers),
+        *(word for word in _CHECKED_WORD.findall(question) if word not in plan),
+    ]

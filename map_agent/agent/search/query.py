@@ -69,6 +69,7 @@ class SearchQuery:
             f"it names more than {_MOST_NOUNS} objects": len(self.objects) > _MOST_NOUNS,
             "it needs near, to measure from": is_from_near and self.near is None,
             "near needs within, beyond or a side, or a result such as the nearest": self.near and not is_from_near,
+            "a density cannot have a side or beyond": result is Result.DENSITY and (self.side or self.beyond),
             "a difference needs two regions": result is Result.DIFFERENCE and len(self.regions) != 2,
             "the outermost, and nothing else, needs a heading": (result is Result.OUTERMOST) != bool(self.toward),
             "k is for the nearest, the largest and the like": self.k != 1 and (result not in RANKING or self.k < 1),
@@ -76,7 +77,7 @@ class SearchQuery:
             "its result cannot choose among options": self.options and not _option_reader(result),
             "options that are places take no filter": self.ranks_options and (self.has_filters or self.regions),
         }
-        for fault in filter(faults.get, faults):
+        if fault := next(filter(faults.get, faults), None):
             raise ValueError(fault)
 
     @classmethod
@@ -85,8 +86,8 @@ class SearchQuery:
         if not isinstance(given, dict):
             raise ValueError("it is not a JSON object")
         keys: Json = {key: value for key, value in given.items() if value not in (None, "", [], {})}
-        for key in keys.keys() - _READERS.keys():
-            raise ValueError(f"it has a condition that cannot be checked, {key}")
+        if others := sorted(keys.keys() - _READERS.keys()):
+            raise ValueError(f"it has a condition that cannot be checked, {others[0]}")
         try:
             values = {key: _READERS[key](value) for key, value in keys.items()}
             if read_option := _option_reader(values.get("result", Result.COUNT)):
@@ -178,6 +179,12 @@ def _place(value: Any) -> Any:
     return _words(value) if isinstance(value, str) else _numbers(value, 2)
 
 
+def _result(value: Any) -> Result:
+    if value not in list(Result):
+        raise ValueError(f"{value!r:.90} is not one of {', '.join(Result)}")
+    return Result(value)
+
+
 def _whole(value: Any) -> int:
     if type(value) is not int:
         raise ValueError(f"{value!r:.90} is not a whole number")
@@ -194,7 +201,7 @@ def _option_reader(result: Result) -> Callable[[Any], Any] | None:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "objects": lambda names: tuple(dict.fromkeys(map(_words, [names] if isinstance(names, str) else names))),
-    "result": Result,
+    "result": _result,
     "regions": lambda regions: tuple(Rect.around(_numbers(one, 4)) for one in regions),
     "near": _place,
     "attribute": _words,

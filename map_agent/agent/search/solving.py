@@ -26,7 +26,7 @@ class Findings:
     value: Any  # A count, a measure, a word, a letter, boxes, or counts by polygon.
     text: str = ""  # A measure with its unit.
     places: Sequence[Shape] = ()  # The objects that the value was worked out from.
-    by_polygon: Mapping[str, int] = field(default_factory=dict)
+    by_polygon: Mapping[str, int | None] = field(default_factory=dict)  # None where there is no imagery.
     notes: Sequence[str] = ()
     is_incomplete: bool = False  # Objects may be missing, although every tile was seen.
 
@@ -43,6 +43,8 @@ def first_calls(query: SearchQuery, sweep: Sweep) -> int:
         raise Unanswered("A count for each polygon needs --area")
     if area.is_empty:
         raise Unanswered("The query's regions hold no part of the area")
+    if (area - sweep.terrain.missing).is_empty:
+        raise Unanswered("The image has no data in that area")
     if sweep.settings.tile_answer == "count":
         return len(query.objects) * len(sweep.tiles_for(area, overlap=False))
     places = [query.near, *query.options.values()] if query.ranks_options else [query.near]
@@ -85,16 +87,21 @@ def _by_boxes(query: SearchQuery, sweep: Sweep) -> Asking[Findings]:
         shapes += (yield from sweep.having(query.attribute, noun, found)) if query.attribute else found
 
     polygons = sweep.terrain.polygons
-    by_polygon = {name: int(_inside(shapes, polygon).sum()) for name, polygon in polygons.items()}
+    by_polygon = {
+        name: int(_inside(shapes, own).sum()) if _pictured(own, sweep) else None for name, own in polygons.items()
+    }
     if query.result in COUNTING:
         counts = [int(_inside(shapes, part).sum()) for part in _counted_parts(query, sweep)]
-        value, text = _from_counts(query, counts, swept.area, ground)
+        value, text = _from_counts(query, counts, _pictured(swept, sweep), ground)
     elif query.result is Result.PER_POLYGON:
-        value, text = by_polygon, "\n".join(f"{name}\t{count}" for name, count in by_polygon.items())
+        value, text = (
+            by_polygon,
+            "\n".join(f"{name}\t{'no data' if count is None else count}" for name, count in by_polygon.items()),
+        )
     else:
         shapes = _chosen(query, shapes, ground, landmarks)
         value, text = _from_shapes(query, shapes, ground, landmarks)
-        notes += [f"Only {len(shapes)} of the {query.k} were found."] if len(shapes) < query.k > 1 else []
+        notes += [f"Only {len(shapes)} of the {query.k} were found."] if query.k > max(len(shapes), 1) else []
     is_split = len(polygons) > 1 and query.result is Result.COUNT
     return Findings(value, text, shapes, by_polygon if is_split else {}, notes)
 
@@ -110,7 +117,7 @@ def _by_counts(query: SearchQuery, sweep: Sweep) -> Asking[Findings]:
         counts.append(0)
         for noun in query.objects:
             counts[-1] += yield from sweep.count(noun, part, "sweep" if is_plain else MASKED)
-    value, text = _from_counts(query, counts, _area(query, sweep).area, sweep.terrain.ground)
+    value, text = _from_counts(query, counts, _pictured(_area(query, sweep), sweep), sweep.terrain.ground)
     note = "The model counted in each tile and gave no boxes, so there are no places to check."
     return Findings(value, text, notes=[note])
 
@@ -121,6 +128,11 @@ def _by_counts(query: SearchQuery, sweep: Sweep) -> Asking[Findings]:
 def _whole_area(sweep: Sweep) -> shapely.Geometry:
     image, polygons = shapely.box(0, 0, *sweep.size), list(sweep.terrain.polygons.values())
     return image & shapely.union_all(polygons) if polygons else image
+
+
+def _pictured(area: shapely.Geometry, sweep: Sweep) -> float:
+    """How many of its pixels have imagery."""
+    return ((area & shapely.box(0, 0, *sweep.size)) - sweep.terrain.missing).area
 
 
 def _area(query: SearchQuery, sweep: Sweep) -> shapely.Geometry:
@@ -287,8 +299,8 @@ def _from_counts(query: SearchQuery, counts: Sequence[int], pixels: float, groun
         sign = 1 if query.result is Result.FULLEST else -1
         return _best({letter: sign * count for letter, count in zip(query.options, counts, strict=True)}), ""
     if query.result is Result.DENSITY:
-        if query.side or query.beyond:
-            raise Unanswered("A density is of an area, or of what lies within some distance")
+        if not pixels:
+            raise Unanswered("No part of the area lies within that distance, so it has no density")
         density = counts[0] / (pixels * ground.pixel_side**2 / 1e6)
         return density, f"{density:.4g} per {'square kilometre' if ground.unit == 'm' else 'million pixels'}"
     value: int | str = abs(counts[0] - counts[1]) if query.result is Result.DIFFERENCE else counts[0]

@@ -16,17 +16,20 @@ class Terrain:
     ground: Ground = Ground()
     polygons: Mapping[str, shapely.Geometry] = field(default_factory=dict)  # By name. With none, the whole image.
     blank: shapely.Geometry = field(default_factory=shapely.Polygon)  # Of one colour, so that nothing can be there.
+    missing: shapely.Geometry = field(default_factory=shapely.Polygon)  # The part of that which has no imagery.
 
     @property
     def stored(self) -> Json:
         polygons = {name: _text(polygon) for name, polygon in self.polygons.items()}
-        return {"ground": self.ground, "polygons": polygons, "blank": _text(self.blank)}
+        return {"ground": self.ground, "polygons": polygons, "blank": _text(self.blank), "missing": _text(self.missing)}
 
     @classmethod
     def from_stored(cls, stored: Json) -> "Terrain":
         east, north, unit = stored["ground"]
         polygons = {name: shapely.from_wkt(text) for name, text in stored["polygons"].items()}
-        return cls(Ground(tuple(east), tuple(north), unit), polygons, shapely.from_wkt(stored["blank"]))
+        return cls(
+            Ground(tuple(east), tuple(north), unit), polygons, *shapely.from_wkt([stored["blank"], stored["missing"]])
+        )
 
 
 def _text(geometry: shapely.Geometry) -> str:
