@@ -72,6 +72,8 @@ def picture(answer: Answer) -> Image.Image:
         drawn = remap(corners(shape), overview.frame, canvas)
         pen.polygon(drawn, outline="red", width=2)
         outline(page, [Rect.around(drawn).grown(14)], "red")  # The box itself may be a few pixels.
+    for shape in answer.findings.landmarks if answer.findings else ():
+        outline(page, [Rect.around(remap(corners(shape), overview.frame, canvas)).grown(20)], "deepskyblue")
     is_bound = answer.is_lower_bound and not isinstance(answer.value, tuple)
     for number, line in enumerate((f"Q: {answer.query.question}", f"A: {'at least ' * is_bound}{answer.text}")):
         place = 8, image.height + 8 + number * _CAPTION_LINE

@@ -13,7 +13,7 @@ from map_agent.agent.wording import COORDINATES, coordinates
 from map_agent.asking import places
 from map_agent.imagery import Raster
 from map_agent.imagery.area import AreaRaster
-from map_agent.imagery.geometry import Shape
+from map_agent.imagery.geometry import Shape, bracketed
 from oddgrid.io.errors import UserError, require
 from oddgrid.reading import read_options
 
@@ -46,7 +46,11 @@ class Query:
         """How the question was understood, for the user to check."""
         sentences = [f"Read as asking for {self.contract.describe()}."]
         if self.search:
-            within = ", in the area that was given" if self.polygons else ""
+            within = (
+                f", in the area that was given, which spans the pixels {bracketed(self.area.bounds)}"
+                if self.polygons
+                else ""
+            )
             sentences = [f"Read as: {self.search.describe()}{within}."]
         elif isinstance(self.shown, AreaRaster):
             sentences.append(
@@ -77,7 +81,7 @@ def pose(
     question: str | None = None,
     answer: AnswerType | str | None = None,
     *,
-    area: str | None = None,
+    area: str | Sequence[float] | None = None,
     crs: str | None = None,
     object: str | Sequence[str] = (),
     **conditions: Any,
@@ -87,7 +91,8 @@ def pose(
     All are as the flags of `map-agent ask`. With a question, `answer` overrides the type that its wording suggests.
     """
     conditions = {key: value for key, value in conditions.items() if value is not None}
-    polygons = {} if area is None else places.read_area(area, raster, crs)
+    area = ",".join(map(str, area)) if isinstance(area, list | tuple) else area
+    polygons = {} if area is None else places.read_area(str(area), raster, crs)
     shown = AreaRaster(raster, shapely.union_all(list(polygons.values()))) if polygons else raster
     answer = "boxes" if answer is AnswerType.BOXES else answer
     if object:

@@ -29,6 +29,7 @@ class Findings:
     by_polygon: Mapping[str, int | None] = field(default_factory=dict)  # None where there is no imagery.
     notes: Sequence[str] = ()
     is_incomplete: bool = False  # Objects may be missing, although every tile was seen.
+    landmarks: Sequence[Shape] = ()  # What distances were measured from.
 
 
 def first_calls(query: SearchQuery, sweep: Sweep) -> int:
@@ -103,7 +104,7 @@ def _by_boxes(query: SearchQuery, sweep: Sweep) -> Asking[Findings]:
         value, text = _from_shapes(query, shapes, ground, landmarks)
         notes += [f"Only {len(shapes)} of the {query.k} were found."] if query.k > max(len(shapes), 1) else []
     is_split = len(polygons) > 1 and query.result is Result.COUNT
-    return Findings(value, text, shapes, by_polygon if is_split else {}, notes)
+    return Findings(value, text, shapes, by_polygon if is_split else {}, notes, landmarks=landmarks)
 
 
 def _by_counts(query: SearchQuery, sweep: Sweep) -> Asking[Findings]:
