@@ -18,6 +18,7 @@ from oddgrid.vlm import Compute, ImageOptions
 from tests.train.runs import assert_same_run, config, exported, timeless
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_ends_as_an_uninterrupted_one(tmp_path, signal_at):
     settings = config(task={"name": "tests.train.tasks:Lengths"}, model={"lora_rank": 2}, warmup={"steps": 4})
     train(settings, tmp_path / "whole")

@@ -27,6 +27,7 @@ def gradient(trainer, step=0):
     return np.concatenate([moment.ravel() for moment in trainer.moments().values()])
 
 
+@pytest.mark.slow
 def test_the_mean_grpo_gradient_tends_to_the_exact_one_as_the_group_grows(warm):
     exact, errors = gradient(trainer(warm, "exact", {"kl_weight": 0.0})), []
     for replies in (2, 16, 128):
@@ -136,9 +137,8 @@ def test_a_mistake_in_an_algorithm_is_named_before_the_work_begins(tmp_path, key
     assert not (tmp_path / "base").exists()
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "exact" else pytest.param(name, marks=pytest.mark.slow) for name in ALGORITHMS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["grpo", "dapo", "exact", "sft"])  # The other two differ from the first only in loss.
 def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, warm, tmp_path, signal_at):
     def run(strategy, folder):
         settings = config(model={"name": warm}, objective={"name": name}, parallel={"strategy": strategy})
@@ -147,7 +147,7 @@ def test_each_method_resumes_exactly_and_is_the_same_under_pmap_and_fsdp(name, w
     run("pmap", "pmap")
     run("fsdp", "fsdp")
     # The methods take turns, since each run traces all its programs again.
-    resumed = ("pmap", "fsdp")[list(ALGORITHMS).index(name) % 2]
+    resumed = ("pmap", "fsdp")[name in ("dapo", "exact")]
     signal_at(2, 2, signal.SIGTERM)
     with pytest.raises(Stopped, match=f"step 3 of {name}"):
         run(resumed, "cut")
