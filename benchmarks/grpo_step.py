@@ -3,6 +3,7 @@
     python benchmarks/grpo_step.py --replies=8 --out=step.json
     python benchmarks/grpo_step.py --long --replies=4 --tokens=256 --steps=3 --out=step.json
     python benchmarks/grpo_step.py --alone --prompts=8 --replies=3 --out=step.json    # Qwen3-VL-2B's size
+    python benchmarks/grpo_step.py --qwen3_5 --layers=8 --prompts=1 --out=step.json
 
 By default both sides train all of SmolVLM-256M-Instruct in float32 with AdamW and a KL term, on the same unsplit
 images and prompts, with every reply exactly `--tokens` long. Every step has new images. Each side runs in a process of
@@ -13,6 +14,9 @@ step, so give more `--steps` or each may include a compilation.
 With `--long` the prompts are those of long_replies.py, and replies end where the model ends them. Steps then differ in
 length, so a side's figure is the mean of its timed steps, with whatever ours compile in them. `speedup_compiled`
 leaves out the compiler's time, as a run does once it has met each size.
+
+With `--qwen3_5` both sides train a checkpoint of Qwen3.5-0.8B's widths and vocabulary, with random weights, on
+images of 400 tokens.
 """
 
 import argparse
@@ -57,7 +61,8 @@ def _settings(flags: argparse.Namespace) -> Any:
 
 def _asked(flags: argparse.Namespace) -> list[Any]:
     count = flags.prompts * (flags.steps + 2)
-    return photos(flags.images, count) if flags.long else grids(count)
+    asked = photos(flags.images, count) if flags.long else grids(count)
+    return [(text, image.resize((640, 640))) for text, image in asked] if flags.qwen3_5 else asked
 
 
 def _ours(flags: argparse.Namespace) -> Json:
@@ -72,7 +77,7 @@ def _ours(flags: argparse.Namespace) -> Json:
     if flags.alone:  # Its grids differ in size, so new ones at each step would be compiled for.
         base, asked = random_large(settings, [text for text, _ in grids(8)], flags.layers), grids(flags.prompts)
     else:
-        base = open_pretrained(flags.policy or SMOLVLM, settings.model.images)
+        base = open_pretrained(flags.checkpoint or flags.policy or SMOLVLM, settings.model.images)
         asked = _asked(flags)
     figures = time_step(base, settings, asked, flags.steps, flags.profile, may_stop=flags.long or bool(flags.policy))
     means = {key: statistics.fmean(step[key] for step in figures["steps"]) for key in figures["steps"][0]}
@@ -88,12 +93,16 @@ def _trl(flags: argparse.Namespace) -> Json:
     import transformers
     import trl
 
-    name, settings, clock = flags.policy or SMOLVLM, _settings(flags), their_step.Clock()
+    name, settings, clock = flags.checkpoint or flags.policy or SMOLVLM, _settings(flags), their_step.Clock()
     asked = _asked(flags)[flags.prompts :]  # Those of our timed steps.
     rows = [{"prompt": [{"role": "user", "content": text}], "image": image} for text, image in asked]
     adapters = peft.LoraConfig(
         r=_LORA_RANK, lora_alpha=settings.model.lora_alpha, target_modules=r".*text_model.*_proj"
     )
+    if flags.qwen3_5:
+        processor = their_step.ImagesOnly.of(Path(name))
+    else:
+        processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False, padding_side="left")
     with tempfile.TemporaryDirectory() as folder:
         config = their_step.config_like(
             settings,
@@ -108,9 +117,7 @@ def _trl(flags: argparse.Namespace) -> Json:
             lambda completions, **_: [float(len(reply[0]["content"])) for reply in completions],
             config,
             their_step.rows_of(len(rows), rows.__getitem__),
-            processing_class=transformers.AutoProcessor.from_pretrained(
-                name, do_image_splitting=False, padding_side="left"
-            ),
+            processing_class=processor,
             callbacks=[clock],
             peft_config=adapters if flags.lora else None,
         )
@@ -144,15 +151,32 @@ def _in_own_process(*arguments: str) -> Json | None:
     return figures | {"peak_gb": figures.pop("device_peak_gb") or ended[2].ru_maxrss * 1024 / 1e9}
 
 
+def _write_qwen3_5(flags: argparse.Namespace) -> Json:
+    from workload import write_qwen3_5
+
+    write_qwen3_5(flags.checkpoint, [text for text, _ in grids(8)], flags.layers)
+    return {"device_peak_gb": 0}
+
+
 def _compare(flags: argparse.Namespace) -> Json:
-    ours = _in_own_process("--side=ours") or sys.exit("Our side does not fit in memory.")
+    with tempfile.TemporaryDirectory() as folder:
+        own = [f"--checkpoint={folder}"] if flags.qwen3_5 else []
+        if own:
+            _in_own_process("--side=checkpoint", *own)
+        return _compare_on(flags, own)
+
+
+def _compare_on(flags: argparse.Namespace, own: list[str]) -> Json:
+    ours = _in_own_process("--side=ours", *own) or sys.exit("Our side does not fit in memory.")
     figures = {key: getattr(flags, key) for key in ("prompts", "replies", "tokens", "lora", "policy", "long")}
-    figures |= {"model": "Qwen3-VL-2B's shapes, random weights" if flags.alone else SMOLVLM, "layers": flags.layers}
+    shapes = "Qwen3.5-0.8B" if flags.qwen3_5 else "Qwen3-VL-2B" if flags.alone else ""
+    figures |= {"model": f"{shapes}'s shapes, random weights" if shapes else SMOLVLM, "layers": flags.layers}
     figures |= {"share_of_peak_rate": ours["flops"] / ours["seconds"] / ours["peak_rate"], "oddgrid": ours}
     if flags.alone:
         return figures
     total = flags.prompts * flags.replies
-    tries = (_in_own_process("--side=trl", f"--at_a_time={size}") for size in range(total, 0, -1) if total % size == 0)
+    sizes = (size for size in range(total, 0, -1) if total % size == 0)
+    tries = (_in_own_process("--side=trl", f"--at_a_time={size}", *own) for size in sizes)
     trl = next(filter(None, tries), None) or sys.exit("TRL does not fit in memory.")
     return {
         "speedup": trl["seconds"] / ours["seconds"],
@@ -176,18 +200,21 @@ def main() -> None:
     add("--lora", action="store_true", help="adapters on the decoder, and a frozen encoder and connector")
     add("--policy", metavar="DIR", help="the export of a trained SmolVLM, whose replies end where it ends them")
     add("--alone", action="store_true", help="our side only, at Qwen3-VL-2B's size, in bfloat16, with random weights")
-    add("--layers", type=int, help="with --alone, fewer layers in the tower and the decoder")
+    add("--qwen3_5", action="store_true", help="Qwen3.5-0.8B's shapes, with random weights")
+    add("--checkpoint", help=argparse.SUPPRESS)
+    add("--layers", type=int, help="with --alone or --qwen3_5, fewer layers in the tower and the decoder")
     add("--same_allocator", action="store_true", help="has no effect: both sides always have the same glibc settings")
     add("--profile", metavar="DIR", help="record one more step of ours")
     add("--out", type=Path, metavar="FILE")
-    add("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
+    add("--side", choices=["ours", "trl", "checkpoint"], help=argparse.SUPPRESS)
     add("--at_a_time", type=int, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.replies < 2 or flags.steps < 1:
         parser.error("--replies must be at least 2, and --steps at least 1")
     if flags.alone and flags.policy:
         parser.error("--alone has random weights, so it takes no --policy")
-    text = json.dumps({"ours": _ours, "trl": _trl, None: _compare}[flags.side](flags), indent=1)
+    sides = {"ours": _ours, "trl": _trl, "checkpoint": _write_qwen3_5, None: _compare}
+    text = json.dumps(sides[flags.side](flags), indent=1)
     if flags.out:
         flags.out.write_text(text + "\n")
     if not flags.side:

@@ -51,7 +51,7 @@ class _Replayer:
     def reply(self, call: Call) -> str:
         view = call.views[0]
         if call.purpose == "propose":
-            return json.dumps(self._thickest(view, int(re.findall(r"(\d+) points", call.prompt)[0])))
+            return json.dumps(self._thickest(view, int(re.findall(r"(\d+) points", str(call.prompt))[0])))
         if call.purpose == "audit":
             return '{"decision": "stop"}'
         scale = math.sqrt(self.input_pixels(view.canvas) / view.frame.area)
@@ -116,7 +116,8 @@ def main() -> None:
     parser.add_argument("--jitter", type=float, default=0, help="the most that an edge is off, in the model's pixels")
     flags, columns = parser.parse_args(), ["counting", "exact counts", "detection", "calls", "seen closely"]
     for given in flags.sets:
-        scenes, rows = read_scenes(*map(Path, given.split(":"))), []
+        images, labels = map(Path, given.split(":"))
+        scenes, rows = read_scenes(images, labels), []
         truths = [
             (one.size, [own.box for own in kind if own.box.area]) for one in scenes for kind in one.classes.values()
         ]

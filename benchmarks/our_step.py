@@ -103,7 +103,7 @@ def time_step(
         with (meter := Meter()).phase("sample"):
             groups = trainer.sample_and_reward(state.trainable, number, batch, lambda place, _: examples[first + place])
         state, metrics = trainer.update(state, rollouts := trainer.advantages(groups), meter)
-        cache = usage.attended * memory.page // memory.page_tokens // policy.on_host.replicas
+        cache = memory.cache_traffic(usage.attended, usage.tokens) // policy.on_host.replicas
         work = {"flops": meter.flops, "decoding_bytes": usage.steps * memory.decoding_weights + cache}
         times = {"seconds": time.perf_counter() - began, "compile_seconds": sum(compiling[compiled:])}
         return metrics | describe_sampled(rollouts, 0, epath.Path(), resamples=False).metrics | work | times

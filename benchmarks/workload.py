@@ -74,3 +74,24 @@ def grids(count: int) -> list[tuple[str, Image.Image]]:
     return [
         (prompts.question(record, prompts.template("short")), decode_image(png, record.id)) for record, png in samples
     ]
+
+
+def write_qwen3_5(folder: str, texts: list[str], layers: int | None) -> None:
+    """A checkpoint of Qwen3.5-0.8B's shapes, with random weights and a tokenizer that is fitted to the texts."""
+    from oddgrid.io.files import read_object, write_json
+    from oddgrid.vlm import TinySize, create_tiny
+    from oddgrid.vlm.pretrained import peek_config
+    from oddgrid.vlm.tensors import write_weights
+    from oddgrid.vlm.tiny import random_weights
+
+    create_tiny(folder, texts, TinySize(layers=(layers or 24) // 4, merge=2, tied=True, delta_layers=3))
+    stored = read_object(path := Path(folder, "config.json"))
+    text, vision = stored["text_config"], stored["vision_config"]
+    text |= {"vocab_size": 248_320, "hidden_size": 1024, "intermediate_size": 3584, "head_dim": 256}
+    text |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 16}
+    text |= {"linear_num_value_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    text["rope_parameters"] |= {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    vision |= {"depth": (layers or 24) // 2, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
+    vision |= {"out_hidden_size": 1024, "num_position_embeddings": 2304}
+    write_json(path, stored)
+    write_weights(Path(folder), config := peek_config(folder), random_weights(config, seed=0))

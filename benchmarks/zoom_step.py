@@ -76,8 +76,8 @@ def _trl(config: Any) -> Json:
     from map_agent.agent.zoom import zoom_step
     from oddgrid.rollout import Outcome
     from oddgrid.train import Settings
-    from oddgrid.vlm.messages import tool_call
     from oddgrid.vlm.pretrained import peek_config
+    from oddgrid.vlm.tool_calls import tool_call
 
     task, settings, zooms, rewards = _task(config), Settings.from_config(config), list[int](), list[float]()
     examples = task.load().train

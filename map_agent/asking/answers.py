@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, cast
 
 import shapely
@@ -14,6 +14,7 @@ from map_agent.agent import AnswerType, SearchState, Situation, loose
 from map_agent.agent.replies import payload, read_value
 from map_agent.agent.search.query import Result
 from map_agent.agent.search.solving import Findings
+from map_agent.agent.search.sweep import SweepSettings
 from map_agent.asking.assigning import Assignment, assign, planned
 from map_agent.asking.coverage import Coverage
 from map_agent.asking.queries import Query, pose
@@ -26,6 +27,7 @@ from oddgrid.io.errors import UserError
 from oddgrid.io.files import Json
 from oddgrid.reading import UNANSWERED, CutOff, answer_text, read_answer
 from oddgrid.rollout import Model, Outcome
+from oddgrid.rollout.coordinates import IN_PIXELS
 from oddgrid.rollout.driver import stream_episodes
 
 _QUOTED = 400  # Characters of a reply.
@@ -37,7 +39,7 @@ class Answer:
     agent: Agent
     model: Json
     outcome: Outcome
-    coverage: Coverage | None = None  # None if the model was shown nothing.
+    coverage: Coverage | None = None  # None if the model was shown nothing, or a call failed.
     planning: Outcome | None = None  # The call that made a query of the question.
 
     @property
@@ -147,7 +149,8 @@ def _answer(assignment: Assignment, outcome: Outcome, model: Model) -> Answer:
     query, state, planning = assignment.query, outcome.state, assignment.planning
     shown = [view for turn in outcome.turns if turn.call.purpose != "check" for view in turn.call.views]
     area = shapely.affinity.translate(query.area, -query.origin[0], -query.origin[1])
-    coverage = Coverage.of(shown, area, getattr(model, "input_pixels", math.prod)) if shown else None
+    input_pixels = (lambda _: 1000**2) if model.settings.get(IN_PIXELS) else getattr(model, "input_pixels", math.prod)
+    coverage = Coverage.of(shown, area, input_pixels) if shown and not outcome.error else None
     # The search knows which tiles were blank, or went unread.
     if isinstance(state, SearchState) and state.seen is not None and (shown or state.findings):
         coverage = Coverage(state.seen, coverage.scale if coverage else 1, None)
@@ -173,4 +176,6 @@ def ask(
     """Answers one question. `options` are those of `pose`, as in `object="car", near="helicopter", within="250m"`."""
     if model is None:
         raise UserError("Give a model, as in ask(raster, model=model, object='car').")
-    return answer_all([pose(raster, question, **options)], model, Agent(agent, budget))[0]
+    sweep = {one.name: options.pop(one.name) for one in fields(SweepSettings) if one.name in options}
+    chosen = Agent(agent, budget, sweep=SweepSettings(**sweep) if sweep else None)
+    return answer_all([pose(raster, question, **options)], model, chosen)[0]

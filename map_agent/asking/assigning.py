@@ -25,6 +25,7 @@ from map_agent.uhr_micro.agents import AUTO, Agent
 from oddgrid.io.errors import require
 from oddgrid.reading import UNANSWERED
 from oddgrid.rollout import Episode, Model, Outcome, run_episodes, single_call
+from oddgrid.rollout.coordinates import Coordinates
 from oddgrid.rollout.episodes import Step
 
 _COMPASS_WORD = re.compile(r"\b(?:north|south|east|west)", re.IGNORECASE)
@@ -75,7 +76,9 @@ class Assignment:
             contract = query.contract
             start = self.agent.start(contract.question, kind_of(contract.answer), Frame(query.shown.size), contract)
         scene = f"{path} {query.area}" if query.polygons else path
-        return Episode(path, *start, self.draw, scene=scene, recurs=views.is_overview)
+        return Episode(
+            path, *start, self.draw, scene=scene, recurs=views.is_overview, coordinates=Coordinates.THOUSANDTHS
+        )
 
     def draw(self, view: View) -> Image.Image:
         if view.kind != MASKED:

@@ -15,6 +15,7 @@ from map_agent.questions.tasks import TASKS
 from map_agent.uhr_micro.agents import Agent
 from oddgrid.envs import Example
 from oddgrid.rollout import Episode, Outcome
+from oddgrid.rollout.coordinates import Coordinates
 
 
 class Labelled(NamedTuple):
@@ -36,7 +37,8 @@ class UhrMicroEnv:
         oracle = [target.centre for target in targets] if self._is_oracle else []
         start = self.agent.start(question.text, TASKS[question.task], frame, oracle=oracle)
         draw = functools.partial(self._draw, question)
-        return Episode(example.id, *start, draw, scene=question.image, recurs=views.is_overview)
+        units = {"base1000": Coordinates.THOUSANDTHS, "absolute_model_input": Coordinates.PIXELS}.get(frame.protocol)
+        return Episode(example.id, *start, draw, scene=question.image, recurs=views.is_overview, coordinates=units)
 
     def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
         return {"answer": [self.accuracy(example, outcome) for outcome in outcomes]}

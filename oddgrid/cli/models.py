@@ -30,8 +30,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="the longest reply to any call, reasoning included (default: each call's own; 64 for SmolVLM on CPU)",
     )
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on an accelerator, else float32")
-    add("--min_pixels", type=positive, help="the least image area for Qwen3-VL")
-    add("--max_pixels", type=positive, help="the largest image area for Qwen3-VL or an endpoint")
+    add("--thinking", choices=["on", "off"], help="for a chat template with that switch (default: the template's)")
+    add("--min_pixels", type=positive, help="the least image area for Qwen")
+    add("--max_pixels", type=positive, help="the largest image area for Qwen, InternVL or an endpoint")
     add(
         "--split_images",
         type=boolean,
@@ -51,6 +52,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_seconds, default=300, help="seconds for a whole reply (default: 300)")
     add("--attempts", type=positive, default=5, help="before a call is recorded as failed (default: 5)")
     add("--image_format", choices=["png", "jpeg"], default="png", help="in which images are sent (default: png)")
+    add("--boxes_in_pixels", action="store_true", help="the model writes coordinates in pixels, as Qwen2.5-VL does")
     add("--extra_body", type=_json_object, metavar="JSON", help="merged into each request; null removes a field")
 
 
@@ -91,14 +93,19 @@ def _open_endpoint(flags: argparse.Namespace, raise_limits: bool) -> "Model":
     from oddgrid.rollout import EndpointModel
     from oddgrid.rollout.secrets import is_openai_key_for
 
-    passed = ("concurrency", "timeout", "attempts", "max_pixels", "image_format", "extra_body")
+    passed = ("concurrency", "timeout", "attempts", "max_pixels", "image_format", "boxes_in_pixels")
     variable = flags.api_key_env or ("OPENAI_API_KEY" if is_openai_key_for(flags.base_url) else "")
     name, key = flags.model.removeprefix("openai:"), os.environ.get(variable)
+    extra_body = dict(flags.extra_body or {})
+    if flags.thinking is not None:  # As vLLM and SGLang take it.
+        given = extra_body.get("chat_template_kwargs") or {}
+        extra_body["chat_template_kwargs"] = given | {"enable_thinking": flags.thinking == "on"}
     return EndpointModel(
         name,
         flags.base_url,
         key,
         max_tokens=flags.max_tokens if raise_limits else None,
+        extra_body=extra_body or None,
         **{option: getattr(flags, option) for option in passed},
     )
 
@@ -111,6 +118,7 @@ def _open_jax_model(flags: argparse.Namespace, raise_limits: bool) -> "Model":
         _local_name(flags),
         ImageOptions(flags.min_pixels, flags.max_pixels, flags.split_images, flags.image_side),
         flags.dtype,
+        thinking=flags.thinking and flags.thinking == "on",
         batch_size=flags.batch_size,
         max_tokens=flags.max_tokens,
         raise_limits=raise_limits and bool(flags.max_tokens),

@@ -25,8 +25,8 @@ RULES = {
 }
 # A layer's first matrices are cut by outputs and its last by inputs, so that the shards add up only their results.
 _INFERENCE_RULES = {
-    r"decoder\.layers\.(q|k|v|gate|up)\.(kernel|lora_b)": -1,
-    r"decoder\.layers\.(out|down)\.(kernel|lora_a)": -2,
+    r"decoder\.(delta_)?layers\.(q|k|v|gate|up)\.(kernel|bias|lora_b)": -1,
+    r"decoder\.(delta_)?layers\.(out|down)\.(kernel|lora_a)": -2,
     r"decoder\.(embedding|head)": -2,
 }
 
@@ -38,7 +38,7 @@ def cut_axis(path: jax.tree_util.KeyPath, shape: Sequence[int], devices: int) ->
 
 
 def inference_axis(name: str, shape: Sequence[int], shards: int) -> int | None:
-    """The axis of a weight that is cut among the shards. The vision tower and the norms stay whole."""
+    """The axis of a weight that is cut among the shards. The vision tower, DeltaNet and norms stay whole."""
     axis = next((axis for pattern, axis in _INFERENCE_RULES.items() if re.fullmatch(pattern, name)), None)
     return axis if axis and shards > 1 and shape[axis] % shards == 0 else None
 

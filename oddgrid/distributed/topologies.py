@@ -22,6 +22,7 @@ def described_devices(machine: Machine) -> list[jax.Device]:
 
 def _gpus(machine: Machine, gpu: Gpu) -> list[jax.Device]:
     jax.devices()  # Registers the CUDA plugin, if that is installed.
+    _tell_cudnn_of(gpu)
     hosts = f"1x{machine.devices // machine.host_devices}x{machine.host_devices}"
     try:
         return list(topologies.get_topology_desc(platform="cuda", target_config=_target(gpu), topology=hosts).devices)
@@ -30,6 +31,16 @@ def _gpus(machine: Machine, gpu: Gpu) -> list[jax.Device]:
             f"To go beyond an estimate, --plan needs the GPU compiler: pip install -e '.[cuda]' (Linux; it needs no "
             f"card). Or add --estimate_only. JAX says: {first_line(error)}"
         ) from error
+
+
+def _tell_cudnn_of(gpu: Gpu) -> None:
+    """JAX asks the local card whether cuDNN takes heads 256 wide, and a plan has none."""
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    def has(capability: str) -> bool:
+        return gpu.capability >= tuple(map(int, capability.split(".")))
+
+    vars(fused_attention_stablehlo)["check_compute_capability"] = has
 
 
 def _target(gpu: Gpu) -> str:

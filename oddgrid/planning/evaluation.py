@@ -27,7 +27,10 @@ def largest_prompt(name: str, config: ModelConfig, images: ImageOptions) -> Buck
         image_tokens = (images.max_pixels or MOST_PIXELS) // config.vision.token_side**2
     else:
         rules = peek_image_rules(name, images)
-        image_tokens = len(rules.layout((_HUGE_SIDE, _HUGE_SIDE))[1]) * rules.most_tile_tokens
+        image_tokens = (
+            max(len(rules.layout((_HUGE_SIDE, height))[1]) for height in (_HUGE_SIDE, _HUGE_SIDE * 3 // 4))
+            * rules.most_tile_tokens
+        )
     return Bucket(image_tokens, image_tokens + TEXT_TOKENS)
 
 

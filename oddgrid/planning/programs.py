@@ -98,16 +98,17 @@ def decoding_traffic(launch: Launch, compiled: Compiled, memory: Memory, usage: 
     """None where the compiler's text does not show it."""
     if not (loop := loop_traffic(compiled.text)):
         return None
-    each = memory.page / memory.page_tokens / (usage.steps * replicas)
+    cache, distinct = (
+        memory.cache_traffic(tokens, usage.tokens) // (usage.steps * replicas)
+        for tokens in (usage.attended, usage.distinct)
+    )
     weights, _, running, _ = launch.arguments
     rows, shards = running.left.shape[1], memory.config.compute.shards
     # Activations have an axis of rows. What is as large as a layer's matrix and has none is made of weights.
     layers = (jax.tree.leaves(weights[name])[0] for name in weights if name.endswith(".kernel"))
     least = min(math.prod(x.shape[-2:]) for x in layers) // shards
     copied = sum(one.bytes for one in loop.written if math.prod(one.sides) >= least and rows not in one.sides)
-    return Traffic(
-        memory.decoding_weights, int(usage.attended * each), int(usage.distinct * each), rows, loop.bytes, copied
-    )
+    return Traffic(memory.decoding_weights, cache, distinct, rows, loop.bytes, copied)
 
 
 def _gb(size: int) -> str:
@@ -120,5 +121,5 @@ def engine_seconds(usage: Usage, memory: Memory, prompt: Bucket, chip: Chip, rep
     encoder, connector, decoder = forward_flops(config, prompt, 0, 0)
     prefill = usage.prefilled / prompt.tokens * (encoder + connector + decoder / shards) / replicas
     decoding = usage.tokens * forward_flops(config, Bucket(0, 0), 1, 0).decoder / (replicas * shards)
-    moved = usage.steps * memory.decoding_weights + usage.attended * memory.page / memory.page_tokens / replicas
+    moved = usage.steps * memory.decoding_weights + memory.cache_traffic(usage.attended, usage.tokens) / replicas
     return prefill / chip.peak + max(decoding / chip.peak, moved / chip.bandwidth)

@@ -61,6 +61,8 @@ class StandInProcessor:
 
     prefill = ""
 
+    is_thinking, boxes_in_pixels = None, False
+
     def __init__(self, config: ModelConfig, size: Bucket, max_reply_tokens: int) -> None:
         side, image = config.vision.token_side, config.placeholders[0]
         self.most_tile_tokens = config.vision.tile_tokens or size.image_tokens

@@ -8,7 +8,8 @@ from typing import Any
 
 from oddgrid.io.files import Json
 from oddgrid.rollout.models import Reply, Request
-from oddgrid.vlm.messages import Message, as_messages, tool_call
+from oddgrid.vlm.messages import Message, as_messages
+from oddgrid.vlm.tool_calls import tool_call
 
 _FILTERED = ("content_filter", "safety", "prohibited_content", "recitation", "refusal", "sensitive", "blocklist")
 _CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")

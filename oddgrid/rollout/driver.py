@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oddgrid.io.errors import UserError
+from oddgrid.rollout.coordinates import IN_PIXELS, fitted
 from oddgrid.rollout.episodes import Call, Episode, Outcome, ToolCall, Turn, with_tokens
 from oddgrid.rollout.models import Model, Reply, Request, Sampling
 from oddgrid.rollout.streams import Stream, open_stream
@@ -63,8 +64,8 @@ class Driver:
     piled up. So which calls share a batch never depends on how long a tool took.
     """
 
-    def __init__(self, stream: Stream, workers: Workers) -> None:
-        self._stream, self._workers, self._count = stream, workers, 0
+    def __init__(self, model: Model, stream: Stream, workers: Workers) -> None:
+        self._model, self._stream, self._workers, self._count = model, stream, workers, 0
         self._tool_calls: deque[tuple[_Listener, Future[Any]]] = deque()
         self._sources: deque[Iterator[Episode]] = deque()
         self._unsent: dict[Hashable, list[_Job]] = {}  # Sampled copies of one call are listed, and drawn, together.
@@ -185,13 +186,16 @@ class Driver:
         episode, call, prompt = jobs[0].episode, jobs[0].call, jobs[0].prompt
         for job in jobs:
             job.began = self._clock
+        wanted = episode.coordinates if self._model.settings.get(IN_PIXELS) else None
         try:
             images = tuple(map(episode.draw, call.views))
+            if wanted:
+                images = tuple(fitted(image, wanted, self._model.input_pixels) for image in images)
         except UserError as error:
             for job in jobs:
                 self._finish(job, Reply("", error=str(error)))
             return
-        recurs = bool(episode.recurs and call.views and episode.recurs(call.views[0]))
+        recurs = bool(episode.recurs and call.views and episode.recurs(call.views[0]) and not wanted)
         request = Request(prompt, images, call.max_tokens, bool(call.choices), None, call.choices, recurs)
         self._stream.submit({job: dataclasses.replace(request, sampling=job.sampling) for job in jobs})
         self._in_flight.update(jobs)
@@ -207,7 +211,7 @@ class Driver:
 
 @contextlib.contextmanager
 def driving(model: Model, workers: Workers = Workers()) -> Iterator[Driver]:
-    with open_stream(model) as stream, contextlib.closing(Driver(stream, workers)) as driver:
+    with open_stream(model) as stream, contextlib.closing(Driver(model, stream, workers)) as driver:
         yield driver
 
 

@@ -21,6 +21,7 @@ from oddgrid.io.files import Json
 from oddgrid.io.images import encode_png
 from oddgrid.rollout import secrets
 from oddgrid.rollout.chat_api import chat_messages, read_completion
+from oddgrid.rollout.coordinates import IN_PIXELS
 from oddgrid.rollout.endpoint_stream import EndpointStream, Result, calling
 from oddgrid.rollout.models import TOP_TOKENS, Reply, Request
 from oddgrid.rollout.refusals import Refusal, retry_after
@@ -60,6 +61,7 @@ class EndpointModel:
         max_pixels: int | None = None,
         image_format: Literal["png", "jpeg"] = "png",
         extra_body: Mapping[str, Any] | None = None,
+        boxes_in_pixels: bool = False,
     ) -> None:
         """`max_tokens` replaces every request's limit. `extra_body` is merged into each, and None removes a field."""
         try:
@@ -98,6 +100,7 @@ class EndpointModel:
             "decoding": "temperature 0",
             "max_tokens": max_tokens,
             "images": {"max_pixels": max_pixels, "format": image_format},
+            **({IN_PIXELS: True} if boxes_in_pixels else {}),
             "extra_body": stored_body,
         }
 

@@ -13,6 +13,7 @@ from oddgrid.io.image_file import decode_image
 from oddgrid.io.paths import PathLike
 from oddgrid.reading import CutOff
 from oddgrid.rollout.choices import choice_probabilities
+from oddgrid.rollout.coordinates import Coordinates
 from oddgrid.rollout.models import CUT_SHORT, Reply, Sampling
 from oddgrid.vlm.messages import Message, as_messages
 
@@ -66,6 +67,7 @@ class Episode:
     sampling: Sampling | None = None  # None is greedy. Its n-th call, from 0, draws with this seed plus n.
     # Whether a view opens many calls, as an overview does, and is drawn as one unchanging image.
     recurs: Callable[[Any], bool] | None = None
+    coordinates: Coordinates | None = None  # If it has any, a model that writes pixels gets pictures to suit.
 
 
 @dataclass(frozen=True)

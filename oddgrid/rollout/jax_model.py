@@ -21,6 +21,7 @@ from oddgrid.io.errors import require
 from oddgrid.io.files import Json
 from oddgrid.io.threads import cores
 from oddgrid.rollout.choices import LEAST_MASS, choice_weights
+from oddgrid.rollout.coordinates import IN_PIXELS
 from oddgrid.rollout.engine import Engine, Opening, Sequence
 from oddgrid.rollout.engine.runner import Images, Runner
 from oddgrid.rollout.engine.sizes import USABLE, Demand, choose_shards, choose_sizes, sharded, working_bytes
@@ -80,6 +81,8 @@ class JaxModel:
             "decoding": "greedy",
             "max_tokens": max_tokens,
             "images": processor.image_rules.settings(),
+            **({} if processor.is_thinking is None else {"thinking": processor.is_thinking}),
+            **({IN_PIXELS: True} if processor.boxes_in_pixels else {}),
         }
         self._config, self.processor, self.placement = sharded(config, placement.shards), processor, placement
         self._max_tokens, self._raise_limits = max_tokens, raise_limits
@@ -125,8 +128,7 @@ class JaxModel:
         return self.engine.rows * self.placement.replicas
 
     def input_pixels(self, size: tuple[int, int]) -> int:
-        tiles = self.processor.image_rules.layout(size)[1]
-        return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
+        return self.processor.input_pixels(size)
 
     def stream(self) -> EngineStream:
         """Streams that are open together, as when a reward asks the model, share the engine."""

@@ -17,6 +17,7 @@ from oddgrid.train.algorithms import Objective
 from oddgrid.vlm import Compute, ImageOptions, Lora, TinySize
 from oddgrid.vlm.config import PARTS
 from oddgrid.vlm.flash import KERNELS, kernel_for
+from oddgrid.vlm.processor import THINKING
 
 TINY = "tiny"
 _TRACKERS = ("wandb", "mlflow")
@@ -51,6 +52,7 @@ class ModelSettings:
     split_images: bool = False
     tiny: TinySize = field(default_factory=TinySize)
     image_side: int = 0  # Of SmolVLM's tiles, in pixels. 0 keeps the checkpoint's.
+    thinking: str = "auto"  # "on" or "off", for a chat template with that switch.
     encoder: PartSettings = PartSettings()
     connector: PartSettings = PartSettings()
     decoder: PartSettings = PartSettings()
@@ -62,6 +64,8 @@ class ModelSettings:
         )
         if self.attention not in ("auto", *KERNELS):
             raise unknown("model.attention", self.attention, ["auto", *KERNELS])
+        if self.thinking not in THINKING:
+            raise unknown("model.thinking", self.thinking, list(THINKING))
         _at_least(0, "model.", self, "lora_rank", "lora_alpha", "min_pixels", "max_pixels", "image_side")
         require(self.min_pixels <= (self.max_pixels or math.inf), "model.min_pixels is above model.max_pixels.")
         for part in PARTS:

@@ -7,6 +7,22 @@ PARTS = ("encoder", "connector", "decoder")  # The first two make the vision tow
 
 
 @dataclass(frozen=True)
+class DeltaConfig:
+    """Of Gated DeltaNet layers."""
+
+    run: int  # So many come before each layer of attention.
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    taps: int = 4  # Of the convolution.
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_width + self.heads * self.value_width
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     vocabulary: int
     width: int
@@ -20,6 +36,32 @@ class DecoderConfig:
     tied: bool
     qk_norm: bool = False
     mrope_sections: tuple[int, ...] = ()  # Frequencies for time, row and column; empty for 1-D RoPE.
+    mrope_in_turn: bool = True  # Or else each of the three has its frequencies side by side.
+    rotated_share: float = 1.0  # Of a head's channels.
+    qkv_bias: bool = False
+    gated_attention: bool = False
+    norms_add_one: bool = False  # They scale by 1 + their weight.
+    delta: DeltaConfig | None = None
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers // (self.delta.run + 1) if self.delta else self.layers
+
+    @property
+    def delta_layers(self) -> int:
+        return self.layers - self.attention_layers
+
+    def numbers(self, *, of_delta: bool) -> list[int]:
+        """The places of one kind of layer among all."""
+        period = self.layers // self.attention_layers
+        return [number for number in range(self.layers) if bool((number + 1) % period) == of_delta]
+
+    @property
+    def mixer_parameters(self) -> tuple[int, int]:
+        """Of the matrices of one attention, and of one DeltaNet."""
+        heads, delta = (2 + self.gated_attention) * self.heads + 2 * self.key_heads, self.delta
+        recurrent = delta.channels + 2 * delta.heads * (delta.value_width + 1) if delta else 0
+        return self.width * heads * self.head_width, self.width * recurrent
 
 
 @dataclass(frozen=True)
@@ -37,6 +79,8 @@ class VisionConfig:
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     tile: int = 0  # Pixels per side of every tile, where the processor makes them all alike.
+    window: int = 0  # Patches per side of the squares within which attention stays, if it does...
+    unwindowed: tuple[int, ...] = ()  # ...except in these blocks.
 
     @property
     def token_side(self) -> int:

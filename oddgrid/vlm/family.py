@@ -21,8 +21,8 @@ Size = tuple[int, int]  # Width and height, as Pillow has them.
 class ImageOptions:
     """Overrides of a checkpoint's preprocessing. Each family takes those that apply to it."""
 
-    min_pixels: int | None = None  # Qwen3-VL
-    max_pixels: int | None = None  # Qwen3-VL
+    min_pixels: int | None = None  # Qwen
+    max_pixels: int | None = None  # Qwen, and InternVL
     split_images: bool | None = None  # SmolVLM
     image_side: int | None = None  # SmolVLM: of a tile, in pixels.
 
@@ -66,6 +66,12 @@ class Tower(Protocol):
     ) -> Float[Array, "prompts levels image_tokens width"]: ...
 
 
+class Bare(str):
+    """In `Family.names`, a tensor's whole name. Other names are modules', to which `.weight` or `.bias` is added."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Family:
     read_config: Callable[[Json], ModelConfig]
@@ -80,6 +86,9 @@ class Family:
     # The fewest and the most tokens that one image can take, given room for so many.
     image_tokens: Callable[[ModelConfig, ImageOptions, int], tuple[int, int]]
     cpu_max_tokens: int | None = None  # The commands' default cap on replies on a CPU, for models that ramble.
+    turn_end: str = ""  # A token that ends a reply, although the checkpoint may not say so.
+    untrained: tuple[str, ...] = ()  # How the names start of tensors that are not run, and that an export carries.
+    boxes_in_pixels: bool = False  # Whether it writes coordinates in the resized image's pixels, and not on 0 to 1000.
 
 
 def read_decoder(text: Json, *, tied: bool, default_rope_base: float, **differences: Any) -> DecoderConfig:
@@ -87,8 +96,10 @@ def read_decoder(text: Json, *, tied: bool, default_rope_base: float, **differen
     rope = rope_settings(text)
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     require(rope_type in ("default", "mrope"), f"RoPE scaling of type {rope_type!r} is not supported")
-    known_settings.DECODER.check(text, "text_config.")
+    unused = {"sliding_window": None} if text.get("use_sliding_window") is False else {}
+    known_settings.DECODER.check(text | unused, "text_config.")
     known_settings.ROPE.check(rope, "the RoPE setting ")
+    require(set(text.get("layer_types") or ()) <= {"full_attention"}, "sliding attention is not supported")
     heads = text.get("num_attention_heads", 32)
     return DecoderConfig(
         vocabulary=text["vocab_size"],

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.delta_rule import BLOCK
 from oddgrid.vlm.model import FAMILIES
 from oddgrid.vlm.prompts import Bucket
 
@@ -19,11 +20,15 @@ def forward_flops(config: ModelConfig, size: Bucket, nodes: int, depth: float, s
     attended, connecting = FAMILIES[config.family].vision_work(config, size.image_tokens)
     block = vision.width * (4 * vision.width + 2 * vision.mlp_width + 2 * attended)
     per_patch = 3 * vision.patch**2 * vision.width + vision.layers * block
-    matrices = decoder.width * (2 * decoder.head_width * (decoder.heads + decoder.key_heads) + 3 * decoder.mlp_width)
-    pairs = size.tokens**2 / 2 + nodes * (size.tokens + depth)
-    layer = (size.tokens + nodes) * matrices + 2 * pairs * decoder.heads * decoder.head_width
+    (attention, recurrent), delta = decoder.mixer_parameters, decoder.delta
+    if delta:
+        recurrent += delta.heads * (3 * delta.key_width * delta.value_width + 2 * BLOCK * delta.key_width)
+    per_token = decoder.layers * 3 * decoder.width * decoder.mlp_width
+    per_token += decoder.attention_layers * attention + decoder.delta_layers * recurrent
+    pairs = decoder.attention_layers * (size.tokens**2 / 2 + nodes * (size.tokens + depth))
+    layers = (size.tokens + nodes) * per_token + 2 * pairs * decoder.heads * decoder.head_width
     return Flops(
         encoder=2.0 * size.image_tokens * vision.merge**2 * per_patch,
         connector=2.0 * size.image_tokens * connecting,
-        decoder=2.0 * (decoder.layers * layer + (scored or nodes) * decoder.width * decoder.vocabulary),
+        decoder=2.0 * (layers + (scored or nodes) * decoder.width * decoder.vocabulary),
     )

@@ -112,7 +112,7 @@ def copy_pages(model: VLM, cache: Cache, sources: Int[Array, " copies"], targets
     """The copies come first, and then padding whose target is the scratch page."""
 
     def copy(number: Array, cache: Cache) -> Cache:
-        return model.decoder.mixer.copy_page(cache, sources[number], targets[number])
+        return model.decoder.mixers.copy_page(cache, sources[number], targets[number])
 
     return jax.lax.fori_loop(0, jnp.sum(targets != SCRATCH), copy, cache)
 
@@ -133,12 +133,12 @@ def generate(
     """
     # Cast once, not at every token.
     model = jax.tree.map(lambda weight: weight.astype(model.config.compute.dtype), model)
-    (count, length), page_tokens = prompts.tokens.shape, model.decoder.mixer.page_tokens
+    (count, length), page_tokens = prompts.tokens.shape, model.decoder.mixers.page_tokens
     replies = 1 if keys is None else keys.shape[1]
     rows, for_prompt, for_reply = count * replies, length // page_tokens + 1, max_tokens // page_tokens + 2
     prompt_pages = 1 + jnp.arange(count * for_prompt).reshape(count, -1)
     reply_pages = 1 + prompt_pages.size + jnp.arange(rows * for_reply).reshape(rows, -1)
-    cache = model.decoder.mixer.empty_cache(1 + prompt_pages.size + reply_pages.size)
+    cache = model.decoder.mixers.empty_cache(1 + prompt_pages.size + reply_pages.size)
     cache = _prefill_each(model, cache, prompts, prompt_pages)
 
     # A reply shares its prompt's full pages, and goes on in a copy of the last one.
@@ -166,7 +166,7 @@ def generate(
 
 
 def _prefill_each(model: VLM, cache: Cache, prompts: PromptBatch, pages: Int[Array, "prompts pages"]) -> Cache:
-    features, page_tokens = model.encode_images(prompts.images).levels, model.decoder.mixer.page_tokens
+    features, page_tokens = model.encode_images(prompts.images).levels, model.decoder.mixers.page_tokens
     indices, starts = jnp.arange(prompts.tokens.shape[1]), jnp.arange(pages.shape[1])[None] * page_tokens
 
     def prefill_one(row: Array, cache: Cache) -> Cache:

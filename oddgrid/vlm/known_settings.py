@@ -19,6 +19,7 @@ _INERT = {
     *("repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "remove_invalid_values"),
     *("max_position_embeddings", "tie_word_embeddings", "vocab_size", "hidden_size", "attn_implementation"),
     *("keys_to_ignore_at_inference", "processor_class", "image_processor_type", "do_pad", "data_format", "device"),
+    *("use_reentrant_checkpointing", "debug", "ep_size", "micro_forward", "skip_checkpoint"),
 }
 _FIXED = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
 
@@ -43,11 +44,17 @@ class Known:
                     f"{place}{key} is a setting that oddgrid does not know. If it does not change the model, delete it",
                 )
 
+    def others(self, stored: Json, place: str) -> Json:
+        """Checks the keys that are named here, and leaves the rest for another check."""
+        others = {key: value for key, value in stored.items() if key not in self.any_value and key not in self.fixed}
+        self.check({key: value for key, value in stored.items() if key not in others}, place)
+        return others
+
 
 DECODER = Known(
     {"intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"}
     | {"rms_norm_eps", "rope_parameters", "rope_scaling", "rope_theta", "is_llama_config", "perceiver_config"}
-    | {"pixel_shuffle_factor"},
+    | {"pixel_shuffle_factor", "layer_types", "max_window_layers"},
     {"hidden_act": "silu"}
     | dict.fromkeys(("attention_bias", "mlp_bias", "use_sliding_window", "qk_layer_norms", "use_resampler"), False)
     | {"rope_interleaved": False, "partial_rotary_factor": 1},
@@ -57,7 +64,8 @@ ROPE = Known(
 )
 IMAGES = Known(
     {"image_mean", "image_std", "size", "resample", "min_pixels", "max_pixels", "max_image_size", "do_image_splitting"}
-    | {"patch_size", "merge_size", "temporal_patch_size", "do_convert_rgb", "default_to_square", "return_row_col_info"},
+    | {"patch_size", "merge_size", "temporal_patch_size", "do_convert_rgb", "default_to_square", "return_row_col_info"}
+    | {"video_sampling", "crop_to_patches", "min_patches", "max_patches"},
     dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True)
     | {"rescale_factor": 1 / 255, "do_center_crop": False},
 )

@@ -6,18 +6,18 @@ Weights are cast to their input's dtype where they are used, which is what keeps
 bfloat16 compute.
 """
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from oddgrid.vlm.config import Lora
 from oddgrid.vlm.products import matmul
-from oddgrid.vlm.unstacked import OneOf
+from oddgrid.vlm.unstacked import Apply, OneOf
 
 Stack = tuple[int, ...]
 Carry = TypeVar("Carry")
@@ -59,12 +59,15 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float, stack: Stack = ()) -> None:
+    def __init__(self, width: int, epsilon: float, stack: Stack = (), *, adds_one: bool = False) -> None:
         self.scale = weight(*stack, width)
-        self.epsilon = epsilon
+        self.epsilon, self.adds_one = epsilon, adds_one
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return _normalise(x.astype(jnp.float32), self.epsilon).astype(x.dtype) * cast(self.scale, x)
+        normalised = _normalise(x.astype(jnp.float32), self.epsilon)
+        if self.adds_one:  # In bfloat16, the sum would lose most of a small weight.
+            return (normalised * (1 + cast(self.scale, x).astype(jnp.float32))).astype(x.dtype)
+        return normalised.astype(x.dtype) * cast(self.scale, x)
 
 
 class LayerNorm(nnx.Module):
@@ -90,14 +93,14 @@ def rotation(angles: Float[Array, "batch length half"]) -> Rotation:
 
 
 def rotate(x: Float[Array, "batch length heads width"], by: Rotation) -> Float[Array, "batch length heads width"]:
-    """Rotary position embedding, pairing each channel of the first half with one of the second."""
+    """Rotary position embedding. It pairs the first channels with the next as many, and leaves any others."""
     cos, sin = by
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
 def scan_layers(
-    apply: Callable[[Carry, Layer, Int[Array, ""]], Carry], carry: Carry, layers: Layer, *, remat: bool
+    apply: Apply[Carry, Layer], carry: Carry, layers: Layer, *, remat: bool, first: Array | int = 0
 ) -> Carry:
     """Runs `apply(carry, layer, index)` through a stacked module, compiling the layer once.
 
@@ -107,6 +110,23 @@ def scan_layers(
     def body(carry: Carry, layer_and_index: tuple[Layer, Array]) -> tuple[Carry, None]:
         return apply(carry, *layer_and_index), None
 
-    indices = jnp.arange(jax.tree.leaves(layers)[0].shape[0])
+    indices = first + jnp.arange(jax.tree.leaves(layers)[0].shape[0])
     policy = None if remat else jax.checkpoint_policies.save_only_these_names("kept")
     return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=policy), carry, (layers, indices))[0]
+
+
+def scan_in_turn(kinds: Sequence[tuple[Apply[Carry, Any], nnx.Module]], carry: Carry, *, remat: bool) -> Carry:
+    """As `scan_layers`, for kinds of layer that take turns: a run of each, and then one of the last, over and over."""
+    if len(kinds) == 1:
+        return scan_layers(kinds[0][0], carry, kinds[0][1], remat=remat)
+    applies, stacks = zip(*kinds, strict=True)
+    turns = len(jax.tree.leaves(stacks[-1])[0])
+
+    def turn(carry: Carry, runs_and_number: tuple[Sequence[nnx.Module], Array]) -> tuple[Carry, None]:
+        runs, number = runs_and_number
+        for apply, run in zip(applies, runs, strict=True):
+            carry = scan_layers(apply, carry, run, remat=remat, first=number * len(jax.tree.leaves(run)[0]))
+        return carry, None
+
+    by_turn = jax.tree.map(lambda stack: stack.reshape(turns, -1, *stack.shape[1:]), stacks)
+    return jax.lax.scan(turn, carry, (by_turn, jnp.arange(turns)))[0]

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from oddgrid.distributed.sharding import inference_axis
-from oddgrid.vlm import mixers
+from oddgrid.vlm.cache import mixers_of
 from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.delta_rule import BLOCK
 from oddgrid.vlm.model import VLM
 from oddgrid.vlm.scoring import LOGIT_BLOCK
 
@@ -45,12 +46,16 @@ class Memory:
 
     @property
     def page_tokens(self) -> int:
-        return mixers.mixer_for(self.config).page_tokens
+        return mixers_of(self.config).page_tokens
 
-    @functools.cached_property
+    @property
     def page(self) -> int:
-        cache = jax.eval_shape(functools.partial(mixers.mixer_for(self.config).empty_cache, 1))
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
+        return sum(self._page_by_mixer)
+
+    def cache_traffic(self, attended: int, decoded: int) -> int:
+        """Decoding reads the keys and values of every token attended to, and for each new one rewrites any states."""
+        *states, keys_and_values = self._page_by_mixer
+        return attended * keys_and_values // self.page_tokens + 2 * decoded * sum(states)
 
     def features(self, image_tokens: int) -> int:
         return self.itemsize * image_tokens * self.config.levels * self.config.decoder.width
@@ -65,12 +70,11 @@ class Memory:
         """A chunk's activations, its mask, and one layer's keys and values for it."""
         decoder = self.config.decoder
         keys_and_values = 2 * context * decoder.key_heads * decoder.head_width
-        return self.itemsize * (2 * tokens * (self._in_decoder_layer + context) + keys_and_values) + self.features(
-            tokens
-        )
+        values = 2 * tokens * (self._in_decoder_layer + context) + keys_and_values
+        return self.itemsize * values + FLOAT32 * tokens * self._in_delta_rule + self.features(tokens)
 
     def decoding(self, rows: int) -> int:
-        return 4 * FLOAT32 * rows * self.config.decoder.vocabulary
+        return FLOAT32 * rows * (4 * self.config.decoder.vocabulary + 2 * self._state)
 
     def backward(self, prompt_tokens: int, nodes: int, image_tokens: int) -> int:
         """The activations of one token tree's gradient. `image_tokens` are those whose encoder learns."""
@@ -84,9 +88,15 @@ class Memory:
         values += patches * vision.layers * saved(vision.width, self._in_vision_layer)
         # A layer's values and their gradients, with the float32 copies that norms and activations make.
         layer = 4 * self.itemsize * max(row * self._in_decoder_layer, patches * self._in_vision_layer)
+        layer += 2 * FLOAT32 * row * self._in_delta_rule
         mask = (1 + self.itemsize) * nodes * row
         logits = 4 * FLOAT32 * min(nodes, LOGIT_BLOCK) * decoder.vocabulary
         return self.itemsize * values + mask + max(layer, logits)
+
+    @functools.cached_property
+    def _page_by_mixer(self) -> list[int]:
+        cache = jax.eval_shape(functools.partial(mixers_of(self.config).empty_cache, 1))
+        return [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own)) for own in cache]
 
     @functools.cached_property
     def _sizes(self) -> dict[str, int]:
@@ -97,7 +107,19 @@ class Memory:
     def _in_decoder_layer(self) -> int:
         """The outputs of a layer's attention and matrices, for one token."""
         decoder = self.config.decoder
-        return 2 * (decoder.head_width * (decoder.heads + decoder.key_heads) + decoder.mlp_width + decoder.width)
+        return max(decoder.mixer_parameters) // decoder.width + 2 * (decoder.mlp_width + decoder.width)
+
+    @property
+    def _state(self) -> int:
+        """The numbers of one DeltaNet layer's state."""
+        delta = self.config.decoder.delta
+        return delta.heads * delta.key_width * delta.value_width if delta else 0
+
+    @property
+    def _in_delta_rule(self) -> int:
+        """The float32 values of one DeltaNet layer, for one token."""
+        delta = self.config.decoder.delta
+        return delta.heads * (10 * delta.value_width + 3 * BLOCK) + self._state // BLOCK if delta else 0
 
     @property
     def _in_vision_layer(self) -> int:

@@ -62,11 +62,6 @@ def offered_tools(conversation: Conversation) -> list[object]:
     return [] if isinstance(conversation, str) else [json.loads(tool) for one in conversation for tool in one.tools]
 
 
-def tool_call(name: str, arguments: object) -> str:
-    """A call as Qwen's models write it."""
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
-
-
 def transcript(conversation: Conversation) -> str:
     """The conversation as text, for people to read."""
     if isinstance(conversation, str):

@@ -12,11 +12,22 @@ from jaxtyping import Array, Float
 
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.decoder import Decoder, Head
+from oddgrid.vlm.internvl import INTERNVL
 from oddgrid.vlm.prompts import Encoded, Features, Patches, PromptBatch
+from oddgrid.vlm.qwen2_5_vl import QWEN2_5_VL
+from oddgrid.vlm.qwen3_5 import QWEN3_5
 from oddgrid.vlm.qwen3_vl import QWEN3_VL
 from oddgrid.vlm.smolvlm import SMOLVLM
 
-FAMILIES = {"qwen3_vl": QWEN3_VL, "idefics3": SMOLVLM}  # By `model_type` in config.json.
+# By `model_type` in config.json.
+FAMILIES = {
+    "qwen3_5": QWEN3_5,
+    "qwen3_vl": QWEN3_VL,
+    "qwen2_5_vl": QWEN2_5_VL,
+    "internvl": INTERNVL,
+    "idefics3": SMOLVLM,
+    "smolvlm": SMOLVLM,
+}
 
 Weights = dict[str, Any]  # Arrays by dotted path, such as "decoder.layers.q.kernel".
 

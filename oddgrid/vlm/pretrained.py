@@ -15,7 +15,16 @@ import numpy as np
 from oddgrid.io import hub, store
 from oddgrid.io.contents import file_digests
 from oddgrid.io.errors import UserError, first_line, require
-from oddgrid.io.files import Json, describe_contents, read_object, read_text, resolve, staged_folder, write_json
+from oddgrid.io.files import (
+    Json,
+    describe_contents,
+    read_object,
+    read_text,
+    resolve,
+    staged_folder,
+    write_atomically,
+    write_json,
+)
 from oddgrid.io.paths import PathLike, digest
 from oddgrid.vlm import adapters, known_settings
 from oddgrid.vlm.adapters import Adapter
@@ -56,6 +65,10 @@ class Pretrained:
 
     def model(self) -> VLM:
         return VLM.with_weights(self.config, self.weights())
+
+    def thinking(self, is_on: bool | None) -> "Pretrained":
+        """With a chat template that has the model think before it answers, or not. None leaves it as it is."""
+        return self if is_on is None else dataclasses.replace(self, processor=self.processor.thinking(is_on))
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart without reading them whole, from 1,024 evenly spaced samples of each file."""
@@ -106,11 +119,15 @@ class Pretrained:
 
     def _write(self, model: VLM, partial: Path) -> None:
         self._write_processor(partial)
-        write_weights(partial, self.config, merge_lora(model.config, model.weights()))
+        weights, untrained = merge_lora(model.config, model.weights()), self._tensors.untrained(self.config)
+        write_weights(partial, self.config, weights, untrained=untrained)
 
     def _write_processor(self, partial: Path) -> None:
         for name in self.exported_files():
             shutil.copyfile(self._small_files[name], partial / name)
+        if self.processor.is_thinking is not None:  # So that other programs prompt it as it was trained.
+            (partial / "chat_template.json").unlink(missing_ok=True)
+            write_atomically(partial / "chat_template.jinja", self.processor.template)
         write_json(partial / "config.json", _as_exported(read_object(self.folder / "config.json"), self.config))
         stored = {key: value for key, value in _image_settings(self._small_files).items() if "_pixels" not in key}
         for_images, for_processor = self.processor.image_rules.exported()
@@ -123,7 +140,7 @@ class Pretrained:
 
 
 def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute: Compute | None = None) -> Pretrained:
-    """Opens a Qwen3-VL or SmolVLM checkpoint, given a folder, a name on the hub, or a finished training workdir.
+    """Opens a checkpoint of one of `FAMILIES`, given a folder, a name on the hub, or a finished training workdir.
 
     It may be a PEFT adapter's.
     """
@@ -139,7 +156,7 @@ def open_pretrained(name: PathLike, images: ImageOptions | None = None, compute:
         config = dataclasses.replace(
             config,
             vision=dataclasses.replace(config.vision, mean=mean, std=std, tile=rules.tile),
-            stop_tokens=_stop_tokens(small, tokenizer),
+            stop_tokens=_stop_tokens(small, tokenizer, FAMILIES[config.family].turn_end),
             compute=compute or Compute(),
         )
         processor = Processor(tokenizer, _chat_template(small, tokenizer), rules, config)
@@ -226,8 +243,12 @@ def _supported_config(folder: Path, name: PathLike) -> Json:
         raise UserError(f"{name} is not a model: it has no config.json. Found {describe_contents(folder)}.")
     stored = read_object(folder / "config.json")
     kind = stored.get("model_type")
-    require(kind in FAMILIES, f"{name} is of type {kind!r}. Supported: qwen3_vl (dense) and idefics3 (SmolVLM).")
-    require("quantization_config" not in stored, f"{name} is quantised. Use the unquantised checkpoint.")
+    text = stored.get("text_config") or {}
+    has_experts = str(kind).endswith("_moe") or text.get("num_experts") or text.get("num_local_experts")
+    require(not has_experts, f"{name} is a mixture of experts, of type {kind!r}. Only dense models are supported.")
+    require(kind != "internvl_chat", f"{name} needs remote code. Use the checkpoint whose name ends in -HF.")
+    require(kind in FAMILIES, f"{name} is of type {kind!r}. Supported: {', '.join(FAMILIES)}.")
+    require("quantization_config" not in stored | text, f"{name} is quantised. Use the unquantised checkpoint.")
     return stored
 
 
@@ -261,11 +282,12 @@ def _chat_template(small: Mapping[str, Path], tokenizer: Any) -> str:
     return template
 
 
-def _stop_tokens(small: Mapping[str, Path], tokenizer: Any) -> tuple[int, ...]:
+def _stop_tokens(small: Mapping[str, Path], tokenizer: Any, turn_end: str) -> tuple[int, ...]:
     """All that is taken from generation_config.json; its sampling settings would bias training."""
     stored = _optional(small.get("generation_config.json")).get("eos_token_id", tokenizer.eos_token_id)
     require(stored is not None, "neither generation_config.json nor the tokenizer names a stop token")
-    return tuple(np.atleast_1d(stored).tolist())
+    first = tokenizer.encode(turn_end, add_special_tokens=False)
+    return tuple(dict.fromkeys([*first, *np.atleast_1d(stored).tolist()]))
 
 
 def _as_exported(stored: Json, config: ModelConfig) -> Json:

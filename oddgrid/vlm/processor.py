@@ -12,10 +12,14 @@ from PIL import Image
 
 from oddgrid.io.errors import UserError, first_line, require
 from oddgrid.io.images import to_rgb
+from oddgrid.vlm import tool_calls
 from oddgrid.vlm.config import ModelConfig
 from oddgrid.vlm.family import ImageRules, Size
 from oddgrid.vlm.messages import Conversation, Message, as_messages, offered_tools
+from oddgrid.vlm.model import FAMILIES
 from oddgrid.vlm.prompts import Bucket, Prompt, Tile
+
+THINKING = {"auto": None, "on": True, "off": False}  # The first leaves it to the chat template.
 
 # Stands for a reply while the template is rendered. No text holds it, since `_defuse` replaces lone surrogates.
 _REPLY = "\ud800"
@@ -24,10 +28,18 @@ _REPLY = "\ud800"
 class Processor:
     """Applies a model's chat template, tokenizer and image rules. Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Any, chat_template: str, image_rules: ImageRules, config: ModelConfig) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str,
+        image_rules: ImageRules,
+        config: ModelConfig,
+        is_thinking: bool | None = None,
+    ) -> None:
+        self.is_thinking = is_thinking  # None if that was left to the template.
         self.image_rules = image_rules
         self._tokenizer = tokenizer
-        self._template = chat_template
+        self.template = chat_template
         self.config = config
         self.takes_tools = "tools" in chat_template
         self._lock = threading.Lock()
@@ -37,11 +49,25 @@ class Processor:
         self._prompt_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_conversation)
         self._reply_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_reply)
 
+    def thinking(self, is_on: bool) -> "Processor":
+        """The choice becomes the template's default, so that it travels with an export."""
+        require("enable_thinking" in self.template, "This model's chat template has no switch for thinking.")
+        choice = f"{{%- set enable_thinking = enable_thinking | default({str(is_on).lower()}) -%}}"
+        return Processor(self._tokenizer, choice + self.template, self.image_rules, self.config, is_on)
+
     @functools.cached_property
     def prefill(self) -> str:
         """The start of every reply, if the chat template writes one, as that of a thinking model writes `<think>`."""
         opened = re.search(r"<think>\s*$", self._render([Message("user", "?")]))
         return opened[0] if opened else ""
+
+    @property
+    def boxes_in_pixels(self) -> bool:
+        return FAMILIES[self.config.family].boxes_in_pixels
+
+    def input_pixels(self, size: Size) -> int:
+        tiles = self.image_rules.layout(size)[1]
+        return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
 
     def measure(self, text: Conversation, image_sizes: Sequence[Size]) -> Bucket:
         """The size of the prompt that `encode` would make, without reading a pixel."""
@@ -92,16 +118,24 @@ class Processor:
         question = Message("user", "?")
         whole = self._render([question, Message("assistant", "")], stand_in=1, open_reply=False)
         opening, _, closing = whole.removeprefix(self._render([question])).partition(_REPLY)
+        require(
+            "</think>" not in text or not self._render([question]).rstrip().endswith("</think>"),
+            "A reply to be taught holds reasoning, but the model's thinking is off. Set model.thinking=on.",
+        )
         if "</think>" in text and "</think>" in opening:  # The template adds an empty thought to a reply without one.
             opening = ""
         if "</think>" in text and self.prefill:
             text = text.lstrip().removeprefix("<think>").lstrip("\n")
-        said = opening + self._defuse(text)
+        said = opening + self._defuse(self._with_own_calls(text))
         tokens = self._tokenize(said + closing)
         if (stops := np.flatnonzero(np.isin(tokens, self.config.stop_tokens))).size:
             return tokens[: stops[0] + 1]
         # The template ends a turn with something that would not stop generation.
         return np.concatenate([self._tokenize(said), np.array(self.config.stop_tokens[:1], np.int32)])
+
+    def _with_own_calls(self, text: str) -> str:
+        """A reply that was written for the model has its tool calls in JSON, which is not every model's form."""
+        return tool_calls.in_tags(text) if tool_calls.FUNCTION in self.template else text
 
     def _defuse(self, text: str) -> str:
         """Keeps text that spells a control token as text, by a zero-width space inside it."""
@@ -118,7 +152,8 @@ class Processor:
                     parts.append({"type": "image"})
                 else:  # Neighbouring texts are joined first, or they could spell a control token between them.
                     before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
-                    parts.append({"type": "text", "text": self._defuse(before + part)})
+                    text = self._with_own_calls(part) if message.role == "assistant" else part
+                    parts.append({"type": "text", "text": self._defuse(before + text)})
             return parts
 
         turns = [
@@ -132,7 +167,7 @@ class Processor:
         )
         try:
             return self._tokenizer.apply_chat_template(
-                turns, tools, chat_template=self._template, tokenize=False, add_generation_prompt=open_reply
+                turns, tools, chat_template=self.template, tokenize=False, add_generation_prompt=open_reply
             )
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template refuses these messages ({first_line(error)}).") from error

@@ -15,33 +15,40 @@ from oddgrid.io.files import Json
 from oddgrid.vlm.config import ModelConfig, VisionConfig
 from oddgrid.vlm.family import Family, ImageOptions, Size, decoder_names, read_decoder, rope_settings
 from oddgrid.vlm.known_settings import Known
-from oddgrid.vlm.layers import LayerNorm, Linear, Stack, rotation, scan_layers, weight
+from oddgrid.vlm.layers import LayerNorm, Linear, Rotation, Stack, rotation, scan_layers, weight
 from oddgrid.vlm.prompts import Patches, round_up
-from oddgrid.vlm.vision import PatchEmbedding, VisionLayers
+from oddgrid.vlm.vision import Norm, PatchEmbedding, VisionLayers
 
 _VISION_ROPE_BASE = 10_000.0
+AXIAL_ROPE = {"rope_theta": _VISION_ROPE_BASE, "rope_type": "axial"}
 _LARGE_IMAGE = 4096  # Tokens.
 _VISION_KEYS = Known(
     {"depth", "intermediate_size", "out_hidden_size", "num_heads", "patch_size", "spatial_merge_size"}
     | {"temporal_patch_size", "num_position_embeddings", "deepstack_visual_indexes"},
-    {"hidden_act": "gelu_pytorch_tanh", "in_channels": 3}
-    | {"rope_parameters": {"rope_theta": _VISION_ROPE_BASE, "rope_type": "axial"}},
+    {"hidden_act": "gelu_pytorch_tanh", "in_channels": 3, "rope_parameters": AXIAL_ROPE},
 )
 
 
 class Merger(nnx.Module):
     """Joins each square of patches into one token. DeepStack's normalise after joining, the main one before."""
 
-    def __init__(self, config: ModelConfig, stack: Stack = (), *, norm_joined: bool) -> None:
+    def __init__(self, config: ModelConfig, stack: Stack = (), *, norm_joined: bool, norm: Norm = LayerNorm) -> None:
         vision = config.vision
         self.joined = vision.width * vision.merge**2
-        self.norm = LayerNorm(self.joined if norm_joined else vision.width, vision.norm_epsilon, stack)
+        self.norm = norm(self.joined if norm_joined else vision.width, vision.norm_epsilon, stack)
         self.up = Linear(self.joined, self.joined, stack, bias=True, lora=config.adapters("connector"))
         self.down = Linear(self.joined, config.decoder.width, stack, bias=True, lora=config.adapters("connector"))
 
     def __call__(self, x: Float[Array, "prompts tokens joined"]) -> Float[Array, "prompts tokens out"]:
         x = self.norm(x.reshape(len(x), -1, self.norm.scale.shape[-1])).reshape(len(x), -1, self.joined)
         return self.down(jax.nn.gelu(self.up(x), approximate=False))
+
+
+def patch_rotation(patches: Patches, vision: VisionConfig) -> Rotation:
+    """Half of the frequencies follow a patch's row, and half its column."""
+    quarter = vision.width // vision.heads // 4
+    frequencies = np.float32(_VISION_ROPE_BASE ** (-np.arange(quarter) / quarter))
+    return rotation((patches.cells[..., None] * frequencies).reshape(*patches.tiles.shape, -1))
 
 
 class QwenTower(nnx.Module):
@@ -58,9 +65,7 @@ class QwenTower(nnx.Module):
         vision = self.config.vision
         x = self.patches(patches.pixels)
         x += self._learned_positions(patches).astype(x.dtype)
-        quarter = vision.width // vision.heads // 4
-        frequencies = np.float32(_VISION_ROPE_BASE ** (-np.arange(quarter) / quarter))
-        by = rotation((patches.cells[..., None] * frequencies).reshape(*x.shape[:2], -1))
+        by = patch_rotation(patches, vision)
         tapped = np.array(vision.deepstack, np.int32).reshape(-1, 1, 1, 1)
 
         def apply(carry: tuple[Array, Array], layer: VisionLayers, index: Array) -> tuple[Array, Array]:
@@ -155,10 +160,24 @@ def _image_tokens(config: ModelConfig, options: ImageOptions, room: int) -> tupl
     return max((options.min_pixels or 0) // area, 1), min((options.max_pixels or 0) // area or room, room)
 
 
-def _read_config(stored: Json) -> ModelConfig:
-    text, vision = stored["text_config"], stored["vision_config"]
-    Known({"text_config", "vision_config"}).check(stored, "")
+def read_vision(vision: Json) -> VisionConfig:
     _VISION_KEYS.check(vision, "vision_config.")
+    return VisionConfig(
+        width=vision["hidden_size"],
+        mlp_width=vision["intermediate_size"],
+        layers=vision["depth"],
+        heads=vision["num_heads"],
+        patch=vision["patch_size"],
+        merge=vision["spatial_merge_size"],
+        position_side=math.isqrt(vision["num_position_embeddings"]),
+        temporal_patch=vision["temporal_patch_size"],
+        deepstack=tuple(vision["deepstack_visual_indexes"]),
+    )
+
+
+def _read_config(stored: Json) -> ModelConfig:
+    text = stored["text_config"]
+    Known({"text_config", "vision_config"}).check(stored, "")
     return ModelConfig(
         family="qwen3_vl",
         decoder=read_decoder(
@@ -168,17 +187,7 @@ def _read_config(stored: Json) -> ModelConfig:
             qk_norm=True,
             mrope_sections=tuple(rope_settings(text).get("mrope_section", (24, 20, 20))),
         ),
-        vision=VisionConfig(
-            width=vision["hidden_size"],
-            mlp_width=vision["intermediate_size"],
-            layers=vision["depth"],
-            heads=vision["num_heads"],
-            patch=vision["patch_size"],
-            merge=vision["spatial_merge_size"],
-            position_side=math.isqrt(vision["num_position_embeddings"]),
-            temporal_patch=vision["temporal_patch_size"],
-            deepstack=tuple(vision["deepstack_visual_indexes"]),
-        ),
+        vision=read_vision(stored["vision_config"]),
         placeholders=(stored["image_token_id"], stored["video_token_id"]),
     )
 

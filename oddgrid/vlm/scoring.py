@@ -27,7 +27,8 @@ def node_states(model: VLM, prompts: PromptBatch, tree: TokenTree) -> Float[Arra
     inputs = jnp.where(tree.depths == 0, prompts.last_token[:, None], tree.inputs)
     later, in_a_row = tree.interleaved, prompts.last_position[:, None] + tree.depths
     positions = later.positions if later else jnp.repeat(in_a_row[..., None], 3, axis=-1)
-    trees = Trees(jnp.arange(length) < prompts.lengths[:, None], tree.ends, tree.depth)
+    is_prompt = jnp.arange(length) < prompts.lengths[:, None]
+    trees = Trees(is_prompt, tree.ends, tree.depths, tree.depth, branches=tree.replies.shape[1])
     if later:
         tokens, slots = jnp.concatenate([prompts.tokens, inputs], 1), jnp.concatenate([prompts.slots, later.slots], 1)
         embedded, deepstack = model.embed(dataclasses.replace(prompts, tokens=tokens, slots=slots))

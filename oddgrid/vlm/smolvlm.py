@@ -1,4 +1,4 @@
-"""SmolVLM (Idefics3): square tiles through SigLIP, then a pixel shuffle."""
+"""SmolVLM (Idefics3), and SmolVLM2 for images: square tiles through SigLIP, then a pixel shuffle."""
 
 import math
 from dataclasses import dataclass

@@ -19,6 +19,7 @@ from oddgrid.io.threads import cores, map_ahead
 from oddgrid.vlm.adapters import PREFIX, Adapter
 from oddgrid.vlm.adapters import WEIGHTS as ADAPTER_WEIGHTS
 from oddgrid.vlm.config import ModelConfig
+from oddgrid.vlm.family import Bare
 from oddgrid.vlm.model import FAMILIES, VLM
 
 _INDEX = "model.safetensors.index.json"
@@ -26,6 +27,12 @@ _PATCH_KERNEL = "tower.patches.kernel"
 HEAD = "lm_head.weight"
 _EMBEDDING = "embed_tokens.weight"
 _BUFFERS = (".inv_freq", ".position_ids")  # Older versions of transformers stored these, and none reads them.
+# Released checkpoints and older adapters have the names that transformers' modules had before its version 4.52.
+_EARLIER_NAMES = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^(?:model|(?:model\.)?language_model(?:\.model)?)\.(layers|embed_tokens|norm)\.": r"model.language_model.\1.",
+    r"^(visual|vision_tower|multi_modal_projector)\.": r"model.\1.",
+}
 _SHARD_BYTES = 4 * 2**30
 _STRIP = 64  # Columns of a matrix that are transposed at a time, so that they stay in the CPU's cache.
 
@@ -35,8 +42,18 @@ def _their_names(config: ModelConfig, name: str, shape: tuple[int, ...]) -> list
     names = FAMILIES[config.family].names
     module, _, leaf = name.rpartition(".")
     entry = names.get(name) or names[module]
-    parts = [f"{part}.{'bias' if leaf == 'bias' else 'weight'}" for part in np.atleast_1d(entry)]
-    return [[part.format(layer) for part in parts] for layer in range(shape[0] if "{}" in parts[0] else 1)]
+    ending = "" if isinstance(entry, Bare) else ".bias" if leaf == "bias" else ".weight"
+    parts = [part + ending for part in ([entry] if isinstance(entry, str) else entry)]
+    numbers: Sequence[int] = range(shape[0] if "{}" in parts[0] else 1)
+    if name.startswith("decoder.") and "{}" in parts[0]:
+        numbers = config.decoder.numbers(of_delta=name.startswith("decoder.delta_layers."))
+    return [[part.format(number) for part in parts] for number in numbers]
+
+
+def _present_name(key: str) -> str:
+    for pattern, replacement in _EARLIER_NAMES.items():
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def _to_ours(config: ModelConfig, name: str, tensor: np.ndarray) -> np.ndarray:
@@ -87,10 +104,11 @@ class Tensors:
         self.files = [*weight_files(folder), *(adapter.folder / ADAPTER_WEIGHTS for adapter in adapters)]
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, list[int]] = {}
-        self._updates = collections.defaultdict[str, list[Adapter]](list)
+        self._updates = collections.defaultdict[str, list[tuple[Adapter, str]]](list)  # With the module's name there.
         for path in weight_files(folder):
-            for key, shape in _shapes(path).items():
-                self._places[key], self._shapes[key] = (path, key), shape
+            for stored_key, shape in _shapes(path).items():
+                key = _present_name(stored_key)
+                self._places[key], self._shapes[key] = (path, stored_key), shape
         for adapter in adapters:
             self._add(adapter)
 
@@ -100,7 +118,7 @@ class Tensors:
             ((embedding,),) = _their_names(config, "decoder.embedding", ())
             is_tied = embedding in self._places and np.array_equal(self.read(HEAD), self.read(embedding))
             config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=is_tied))
-        used = {HEAD}
+        used = {HEAD, *self._untrained_keys(config)}
         for name, wanted in VLM(config).weights().items():
             used.update(keys := [key for layer in _their_names(config, name, wanted.shape) for key in layer])
             for key in keys:
@@ -114,11 +132,18 @@ class Tensors:
             )
         return config
 
+    def untrained(self, config: ModelConfig) -> dict[str, np.ndarray]:
+        """What the model does not run, but others expect of its checkpoints."""
+        return {key: self.read(key).astype(np.float32) for key in self._untrained_keys(config)}
+
+    def _untrained_keys(self, config: ModelConfig) -> list[str]:
+        return [key for key in self._places if key.startswith(FAMILIES[config.family].untrained)]
+
     def read(self, key: str) -> np.ndarray:
         # Reopened for each tensor: a mapping that stayed open would keep all that was read resident.
         path, stored_key = self._places[key]
-        tensor, module = _open(path).get_tensor(stored_key), key.removesuffix(".weight")
-        for adapter in self._updates.get(key, ()):
+        tensor = _open(path).get_tensor(stored_key)
+        for adapter, module in self._updates.get(key, ()):
             opened = _open(adapter.folder / ADAPTER_WEIGHTS)
             a, b = (opened.get_tensor(f"{PREFIX}{module}.lora_{letter}.weight") for letter in "AB")
             tensor = tensor.astype(np.float32) + adapter.update(module, a, b)
@@ -128,6 +153,7 @@ class Tensors:
         shapes = _shapes(path := adapter.folder / ADAPTER_WEIGHTS)
         for stored_key, shape in shapes.items():
             key, count = re.subn(r"\.lora_[AB]\.", ".", stored_key.removeprefix(PREFIX).replace(".base_layer.", "."))
+            key, module = _present_name(key), key.removesuffix(".weight")
             if not count:  # A weight that was trained whole.
                 if key.endswith(_EMBEDDING) and key in self._places and not adapter.settings.get("ensure_weight_tying"):
                     # PEFT replaces the embedding alone, so a tied head stays the base model's.
@@ -138,7 +164,7 @@ class Tensors:
                 a = shapes.get(stored_key.replace(".lora_B.", ".lora_A."), [0, 0])
                 fits = len(a) == 2 and a[0] == shape[1] and self._shapes.get(key) == [shape[0], a[1]]
                 require(fits, f"{path}: {stored_key} fits no matrix of the base model in {self._folder}.")
-                self._updates[key].append(adapter)
+                self._updates[key].append((adapter, module))
             else:
                 require(stored_key.replace(".lora_A.", ".lora_B.") in shapes, f"{path}: {stored_key} has no lora_B.")
 
@@ -173,7 +199,8 @@ def _contiguous(tensor: np.ndarray) -> np.ndarray:
 def as_theirs(config: ModelConfig, name: str, weight: Any, *, is_shared: bool = False) -> dict[str, np.ndarray]:
     """One weight as float32 tensors. Those that we fuse get a part of it each, or with `is_shared` all of it."""
     weight, tensors = np.asarray(weight, np.float32), dict[str, np.ndarray]()
-    layers = weight if name.startswith(("decoder.layers", "tower.layers", "tower.deepstack")) else [weight]
+    is_stacked = name.startswith(("decoder.layers", "decoder.delta_layers", "tower.layers", "tower.deepstack"))
+    layers = weight if is_stacked else [weight]
     for parts, layer in zip(_their_names(config, name, weight.shape), layers, strict=True):
         whole = _to_theirs(config, name, layer)
         pieces = [whole] * len(parts) if is_shared else np.split(whole, len(parts))
@@ -187,7 +214,11 @@ def save_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
 
 
 def write_weights(
-    folder: Path, config: ModelConfig, weights: Mapping[str, Any], shard_bytes: int = _SHARD_BYTES
+    folder: Path,
+    config: ModelConfig,
+    weights: Mapping[str, Any],
+    shard_bytes: int = _SHARD_BYTES,
+    untrained: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """Writes float32 tensors: an update at a rate of 1e-6 would not survive rounding to bfloat16."""
     shapes = VLM(config).weights()
@@ -196,14 +227,14 @@ def write_weights(
         if shards[-1] and 4 * sum(shapes[other].size for other in [*shards[-1], name]) > shard_bytes:
             shards.append([])
         shards[-1].append(name)
-    weight_map: dict[str, str] = {}
+    weight_map, size = dict[str, str](), 0
     for number, names in enumerate(shards, 1):
-        tensors: dict[str, np.ndarray] = {}
+        tensors = dict(untrained or {}) if number == len(shards) else {}
         for name in names:
             tensors |= as_theirs(config, name, weights[name])
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         save_tensors(folder / file, tensors)
         weight_map |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
     if len(shards) > 1:
-        size = 4 * sum(shape.size for shape in shapes.values())
         write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})

@@ -1,4 +1,4 @@
-"""A small Qwen3-VL with random weights and a tokenizer of its own, written as a Hugging Face folder."""
+"""A small Qwen3-VL or Qwen3.5 with random weights and a tokenizer of its own, written as a Hugging Face folder."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,8 +11,7 @@ from oddgrid.io.errors import require
 from oddgrid.io.files import Json, write_atomically, write_json
 from oddgrid.io.paths import PathLike
 from oddgrid.vlm.config import ModelConfig
-from oddgrid.vlm.model import VLM, Weights
-from oddgrid.vlm.qwen3_vl import QWEN3_VL
+from oddgrid.vlm.model import FAMILIES, VLM, Weights
 from oddgrid.vlm.tensors import write_weights
 
 _SPECIAL = (
@@ -44,6 +43,7 @@ class TinySize:
     merge: int = 1
     position_side: int = 4
     tied: bool = False
+    delta_layers: int = 0  # Before each of the `layers` of attention. With any, the model is a Qwen3.5.
 
     def __post_init__(self) -> None:
         sizes = (
@@ -56,6 +56,7 @@ class TinySize:
             self.position_side,
         )
         require(min(sizes) >= 1, "Every size under model.tiny must be at least 1.")
+        require(self.delta_layers >= 0, "model.tiny.delta_layers must be at least 0.")
         require(self.width % (4 * self.heads) == 0, "model.tiny.width must be a multiple of 4 x model.tiny.heads.")
 
 
@@ -65,7 +66,8 @@ def create_tiny(folder: PathLike, texts: Iterable[str], size: TinySize | None = 
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _fit_tokenizer(texts)
     stored = _config(size, tokenizer.get_vocab_size())
-    config = QWEN3_VL.read_config(stored)
+    stored = _as_qwen3_5(stored, size) if size.delta_layers else stored
+    config = FAMILIES[stored["model_type"]].read_config(stored)
     write_weights(folder, config, _with_contrast(random_weights(config, seed), seed))
     write_atomically(folder / "tokenizer.json", tokenizer.to_str())
     write_atomically(folder / "chat_template.jinja", _CHAT_TEMPLATE)
@@ -82,9 +84,12 @@ def random_weights(config: ModelConfig, seed: int) -> Weights:
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
         leaf = name.rpartition(".")[2]
-        if leaf in ("scale", "bias"):
-            return np.full(shape, leaf == "scale", np.float32)
-        std = {"kernel": shape[-2] ** -0.5, "positions": 0.5}.get(leaf, shape[-1] ** -0.5)
+        if leaf in ("scale", "bias", "forget_bias"):
+            adds_one = config.decoder.norms_add_one and name.startswith("decoder.") and ".delta." not in name
+            return np.full(shape, leaf == "scale" and not adds_one, np.float32)
+        if leaf == "log_rate":  # Heads remember from a few tokens to a thousand.
+            return random.uniform(np.log(1e-3), np.log(0.5), shape).astype(np.float32)
+        std = shape[-2] ** -0.5 if leaf == "kernel" else 0.5 if leaf == "positions" else shape[-1] ** -0.5
         return random.standard_normal(shape, np.float32) * np.float32(std)
 
     return {name: draw(name, weight.shape) for name, weight in VLM(config).weights().items()}
@@ -166,6 +171,22 @@ def _config(size: TinySize, vocabulary: int) -> Json:
             "deepstack_visual_indexes": list(range(min(size.vision_layers - 1, size.layers))),
         },
     }
+
+
+def _as_qwen3_5(stored: Json, size: TinySize) -> Json:
+    text, kinds = stored["text_config"], [*["linear_attention"] * size.delta_layers, "full_attention"] * size.layers
+    text = text | {
+        "num_hidden_layers": len(kinds),
+        "layer_types": kinds,
+        "rope_parameters": text["rope_parameters"] | {"partial_rotary_factor": 1.0},
+        "linear_conv_kernel_dim": 4,
+        "linear_num_value_heads": size.heads,
+        "linear_num_key_heads": text["num_key_value_heads"],
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), text["head_dim"]),
+    }
+    kind = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}
+    vision = stored["vision_config"] | {"deepstack_visual_indexes": []}
+    return stored | kind | {"text_config": text, "vision_config": vision}
 
 
 def _image_settings(size: TinySize) -> Json:

@@ -1,11 +1,8 @@
 """The engine on real programs, beside the scorer, which has no cache."""
 
 import dataclasses
-import functools
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -14,7 +11,7 @@ from oddgrid.distributed.inference import Replicas
 from oddgrid.io import terminal
 from oddgrid.rollout import IMAGE, JaxModel, Message, Request, Sampling, one_question
 from oddgrid.rollout.driver import stream_episodes
-from oddgrid.vlm import VLM, ImageOptions, Lora, TinySize, collate, create_tiny, mixers, open_pretrained, score
+from oddgrid.vlm import VLM, ImageOptions, Lora, TinySize, cache, collate, create_tiny, open_pretrained, score
 from oddgrid.vlm.lora import is_adapter, new_adapters
 from oddgrid.vlm.tiny import random_weights
 from oddgrid.vlm.unstacked import for_inference
@@ -34,7 +31,7 @@ REQUESTS = [
 @pytest.fixture(scope="module", autouse=True)
 def _small_pages():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mixers, "mixer_for", functools.partial(mixers.Attention, page_tokens=8))
+        patch.setattr(cache, "page_tokens", lambda config: 8)
         yield
 
 
@@ -140,7 +137,8 @@ def test_a_recurring_image_is_resized_once(model, monkeypatch):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_replicas_that_are_sharded_by_heads_and_columns_reply_alike(tmp_path, tied):
-    create_tiny(tmp_path, ["Which one is odd?"] * 2 + ["a"] * tied, TinySize(width=32, patch=8, tied=tied))
+    size = TinySize(width=32, patch=8, tied=tied, delta_layers=2 * tied)
+    create_tiny(tmp_path, ["Which one is odd?"] * 2 + ["a"] * tied, size)
     base = open_pretrained(tmp_path)
     decoder = dataclasses.replace(base.config.decoder, vocabulary=300)
     config, random = dataclasses.replace(base.config, decoder=decoder, lora=Lora(2, 4)), np.random.default_rng(0)
@@ -153,7 +151,7 @@ def test_replicas_that_are_sharded_by_heads_and_columns_reply_alike(tmp_path, ti
     assert held["decoder.layers.up.kernel"][0].addressable_shards[0].data.shape == (32, 32)
     assert held["decoder.embedding"].addressable_shards[0].data.shape == (150, 32)
     found = sharded.answer(REQUESTS)
-    assert sharded.engine._runner._cache[0].addressable_shards[0].data.shape[0] == 1, "one key head on each"
+    assert sharded.engine._runner._cache[-1][0].addressable_shards[0].data.shape[0] == 1, "one key head on each"
     assert_as_scored(VLM.with_weights(config, jax.device_put(weights)), base.processor, REQUESTS, found)
 
 
@@ -171,51 +169,12 @@ def test_smolvlm_answers_about_a_split_image_in_chunks():
     assert_as_scored(VLM.with_weights(config, jax.device_put(weights)), smol.processor, requests, found)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recurrent:
-    """A mixer with no keys and values: each page holds a decaying sum of the inputs, as after its last token."""
-
-    config: Any
-    page_tokens: int = 8
-
-    def empty_cache(self, pages):
-        return jnp.zeros((self.config.decoder.layers, pages, self.config.decoder.width))
-
-    def copy_page(self, cache, source, target):
-        return cache.at[:, target].set(cache[:, source])
-
-    def in_trees(self, layer, x, rotation, trees):
-        """For a tree of one branch."""
-        is_real = jnp.concatenate([trees.prompt_visible, trees.ends > 0], axis=1)
-
-        def step(state, token):
-            state = jnp.where(token[1][:, None], 0.8 * state + token[0], state)
-            return state, state
-
-        return jax.lax.scan(step, 0 * x[:, 0], (x.swapaxes(0, 1), is_real.T))[1].swapaxes(0, 1)
-
-    def in_chunk(self, layer, x, rotation, chunk, cache, number):
-        def step(cache, token):
-            own, sequence, index, page = token
-            is_before = chunk.starts[sequence] == (index - 1) // self.page_tokens * self.page_tokens
-            state = own + 0.8 * jnp.where(index > 0, cache[number, chunk.context[is_before.argmax()]], 0)
-            return cache.at[number, page].set(state), state
-
-        cache, states = jax.lax.scan(step, cache, (x[0], chunk.sequences, chunk.indices, chunk.pages))
-        return states[None], cache
-
-    def in_rows(self, layer, x, rotation, rows, cache, number):
-        before, own = (rows.tables[jnp.arange(len(x)), n // self.page_tokens] for n in (rows.indices - 1, rows.indices))
-        states = x[:, 0] + 0.8 * jnp.where(rows.indices[:, None] > 0, cache[number, before], 0)
-        return states[:, None], cache.at[number, own].set(states)
-
-
-def test_a_recurrent_mixer_runs_on_the_same_engine_with_forks_and_kept_prefixes(tiny, replies, monkeypatch):
-    monkeypatch.setattr(mixers, "mixer_for", Recurrent)
-    vlm = VLM.with_weights(dataclasses.replace(tiny.config, stop_tokens=(2, 2)), tiny.weights())  # Traced anew.
-    model = model_of(tiny)
+def test_deltanet_runs_on_the_same_engine_with_forks_and_kept_prefixes(tmp_path):
+    create_tiny(tmp_path, ["Which one is odd?"], TinySize(width=32, patch=8, delta_layers=2))
+    tiny = open_pretrained(tmp_path)
+    vlm, model = tiny.model(), model_of(tiny)
     cold, prefilled = model.answer(REQUESTS), model.engine.usage.prefilled
     warm = model.answer(REQUESTS)
-    assert model.engine.usage.prefilled < 1.5 * prefilled and tokens_of(cold) != tokens_of(replies)
+    assert model.engine.usage.prefilled < 1.5 * prefilled
     assert_as_scored(vlm, tiny.processor, REQUESTS, cold)
     assert_as_scored(vlm, tiny.processor, REQUESTS, warm)

@@ -49,6 +49,14 @@ def test_jitter_neither_loses_nor_doubles_an_object(tmp_path, seed):
     assert answer.value == len(boxes_of(things, "car")) and worst_edge(answer.places, boxes_of(things, "car")) < 6
 
 
+def test_a_model_that_writes_pixels_is_shown_pictures_of_a_thousand(tmp_path, server):
+    things, server.usual = [Thing("red", Rect(x, 300, x + 20, 312)) for x in (30, 350, 660)], Seeing()
+    server.usual.in_pixels, path = True, write_scene(tmp_path / "scene.tif", things, (700, 400))
+    found = sweep(path, EndpointModel("m", server.url, boxes_in_pixels=True), tile=1024).value
+    assert worst_edge(found, boxes_of(things, "car")) < 1
+    assert "must allow for" in sweep(path, EndpointModel("m", server.url, max_pixels=10**5, boxes_in_pixels=True)).text
+
+
 def test_the_overlap_makes_up_for_some_misses_and_adds_nothing(tmp_path):
     things = scatter(8, SIZE)
     found, truth = (

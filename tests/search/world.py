@@ -83,7 +83,7 @@ def boxes_of(things, kind):
 class Seeing:
     """It moves each edge by up to `jitter` pixels, misses a share of what it sees, and plans from a script."""
 
-    batch_size = 8
+    batch_size, in_pixels = 8, False
 
     def __init__(self, jitter=0.0, misses=0.0, gives_boxes=True, most_boxes=None, plans=None, dies_after=None):
         self.jitter, self.misses, self.gives_boxes, self.most_boxes = jitter, misses, gives_boxes, most_boxes
@@ -125,6 +125,7 @@ class Seeing:
         boxes += self._random.uniform(-self.jitter, self.jitter, boxes.shape)
         boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 0.5)
         units = np.clip(1000 * boxes / (images[0].size * 2), 0, 1000).round(2).tolist()
+        units = boxes.tolist() if self.in_pixels else units
         listed = [{"bbox_2d": box, "label": "it"} for box in units if box[0] < box[2] and box[1] < box[3]]
         if self.most_boxes and len(listed) > self.most_boxes:
             return json.dumps(listed[: self.most_boxes])[:-9], "length"

@@ -18,7 +18,7 @@ from oddgrid.io.image_file import ImageFile
 from oddgrid.io.images import encode_png
 from oddgrid.rollout import EndpointModel, JaxModel, Reply, one_question
 from oddgrid.rollout.driver import driving
-from oddgrid.vlm.messages import tool_call
+from oddgrid.vlm.tool_calls import tool_call
 from tests.helpers import parquet, read_rows
 from tests.uhr_micro.sighted import Sighted, blobs, paint
 

@@ -11,7 +11,7 @@ from oddgrid.train import Settings
 from oddgrid.train.batching import micro_batches
 from oddgrid.train.batching import trees as batching
 from oddgrid.train.policy.budget import Budget
-from oddgrid.vlm import Bucket, Prompt
+from oddgrid.vlm import Bucket, Prompt, TinySize, create_tiny
 from oddgrid.vlm.catalogue import known_config
 from tests.train.runs import Trainer, assert_same_gradients
 from tests.train.tasks import Glances, Lengths
@@ -45,6 +45,16 @@ def test_a_tree_of_turns_scores_what_was_sampled_and_learns_as_each_turn_alone(t
     monkeypatch.setattr(alone.policy, "bucket", lambda _: batching.Bucket(32, 96))  # One compilation.
     assert alone.step(0)["loss"] == pytest.approx(metrics["loss"], abs=1e-5)
     assert_same_gradients(shared, alone)
+
+
+@pytest.mark.slow
+def test_deltanet_learns_from_a_tree_of_turns_under_fsdp_as_on_one_device(tmp_path):
+    create_tiny(tmp_path, ["a"], TinySize(width=32, layers=1, vision_layers=1, patch=8, delta_layers=2))
+    options = {"stops": UNEVEN, "task": {"name": Glances.NAME}, "grpo": {"replies": 3, "max_reply_tokens": 4}}
+    one, four = (Trainer(tmp_path, Glances(), **options | more) for more in ({}, {"devices": 4, "strategy": "fsdp"}))
+    assert one.step(0)["sampler_gap"] < 2e-5 and four.step(0)["sampler_gap"] < 2e-5
+    assert_same_gradients(four, one)
+    assert four.moved() == set(one.initial)
 
 
 def test_a_plan_holds_every_turn_and_crop(tiny):

@@ -74,7 +74,7 @@ def alone(model, batch, row, reply):
 
     with mock.patch("oddgrid.vlm.mixers.tree_attention", causal):
         hidden = model.decoder.in_trees(
-            x[None], positions[None], Trees(None, None, 0), deepstack[:, row, None, :length]
+            x[None], positions[None], Trees(None, None, None, 0, 0), deepstack[:, row, None, :length]
         )
     return model.log_probabilities(hidden[0, length:], 1.0)[jnp.arange(len(reply)), reply]
 

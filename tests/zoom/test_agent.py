@@ -11,7 +11,7 @@ from map_agent.agent.zoom import LAST_TURN
 from map_agent.cli import main
 from map_agent.imagery import Rect, views
 from oddgrid.reading import CutOff
-from oddgrid.vlm.messages import tool_call
+from oddgrid.vlm.tool_calls import tool_call
 from tests.endpoint import reply
 from tests.uhr_micro.sighted import paint
 

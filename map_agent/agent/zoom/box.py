@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from map_agent.imagery.geometry import Size
 from map_agent.imagery.views import UNITS
 from oddgrid.reading import after_thinking
 from oddgrid.rollout import IMAGE, Message
-from oddgrid.vlm.messages import tool_call
+from oddgrid.vlm.tool_calls import FUNCTION, read_tool_call, tool_call
 
 LEAST_SIDE = 32  # In source pixels.
 # A tight zoom leaves a margin of `_CONTEXT` times the target's side, and of at most `_MOST_CONTEXT` pixels.
@@ -21,7 +20,7 @@ _CONTEXT, _MOST_CONTEXT = 1.5, 192
 
 _NAME = "image_zoom_in_tool"
 _MULTIPLE, _LEAST_AREA, _MOST_AREA = 32, 262_144, 12_845_056
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_FORM_IN_TAGS = "Error: a zoom is a function with the parameters bbox_2d and img_idx, in <tool_call> tags."
 _ARGUMENTS = {
     "bbox_2d": {
         "type": "array",
@@ -64,15 +63,12 @@ class BoxAction:
 
     def read(self, reply: str, views: Sequence[View]) -> View | None:
         """Of several calls in one reply, the first is made."""
-        if not (match := _CALL.search(after_thinking(reply))):
-            return None
         try:
-            call = json.loads(match[1])
-            name, arguments = call["name"], call["arguments"]
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            box, index = numbers(arguments["bbox_2d"], (4,)), arguments["img_idx"]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise IllegalZoomError(self.form) from None
+            if not (call := read_tool_call(after_thinking(reply))):
+                return None
+            name, box, index = call[0], numbers(call[1]["bbox_2d"], (4,)), call[1]["img_idx"]
+        except (ValueError, KeyError):
+            raise IllegalZoomError(_FORM_IN_TAGS if FUNCTION in reply else self.form) from None
         if name != _NAME:
             raise IllegalZoomError(f"Error: the only tool is {_NAME}.")
         if index not in range(len(views)):

@@ -40,7 +40,7 @@ class Runner:
 
         def empty_pool(pages: Int[Array, "pages 0"], slots: Int[Array, "slots 0"]) -> tuple[Cache, FeaturePool]:
             features = jnp.zeros((len(slots), config.levels, config.decoder.width), config.compute.dtype)
-            return model({}).decoder.mixer.empty_cache(len(pages)), features
+            return model({}).decoder.mixers.empty_cache(len(pages)), features
 
         def vision_tower(weights: Weights, pool: FeaturePool, images: Any, slots: Int[Array, "tiles tokens"]) -> Array:
             return pool.at[slots].set(model(weights).encode_images(images).levels.swapaxes(1, 2))

@@ -12,7 +12,7 @@ from oddgrid.vlm.memory import Memory
 
 STEPS = 16  # The most tokens that a row gains between two visits to the host.
 
-_LEAST_TABLE = 4096  # Tokens.
+_LEAST_TABLE, _SHORT_PROMPT = 4096, 128  # Tokens.
 USABLE = 0.95  # Of a device's memory. The rest is for programs' code, and for gaps between arrays.
 _ROOM_FOR_WEIGHTS = 0.6
 _FEATURE_SHARE = 1 / 16  # Of the cache memory.
@@ -44,7 +44,8 @@ class Sizes:
 
     def context(self, pages: int) -> int:
         """The padded count of the pages that a chunk attends to."""
-        return _grown(self.pages_for(self.chunks[-1] * 3 // 2), pages, factor=2)
+        short_prompts = self.chunks[-1] // _SHORT_PROMPT  # Each takes a page, however long pages are.
+        return _grown(max(self.pages_for(self.chunks[-1] * 3 // 2), short_prompts), pages, factor=2)
 
     def table(self, pages: int) -> int:
         """The padded length of a row's page table. Decoding does not read the padding, so there are few."""

@@ -11,6 +11,7 @@ from oddgrid.envs import Env, Example, Group, grade
 from oddgrid.envs.playing import open_episodes, own_metrics
 from oddgrid.io.errors import UserError, require
 from oddgrid.rollout import Call, Episode, Outcome, Reply, ToolCall, Turn
+from oddgrid.rollout.coordinates import fitted
 from oddgrid.rollout.episodes import with_tokens
 from oddgrid.train.algorithms import Algorithm
 from oddgrid.train.settings import Settings
@@ -83,7 +84,10 @@ class ListedReplies:
 
         def turn(call: Call, prompt: Conversation, views: Sequence[object], text: str) -> Turn:
             if (key := (prompt, tuple(views))) not in prompts:
-                prompts[key] = self.processor.encode(prompt, [episode.draw(view) for view in views])
+                images = list(map(episode.draw, views))
+                if episode.coordinates and self.processor.boxes_in_pixels:
+                    images = [fitted(image, episode.coordinates, self.processor.input_pixels) for image in images]
+                prompts[key] = self.processor.encode(prompt, images)
             tokens = self._tokens(text, example)
             reply = Reply(text, reply_tokens=len(tokens), tokens=tokens, finish_reason="stop", prompt=prompts[key])
             return Turn(call, reply, 0.0)

@@ -25,6 +25,7 @@ from oddgrid.train.workdir.progress import MAIN, steps_taken
 from oddgrid.vlm import VLM, Compute, ImageOptions, ModelConfig, Pretrained, Processor, open_pretrained
 from oddgrid.vlm.flash import kernel_for
 from oddgrid.vlm.model import FAMILIES, Weights
+from oddgrid.vlm.processor import THINKING
 from oddgrid.vlm.unstacked import for_inference
 
 BEST = "best"
@@ -131,20 +132,27 @@ def pretrained_name(name: PathLike) -> PathLike:
 def open_base(settings: Settings, workdir: Workdir, compute: Compute, images: ImageOptions | None = None) -> Pretrained:
     """The model that the run starts from. What is set in `images` overrides the run's."""
     overrides = {key: value for key, value in vars(images or ImageOptions()).items() if value is not None}
-    return open_pretrained(base_name(settings, workdir), replace(settings.model.images, **overrides), compute)
+    base = open_pretrained(base_name(settings, workdir), replace(settings.model.images, **overrides), compute)
+    return base.thinking(THINKING[settings.model.thinking])
 
 
 def load_model(
-    name: str, images: ImageOptions, dtype: str | None, *, is_capped: bool = True, **options: Any
+    name: str,
+    images: ImageOptions,
+    dtype: str | None,
+    *,
+    is_capped: bool = True,
+    thinking: bool | None = None,
+    **options: Any,
 ) -> JaxModel:
     """With the defaults that suit this machine. `is_capped` keeps replies short on a CPU, for models that ramble."""
     on_cpu = not has_accelerator()
     compute = Compute(dtype or ("float32" if on_cpu else "bfloat16"), attention=kernel_for(jax.local_devices()))
     if trained := Trained.named(name):
-        return load_trained(trained, images, compute, **options)
+        return load_trained(trained, images, compute, thinking, **options)
     if on_cpu and images.split_images is None:
         images = replace(images, split_images=False)
-    pretrained = open_pretrained(name, images, compute)
+    pretrained = open_pretrained(name, images, compute).thinking(thinking)
     if on_cpu and is_capped and not options.get("max_tokens"):
         options["max_tokens"] = FAMILIES[pretrained.config.family].cpu_max_tokens
     return JaxModel.load(pretrained, name, **options)
@@ -156,10 +164,12 @@ def load_processor(name: str) -> Processor:
     return open_pretrained(name).processor
 
 
-def load_trained(trained: Trained, images: ImageOptions, compute: Compute, **options: Any) -> JaxModel:
+def load_trained(
+    trained: Trained, images: ImageOptions, compute: Compute, thinking: bool | None = None, **options: Any
+) -> JaxModel:
     """`options` go to `JaxModel`."""
     if folder := hosts.on_lead(lambda: str(trained.exported() or "")):
-        return JaxModel.load(open_pretrained(folder, images, compute), trained.name, **options)
+        return JaxModel.load(open_pretrained(folder, images, compute).thinking(thinking), trained.name, **options)
     base, config, weights, placement, notes = trained.restore(images, compute)
     checkpoint = digest([notes["checksums"], config.lora and config.lora.alpha])
     step = f"step {steps_taken(notes, trained.workdir)} of {notes['phase']}"
@@ -168,7 +178,7 @@ def load_trained(trained: Trained, images: ImageOptions, compute: Compute, **opt
     for name, weight in weights.items():  # One at a time, so that each master is freed before the next is cast.
         own = {name: for_inference(name, weight, compute.dtype)}
         weights[name] = jax.device_put(own, placement.shardings(own))[name]
-    return JaxModel(config, weights, base.processor, placement, identity=identity, **options)
+    return JaxModel(config, weights, base.thinking(thinking).processor, placement, identity=identity, **options)
 
 
 def export(name: PathLike, out: PathLike) -> None:
