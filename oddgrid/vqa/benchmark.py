@@ -5,6 +5,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 
 from oddgrid import reading
 from oddgrid.envs import Example, Group
@@ -32,7 +33,7 @@ _PICTURED, _PICTURED_PIXELS = 60, 1_000_000_000
 class VqaBenchmark(Benchmark):
     def __init__(
         self,
-        data: str | Sequence[Record],
+        data: str | Path | Sequence[Record],
         split: str = "test",
         *,
         columns: Columns = Columns(),  # noqa: B008
@@ -51,6 +52,7 @@ class VqaBenchmark(Benchmark):
         require(samples == 1 or sampling, "Several samples of a greedy reply would be equal. Set --temperature.")
         self._rewards, self._agent, self._sampling = Rewards(reward), agent, sampling
         self.env = VqaEnv({"": self._rewards}, max_tokens, agent[0] if agent else None)
+        data = str(data) if isinstance(data, Path) else data
         source = find(data, split) if isinstance(data, str) else None
         records = read_records(source, columns) if source else [r for r in data if isinstance(r, Record)]
         self._rewards.check(records)

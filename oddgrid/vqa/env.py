@@ -1,5 +1,6 @@
 """Questions about images: how one is asked and rewarded, in training and in evaluation."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +8,7 @@ from oddgrid.envs import Example
 from oddgrid.envs.weighted_sum import Parts
 from oddgrid.io.errors import UserError
 from oddgrid.rollout import Episode, Outcome
+from oddgrid.rollout.coordinates import Coordinates
 from oddgrid.rollout.workers import Pending, Workers
 from oddgrid.vqa.records import Record
 from oddgrid.vqa.rewards import Rewards
@@ -27,7 +29,8 @@ class VqaEnv:
         """An agent zooms into one image for one question. Any other record is put to the model as it is."""
         record: Record = example.answer
         if not (self._agent and suits_agent(record)):
-            return example.episode(self._max_tokens)
+            units = Coordinates.PIXELS if self._rewards[example.source].compares_boxes else None
+            return dataclasses.replace(example.episode(self._max_tokens), coordinates=units)
         try:
             return self._agent(record.id, record.pictures[0].source, record.question)
         except UserError as error:

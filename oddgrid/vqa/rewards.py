@@ -68,6 +68,10 @@ class Rewards:
             )
         self.parts(first.example(), [Outcome(first.id, self.right_reply(first))])
 
+    @property
+    def compares_boxes(self) -> bool:
+        return self._grader == "iou" or "iou" in self.chosen
+
     def right_reply(self, record: Record) -> str:
         """The answer as a model would write it. Of several that are accepted, the commonest."""
         name = self._grader if self._needs_answers else "exact"

@@ -1,9 +1,16 @@
+import base64
+import io
+import json
+
 import pytest
+from PIL import Image
 
 from oddgrid import UserError
-from oddgrid.rollout import Outcome
+from oddgrid.evaluation import evaluate
+from oddgrid.rollout import EndpointModel, Outcome
 from oddgrid.vlm import Message
-from oddgrid.vqa import Record, Rewards
+from oddgrid.vqa import Record, Rewards, VqaBenchmark
+from tests.helpers import noise_image
 
 QUESTION = "Which?\nA. red\nB. blue\nC. green"
 
@@ -33,6 +40,15 @@ def parts(names, answer, *replies, **fields):
 def test_the_shipped_rewards_and_the_automatic_choice_of_one(name, answer, scores):
     assert parts(name, answer, *scores) == {name: list(scores.values())}
     assert name == "format" or parts("auto", answer, *scores) == {"auto": list(scores.values())}
+
+
+@pytest.mark.parametrize(("answer", "size"), [([4, 4, 30, 30], (112, 56)), ("red", (100, 50))])
+def test_a_model_that_writes_pixels_gets_the_pixels_that_the_boxes_are_in(tmp_path, server, answer, size):
+    noise_image(100, 50).save(tmp_path / "a.png")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"image": "a.png", "question": "Where?", "answer": answer}))
+    evaluate(VqaBenchmark(tmp_path / "a.jsonl"), EndpointModel("m", server.url, boxes_in_pixels=True), tmp_path / "out")
+    url = server.bodies[0]["messages"][-1]["content"][0]["image_url"]["url"]
+    assert Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size == size
 
 
 def ours(reply, record):
