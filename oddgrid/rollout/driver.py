@@ -186,7 +186,7 @@ class Driver:
         episode, call, prompt = jobs[0].episode, jobs[0].call, jobs[0].prompt
         for job in jobs:
             job.began = self._clock
-        wanted = episode.coordinates if self._model.settings.get(IN_PIXELS) else None
+        wanted = episode.coordinates if getattr(self._model, "settings", {}).get(IN_PIXELS) else None
         try:
             images = tuple(map(episode.draw, call.views))
             if wanted:

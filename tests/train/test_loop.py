@@ -104,6 +104,7 @@ def test_an_epsilon_for_a_bound_is_refused_but_a_run_that_has_one_still_opens(fi
     assert len(train(mistaken, workdir)) == 6 and "not an epsilon" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_warm_up_stops_at_its_accuracy_and_flat_groups_are_reported(tmp_path, capsys):
     warmup = {"steps": 200, "validate_every": 12, "learning_rate": 1e-2, "stop_accuracy": 0.3}
     task = {"name": "tests.train.tasks:Lengths", "flat": True}

@@ -9,6 +9,7 @@ from tests.helpers import read_rows
 from tests.train.runs import config
 
 
+@pytest.mark.slow
 def test_wandb_mlflow_and_a_callback_get_every_row_of_a_resumed_run(tmp_path, monkeypatch, signal_at):
     settings = {"WANDB_MODE": "offline", "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
     for key, value in (settings | {"MLFLOW_ALLOW_FILE_STORE": "true", "HOME": str(tmp_path)}).items():

@@ -155,6 +155,7 @@ def test_smolvlm2_real_weights(shared):
     assert_same_model(pretrained.model(), [prompt], load_theirs(pretrained.folder), [inputs], 12)
 
 
+@pytest.mark.slow
 def test_smolvlm_real_weights_and_their_export(shared, tmp_path):
     images = [Image.open(shared / "oddgridbench" / "test_data" / "image" / f"image_{n}.png") for n in (0, 2)]
     turns = [("Which icon differs from the others?", images[:1]), ("Describe the image.", images[1:])]
