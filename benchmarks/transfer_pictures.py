@@ -13,12 +13,11 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-import dota_crops
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from map_agent.building.labels import read_scenes
-from map_agent.imagery import Raster
+from map_agent.imagery import Raster, Rect, View
 from oddgrid.io import files
 
 Pictures = Iterator[tuple[str, Image.Image]]  # Each with its class.
@@ -26,6 +25,13 @@ Pictures = Iterator[tuple[str, Image.Image]]  # Each with its class.
 _LOOK_ALIKES = "己已", "未末", "土士", "日曰", "人入", "大太", "王玉", "乌鸟"
 _EACH_CLASS = 200  # At most.
 _SIDE = 96
+
+_WORDS = {"small vehicle": "car", "large vehicle": "truck", "ship": "boat", "harbor": "pier"}
+
+
+def _crop(raster: Raster, box: Rect) -> Image.Image:
+    side = 1.6 * max(box.width, box.height)
+    return raster.draw(View("crop", Rect.centred(box.centre, side, side).outward(), (128, 128)))
 
 
 def _digits() -> Pictures:
@@ -48,11 +54,11 @@ def _aerial(dota: Path, random: np.random.Generator) -> Pictures:
     for scene in read_scenes(dota / "images", dota / "labelTxt"):
         raster = Raster(scene.image)
         for one in scene.annotations:
-            if one.name in dota_crops.WORDS and not one.doubtful:
-                found[dota_crops.WORDS[one.name]].append((raster, one.box))
+            if one.name in _WORDS and not one.doubtful:
+                found[_WORDS[one.name]].append((raster, one.box))
     for word, own in found.items():
         for index in sorted(random.permutation(len(own))[:_EACH_CLASS]):
-            yield word, dota_crops.crop(*own[index])
+            yield word, _crop(*own[index])
 
 
 def main() -> None:

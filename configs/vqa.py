@@ -39,6 +39,7 @@ def get_config(preset: str = "") -> ConfigDict:
             "group_by": "",
             "difficulty": "",
             "first_index": "",  # 0 or 1, if the answers are indices of options and do not show which.
+            "hint": "",  # The column of text that only the teacher sees, under `distill`.
             "seed": 0,
         }
     )
@@ -50,13 +51,12 @@ def get_config(preset: str = "") -> ConfigDict:
 
 def _smolvlm(config: ConfigDict) -> None:
     config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct")
-    config.model.connector.update(train="whole", lr_scale=0.5)
+    config.model.connector.update(train="lora")
     config.optimizer.update(name="muon", beta2=0.98)
-    config.warmup.update(prompts=8, learning_rate=5e-4, validate_every=50)
-    # With no KL term, the replies all become the same word before the model has learned to look.
-    config.objective.update(kl_weight=0.25)
-    config.grpo.update(steps=70, prompts=8, replies=16, learning_rate=4e-4, max_reply_tokens=64, validate_every=50)
-    config.parallel.update(micro_batch=8, buckets=2)
+    config.warmup.update(prompts=8, learning_rate=5e-4, validate_every=25)
+    config.objective.update(kl_weight=0.0)  # A step then needs no reference pass, and skips the groups that tie.
+    config.grpo.update(steps=50, prompts=8, replies=16, learning_rate=4e-4, max_reply_tokens=64, validate_every=25)
+    config.parallel.update(micro_batch=2, buckets=2)
     config.checkpoint.update(every=25)
 
 

@@ -1,19 +1,23 @@
-"""Teaches a model where to zoom, by GRPO over whole conversations.
+"""Teaches a model where to zoom, by GRPO over whole conversations, or to answer the search's tiles.
 
     python train.py --config=configs/zoom_grpo.py[:PRESET] [--config.task.data=BUILT_BENCHMARK]
+    python train.py --config=configs/zoom_grpo.py --config.task.agent=search --config.task.data=BUILT_BENCHMARK
 
 cpu      A tiny Qwen3-VL from random weights, on drawn scenes that need two zooms. It takes minutes on two cores,
          and downloads nothing.
-smolvlm  SmolVLM-256M, which names cells, on windows of your labelled scenes.
-qwen     Qwen3-VL-2B with its own zoom tool, for accelerators.
+smolvlm  SmolVLM-256M on your labelled scenes. It zooms by naming cells, and for the search it counts.
+qwen     Qwen3-VL-2B, for accelerators. It zooms with its own tool, and for the search it gives boxes.
 
-With no preset named: qwen on an accelerator, else cpu. docs/zoom.md has the keys, and docs/results.md the scores.
+With no preset named: qwen on an accelerator, else cpu, or for the search smolvlm. docs/zoom.md has the keys,
+docs/survey.md is the guide for the search, and docs/results.md has the scores.
 """
 
 import dataclasses
+from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
+from map_agent.agent.search.sweep import SweepSettings
 from map_agent.agent.zoom import ZoomSettings
 from oddgrid.distributed.placement import has_accelerator
 from oddgrid.io.errors import unknown
@@ -22,9 +26,12 @@ from oddgrid.train import Settings
 ACCELERATOR_PRESET = "qwen"
 
 
-def get_config(preset: str = "") -> ConfigDict:
+def get_config(preset: str = "", *, flags: Mapping[str, str] | None = None) -> ConfigDict:
+    is_search = (flags or {}).get("task.agent") == "search"
     presets = {"cpu": _cpu, "smolvlm": _smolvlm, "qwen": _qwen}
-    preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "cpu")
+    if is_search:
+        presets |= {"smolvlm": _smolvlm_search, "qwen": _qwen_search}
+    preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "smolvlm" if is_search else "cpu")
     if preset not in presets:
         raise unknown("preset", preset, presets)
     config = ConfigDict(Settings(preset=preset).to_config())
@@ -32,9 +39,13 @@ def get_config(preset: str = "") -> ConfigDict:
         {
             "name": "zoom",
             "data": "",  # A folder in UHR-Micro's layout, "hub" for the released data, or "roofs" for drawn scenes.
-            "agent": "zoom",  # Or "direct", for answers in one call.
+            "agent": "search" if is_search else "zoom",  # Or "direct", for answers in one call.
             "zoom": dataclasses.asdict(ZoomSettings()),
             "zoom_weight": 0.5,  # Of the distance reward for the zooms. The answer's score has weight 1.
+            "sweep": dataclasses.asdict(SweepSettings(tile_answer="boxes")),
+            "objects": "",  # The classes that the search is taught, if not all.
+            "tiles": 4096,  # How many it is taught on, at most.
+            "hint": "auto",  # What the teacher gets under `distill`: "crop", "place", or as a control "wrong_crop".
             "tasks": "",
             "max_boxes": 0,  # Questions whose answer lists more are left out. 0 keeps all.
             "validation_limit": 256,
@@ -62,16 +73,28 @@ def _cpu(config: ConfigDict) -> None:
 
 
 def _smolvlm(config: ConfigDict) -> None:
-    config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", image_side=256, lora_rank=16, train_vision=False)
-    config.model.connector.update(train="whole", lr_scale=0.5)
-    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=32)
-    config.task.zoom.update(action="cell", zooms=2, side=256)
+    config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=16, train_vision=False)
+    config.model.connector.update(train="lora")
+    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=48)
+    config.task.zoom.update(action="cell", zooms=1)
+    config.task.sweep.update(tile=512, tile_answer="count")
     config.optimizer.update(name="muon", beta2=0.98)
-    config.warmup.update(steps=160, prompts=8, learning_rate=1e-3, validate_every=160, easiest=0.5)
+    config.warmup.update(steps=240, prompts=8, learning_rate=1e-3, validate_every=60)
     config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=6, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=6)
+    config.grpo.update(steps=0, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=20)
     config.parallel.update(micro_batch=4, buckets=1)
-    config.checkpoint.update(every=25)
+    config.checkpoint.update(every=20)
+
+
+def _smolvlm_search(config: ConfigDict) -> None:
+    config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=16, train_vision=False)
+    config.task.update(tiles=400, validation_limit=72)
+    config.task.sweep.update(tile=512, tile_answer="count")
+    config.warmup.update(steps=60, prompts=8, learning_rate=3e-4, validate_every=30)
+    config.objective.update(kl_weight=0.0)
+    config.grpo.update(steps=40, prompts=8, learning_rate=1e-4, max_reply_tokens=8, validate_every=20)
+    config.parallel.update(micro_batch=8, buckets=1)
+    config.checkpoint.update(every=20)
 
 
 def _qwen(config: ConfigDict) -> None:
@@ -82,3 +105,11 @@ def _qwen(config: ConfigDict) -> None:
     config.task.zoom.update(action="box", zooms=2, side=768)
     config.warmup.update(steps=20, prompts=64, learning_rate=1e-5, validate_every=20)
     config.grpo.update(steps=200, prompts=64, learning_rate=1e-6, max_reply_tokens=512, validate_every=20)
+
+
+def _qwen_search(config: ConfigDict) -> None:
+    config.model.update(name="Qwen/Qwen3-VL-2B-Instruct", dtype="bfloat16", remat=True, train_vision=False)
+    config.model.update(max_pixels=1024 * 1024)  # A tile's, so that none is shrunk.
+    config.task.update(max_boxes=24)  # More would not fit a reply.
+    config.warmup.update(steps=20, prompts=64, learning_rate=1e-5, validate_every=20)
+    config.grpo.update(steps=200, prompts=64, learning_rate=1e-6, max_reply_tokens=1024, validate_every=20)

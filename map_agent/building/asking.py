@@ -1,6 +1,7 @@
 """What the question makers share: the draft of a question, and the tests for being small and unambiguous."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -120,27 +121,12 @@ class QuestionGenerator:
         )
 
     def described(self) -> list[tuple[str, Annotation]]:
-        """Targets that a few words pick out: the only one of a class, or its clear outermost."""
-        found = []
-        for name, annotations in self.classes():
-            if len(annotations) == 1:
-                found.append((f"the only {name}", annotations[0]))
-                continue
-            for word, axis, sign in (
-                ("leftmost", 0, 1),
-                ("rightmost", 0, -1),
-                ("topmost", 1, 1),
-                ("bottommost", 1, -1),
-            ):
-                spans = sorted(
-                    (sorted(sign * edge for edge in annotation.box[axis::2]), n)
-                    for n, annotation in enumerate(annotations)
-                )
-                if spans[0][0][1] < spans[1][0][0]:  # Wholly beyond the next one.
-                    found.append((f"the {word} {name}", annotations[spans[0][1]]))
-        return self.shuffled(
-            (words, annotation) for words, annotation in found if self.small([annotation]) and not annotation.difficult
-        )
+        """Targets that a few words pick out. Classes take turns, the rarest first, so a lone object is asked about."""
+        by_class = [
+            self.shuffled(pair for pair in _picked_out(name, own) if self.small([pair[1]]) and not pair[1].difficult)
+            for name, own in sorted(self.classes(), key=lambda pair: len(pair[1]))
+        ]
+        return list(filter(None, itertools.chain(*itertools.zip_longest(*by_class))))
 
     @functools.cached_property
     def marks(self) -> dict[str, Annotation]:
@@ -156,6 +142,17 @@ class QuestionGenerator:
             if len(chosen) == len(_MARKS):
                 break
         return dict(zip(_MARKS, chosen, strict=False))
+
+
+def _picked_out(name: str, annotations: Sequence[Annotation]) -> Iterator[tuple[str, Annotation]]:
+    """The only object of a class, or its clear outermost ones, each with the words for it."""
+    if len(annotations) == 1:
+        yield f"the only {name}", annotations[0]
+        return
+    for word, axis, sign in (("leftmost", 0, 1), ("rightmost", 0, -1), ("topmost", 1, 1), ("bottommost", 1, -1)):
+        spans = sorted((sorted(sign * edge for edge in one.box[axis::2]), n) for n, one in enumerate(annotations))
+        if spans[0][0][1] < spans[1][0][0]:  # Wholly beyond the next one.
+            yield f"the {word} {name}", annotations[spans[0][1]]
 
 
 def distance(first: Annotation, second: Annotation) -> float:

@@ -1,4 +1,4 @@
-"""Divides scenes into splits, asks their questions, and writes the released layout."""
+"""Asks the questions of each split's scenes, and writes the released layout."""
 
 import collections
 import hashlib
@@ -17,17 +17,18 @@ from map_agent.building.labels.geojson import Naming
 from map_agent.building.options import deal_options
 from map_agent.building.questions import MAKERS
 from map_agent.building.scene import Scene
+from map_agent.building.scene_labels import SceneLabels, write_labels
+from map_agent.building.splits import divide, read_places
 from map_agent.building.windows import windows
 from map_agent.questions import tasks as task_table
 from map_agent.questions.dataset import FORMAT_VERSION, MARKED, PROVENANCE, WINDOW, split_name
 from oddgrid.io import files, terminal
-from oddgrid.io.contents import same_pixels
 from oddgrid.io.errors import require
 from oddgrid.io.files import Json
-from oddgrid.io.image_file import ImageFile
 from oddgrid.io.paths import PathLike, local_path
 
 MAX_SHARE = 1e-4
+MAX_WINDOWS = 32
 
 
 def build_benchmark(
@@ -47,6 +48,8 @@ def build_benchmark(
     class_field: str | None = None,
     class_name: str | None = None,
     window: int | None = None,
+    max_windows: int = MAX_WINDOWS,
+    places: PathLike | None = None,
 ) -> Json:
     """Builds a benchmark from detection labels, and returns the content of its `benchmark.json`.
 
@@ -54,7 +57,10 @@ def build_benchmark(
     a target may cover.
 
     With `window`, images are cut into windows of that side. Each is a scene, and those of one image stay in one
-    split. `max_share` is then a fraction of the window, so raise it: `map-agent build` uses 0.01.
+    split. `max_share` is then a fraction of the window, so raise it: `map-agent build` uses 0.01. An image gives
+    at most `max_windows`, so that no large one takes most of the questions.
+
+    `places` is a table with the columns image and place. The images of a place stay in one split.
     """
     out, selected = local_path(out).resolve(), task_table.select(tasks)
     shares = {split_name(name): share for name, share in (splits or {"Test": 1}).items()}
@@ -70,28 +76,28 @@ def build_benchmark(
         Path(classes).expanduser() if classes else None,
         Naming(class_field, class_name),
     )
-    families = _families(scenes)
+    families, located = _families(scenes), read_places(places, scenes) if places else {}
 
     def generator(scene: Scene, digest: str) -> QuestionGenerator:
         return QuestionGenerator(scene, families, max_share, [seed, int(digest[:8], 16)])
+
+    def has_targets(scene: Scene) -> bool:
+        return bool(generator(scene, "0").targets)
 
     with files.staged_folder(out) as partial:
         counts: dict[str, collections.Counter[str]] = {}
         unasked: list[str] = []
         with terminal.progress("building", len(scenes)) as advance:
             done = itertools.count(1)
-            for split, own in _divide(scenes, shares, seed).items():
+            for split, own in divide(scenes, shares, seed, located).items():
                 writer = _Writer(partial, split, seed, () if window else bands)
                 for digest, scene in own:
-                    if not window:
+                    if window:
+                        for part in windows(scene, window, partial, bands, has_targets, max_windows, seed):
+                            own_digest = files.sha256(part.image)
+                            writer.add(generator(part, own_digest), own_digest, selected, per_scene, scene.image.stem)
+                    else:
                         writer.add(generator(scene, digest), digest, selected, per_scene, scene.image.stem)
-                    for part in (
-                        windows(scene, window, partial, bands, lambda one: bool(generator(one, "0").targets))
-                        if window
-                        else ()
-                    ):
-                        own_digest = _sha256(part.image)
-                        writer.add(generator(part, own_digest), own_digest, selected, per_scene, scene.image.stem)
                     advance(next(done))
                 counts[split] = writer.finish()
                 unasked += [scene.image.name for _, scene in own if scene.image.stem not in writer.asked]
@@ -100,7 +106,8 @@ def build_benchmark(
             "format_version": FORMAT_VERSION,
             "description": description or f"{out.name}: questions built from detection labels, not UHR-Micro",
             "settings": {"max_share": max_share, "per_scene": per_scene, "seed": seed, "splits": shares}
-            | ({"window": window} if window else {}),
+            | ({"window": window, "max_windows": max_windows} if window else {})
+            | ({"places": len(set(located.values()))} if located else {}),
             "questions": counts,
             "scenes_without_questions": unasked,
             "unsupported": {
@@ -135,32 +142,6 @@ def _nothing_to_ask(split: str, scenes: Sequence[Scene], max_share: float, windo
     return f"The {split} split supports no question about targets under {max_share:.4%} of the image. {hint}"
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _open(scene: Scene) -> ImageFile:
-    return ImageFile(scene.image, upright=scene.is_turned)
-
-
-def _divide(scenes: Sequence[Scene], shares: Mapping[str, float], seed: int) -> dict[str, list[tuple[str, Scene]]]:
-    """Each split's scenes, with their digests. Copies of one image count as one scene."""
-    by_bytes = list({_sha256(scene.image): scene for scene in reversed(scenes)}.items())
-    keys = same_pixels([scene.size for _, scene in by_bytes], lambda index: _open(by_bytes[index][1]))
-    distinct = list(dict(zip(keys, by_bytes, strict=True)).values())
-    if copied := len(scenes) - len(distinct):
-        terminal.warn(f"{copied} image(s) have the very pixels of others. Only the first copy's labels are used.")
-    require(len(distinct) >= len(shares), f"{len(distinct)} scene(s) cannot fill {len(shares)} splits.")
-    spare = np.cumsum([*shares.values()]) / sum(shares.values()) * (len(distinct) - len(shares))
-    ends = spare.round().astype(int) + np.arange(1, len(shares) + 1)  # One scene each, and the rest by share.
-    parts = np.split(np.random.default_rng(seed).permutation(len(distinct)), ends[:-1])
-    return {
-        name: sorted((distinct[i] for i in part), key=lambda pair: pair[1].image)
-        for name, part in zip(shares, parts, strict=True)
-    }
-
-
 class _Placed(NamedTuple):
     """A draft, with where it and its image are stored."""
 
@@ -180,6 +161,7 @@ class _Writer:
         self._bands = bands
         self._root, self._split, self._random = root, split, np.random.default_rng(seed)
         self._rows: list[Json] = []
+        self._labels: list[SceneLabels] = []  # Not of a Test split, which is never trained on.
         self._namings: list[_Placed] = []  # They get their options once all are known.
         self.asked: set[str] = set()  # The scenes that have a question.
         self._places: dict[tuple[str, int], Iterator[int]] = {}
@@ -200,12 +182,14 @@ class _Writer:
         stem, suffix = f"Datasource/{scene.image.stem}_{digest[:6]}", copies.drawn_suffix(scene)
         plain, marked = stem + (suffix if scene.is_turned else scene.image.suffix.lower()), f"{stem}_marked{suffix}"
         digests = {}
-        if any(not draft.marked for _, draft in drafts):
+        if is_taught := self._split != "Test":
+            self._labels.append(SceneLabels.of(scene, plain, generator.families, is_drawn=scene.image.stem != source))
+        if is_taught or any(not draft.marked for _, draft in drafts):
             copies.write_plain(scene, self._root / plain)
-            digests[plain] = _sha256(self._root / plain) if scene.is_turned else digest
+            digests[plain] = files.sha256(self._root / plain) if scene.is_turned else digest
         if any(draft.marked for _, draft in drafts):
             copies.write_marked(scene, generator.marks, self._root / marked, self._bands)
-            digests[marked] = _sha256(self._root / marked)
+            digests[marked] = files.sha256(self._root / marked)
         for number, (task, draft) in enumerate(drafts):
             name, image = f"{self._split}/{task}/{Path(stem).name}_{number:03}.json", marked if draft.marked else plain
             placed = _Placed(task, draft, scene, source, name, image, digests[image])
@@ -226,7 +210,7 @@ class _Writer:
                 "image_relpath": placed.image,
                 "image_width_px": placed.scene.size[0],
                 "image_height_px": placed.scene.size[1],
-                "qa_sha256": _sha256(self._root / placed.name),
+                "qa_sha256": files.sha256(self._root / placed.name),
                 "image_sha256": placed.image_digest,
                 "question_sha256": hashlib.sha256(question["Question"].encode()).hexdigest(),
             }
@@ -259,6 +243,8 @@ class _Writer:
         files.write_atomically(self._root / f"{self._split}.jsonl", files.json_lines(self._rows))
         pairs = [{"image": row["image_relpath"], "qa": row["qa_relpath"]} for row in self._rows]
         files.write_json(self._root / self._split / "index.json", {"pairs": pairs})
+        if self._labels:
+            write_labels(self._root, self._split, self._labels)
         return collections.Counter(row["task_key"] for row in self._rows)
 
 

@@ -14,19 +14,29 @@ from map_agent.imagery.geometry import Shape
 
 
 def windows(
-    scene: Scene, side: int, folder: Path, bands: Sequence[int], is_wanted: Callable[[Scene], bool]
+    scene: Scene,
+    side: int,
+    folder: Path,
+    bands: Sequence[int],
+    is_wanted: Callable[[Scene], bool],
+    most: int,
+    seed: int,
 ) -> Iterator[Scene]:
-    """They overlap by about half. A window's image is in `folder` until the next one is asked for."""
-    raster = Raster(scene.image, bands, upright=scene.is_turned)
+    """Up to `most`, at random. They overlap by about half. A window's image is in `folder` until the next is made."""
     size = min(side, scene.size[0]), min(side, scene.size[1])
     lefts, tops = (_starts(length, own) for length, own in zip(scene.size, size, strict=True))
+    wanted = []
     for top, left in itertools.product(tops, lefts):
         frame, path = Rect(left, top, left + size[0], top + size[1]), folder / f"{scene.image.stem}_{left}_{top}.png"
         inside = [_moved(one, left, top) for one in scene.near(frame) if one.box.clip(frame).area]
         if is_wanted(window := Scene.of(path, size, inside)):
-            raster.draw(View("window", frame, size)).save(path, compress_level=3)
-            yield window
-            path.unlink()
+            wanted.append((frame, window))
+    raster = Raster(scene.image, bands, upright=scene.is_turned)
+    for index in sorted(np.random.default_rng(seed).permutation(len(wanted))[:most]):
+        frame, window = wanted[index]
+        raster.draw(View("window", frame, size)).save(window.image, compress_level=3)
+        yield window
+        window.image.unlink()
 
 
 def _starts(length: int, side: int) -> list[int]:

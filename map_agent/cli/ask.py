@@ -29,7 +29,10 @@ _MEASURES = ("exists", "distance", "direction", "density", "per_polygon")
 _ANSWERS = ("count", "box", "boxes", "choice", "text", *_MEASURES, *_RANKINGS)
 _CONDITIONS = ("near", "within", "beyond", "side", "longer_than", "shorter_than", "attribute", "k")
 _UNFINISHED, _REPLIES = "unfinished.txt", "replies.jsonl"  # Both are removed once every call has been answered.
-_MAY_CHANGE = ("run", "parser", "out", "budget", "concurrency", "timeout", "attempts", "batch_size", "api_key_env")
+_MAY_CHANGE = (
+    *("run", "parser", "out", "budget", "batch_size", "keep_features"),
+    *("concurrency", "timeout", "attempts", "api_key_env"),
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,9 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, has_bands: bool = True, 
     )
     if has_bands:
         add("--bands", type=bands, default=[], metavar="R,G,B", help="one or three bands to show, counted from 1")
-    add = parser.add_argument_group("--agent=search").add_argument
+    add = parser.add_argument_group(
+        "--agent=search", "A workdir that was trained on tiles has its own defaults."
+    ).add_argument
     add("--budget", type=positive, metavar="CALLS", help="the most for a question (default: 1000)")
     add("--tile", type=positive, metavar="PX", help="the side of each picture (default: 1024)")
     add(
@@ -78,22 +80,26 @@ def choose_agent(flags: argparse.Namespace) -> "Agent":
     from map_agent.agent import ZoomSettings
     from map_agent.agent.search.sweep import SweepSettings
     from map_agent.agent.state import MapSettings
-    from map_agent.uhr_micro.agents import Agent
+    from map_agent.uhr_micro.agents import AUTO, Agent
 
     given = {"action": flags.action, "zooms": flags.zooms, "side": flags.view_side, "lattice": flags.lattice}
     given = {key: value for key, value in given.items() if value is not None}
-    sweep, ablation = _settings(SweepSettings, flags), _settings(MapSettings, flags)
+    task = trained_task(flags) if flags.agent in ("zoom", "search", AUTO) else None
+    sweep = _settings(SweepSettings, flags, task.agent.sweep if task and flags.agent != "zoom" else None)
+    ablation = _settings(MapSettings, flags)
     if flags.agent != "zoom":
         return Agent(flags.agent, flags.budget, None, ZoomSettings() if given else None, sweep, ablation)
-    if not (zoom := (task := trained_task(flags)) and task.agent.zoom):
+    if not (zoom := task and task.agent.zoom):
         zoom = ZoomSettings(flags.action or ("box" if takes_tools(flags) else "cell"))
     return Agent("zoom", flags.budget, None, dataclasses.replace(zoom, **given), sweep, ablation)
 
 
-def _settings(kind: Any, flags: argparse.Namespace) -> Any:
-    """From the flags that are named as its fields. None if none was given."""
+def _settings(kind: Any, flags: argparse.Namespace, trained: Any = None) -> Any:
+    """From the flags that are named as its fields, over those that the model was trained with. None if neither is."""
     given = {one.name: value for one in dataclasses.fields(kind) if (value := getattr(flags, one.name)) is not None}
-    return kind(**given) if given else None
+    if trained and given.keys() & {"object_size", "resolution"}:  # They are two ways to give one scale.
+        trained = dataclasses.replace(trained, object_size="", resolution="")
+    return dataclasses.replace(trained or kind(), **given) if given else trained
 
 
 def apply_pixel_limits(flags: argparse.Namespace) -> None:

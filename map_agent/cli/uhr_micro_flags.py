@@ -21,6 +21,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--sam", default="auto", help="a SAM 2 checkpoint, or none (default: the official one, if it can be loaded)")
     add("--group_by", type=names, default=[], metavar="FIELD,..", help="also break the scores down by these fields")
     add("--swap_crops", action="store_true", help="a control: show another place in each crop's stead")
+    add("--blind", action="store_true", help="a control: show plain grey in every picture's stead")
     add("--oracle_crops", action="store_true", help="a control: MAP's views go to the true targets")
     add("--manifests", metavar="DIR", help="where <Split>.jsonl is, if not with the data")
     add("--run_id", default="oddgrid", help="for the export in the official form")
@@ -64,6 +65,7 @@ def _create(flags: argparse.Namespace) -> "UhrMicroBenchmark":
         ablation=agent.ablation,
         oracle_crops=flags.oracle_crops,
         swap_crops=flags.swap_crops,
+        blind=flags.blind,
     )
 
 

@@ -22,7 +22,7 @@ from oddgrid.io.records import read_records
 HUB_DATASET = "nishuo1999/UHR-Micro"
 SPLITS = ("Development", "Validation", "Test", "Train")  # The released data has no Train split.
 PROVENANCE = "benchmark.json"  # Written by `map-agent build`; the released data has none.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no labels.jsonl in its splits.
 MARKED, WINDOW = "Marked", "Window"  # Fields of built questions: the image has rings, or is a part of its scene.
 
 

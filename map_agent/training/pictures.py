@@ -8,6 +8,7 @@ from pathlib import Path
 import cachetools
 from PIL import Image
 
+from map_agent.building.scene_labels import SceneLabels
 from map_agent.imagery import Raster, View
 from map_agent.questions.dataset import Question
 from oddgrid.io.errors import require
@@ -24,22 +25,22 @@ class Pictures:
         self._rasters = cachetools.LRUCache[str, Raster](_SCENE_PIXELS, _cost)
         self._views = cachetools.LRUCache[tuple[str, View], Image.Image](_VIEW_PIXELS, lambda one: math.prod(one.size))
 
-    def draw(self, question: Question, view: View) -> Image.Image:
+    def draw(self, shown: Question | SceneLabels, view: View) -> Image.Image:
         with self._lock:
-            picture, raster = self._views.get((question.image, view)), self._rasters.get(question.image)
+            picture, raster = self._views.get((shown.image, view)), self._rasters.get(shown.image)
         if picture is None:
-            raster = raster or self.open(question)
+            raster = raster or self.open(shown)
             picture = raster.draw(view)
             with self._lock:
-                self._views[question.image, view], self._rasters[question.image] = picture, raster
+                self._views[shown.image, view], self._rasters[shown.image] = picture, raster
         return picture
 
-    def open(self, question: Question) -> Raster:
+    def open(self, shown: Question | SceneLabels) -> Raster:
         """Reads the header alone."""
-        raster = Raster(self._root / question.image, () if question.is_drawn else self._bands, upright=False)
+        raster = Raster(self._root / shown.image, () if shown.is_drawn else self._bands, upright=False)
         require(
-            raster.size == question.size,
-            f"{raster.path} is {raster.size} pixels, but the manifest says {question.size}.",
+            raster.size == shown.size,
+            f"{raster.path} is {raster.size} pixels, but the manifest says {shown.size}.",
         )
         return raster
 

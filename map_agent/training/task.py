@@ -9,30 +9,34 @@ from pathlib import Path
 from typing import Any
 
 from map_agent.agent import Situation, read_contract
+from map_agent.agent.search.sweep import SweepSettings
 from map_agent.agent.zoom import LAST_TURN, ZoomSettings, ZoomState
 from map_agent.building import roofs
+from map_agent.building.scene_labels import read_labels
 from map_agent.imagery import Rect, views
 from map_agent.questions import tasks as task_table
 from map_agent.questions.dataset import HUB_DATASET, Dataset, Question, has_split, read_dataset
 from map_agent.questions.packed import LAYOUT
 from map_agent.questions.parser import parse_truth_boxes
 from map_agent.questions.protocols import Frame
+from map_agent.training import hints
 from map_agent.training.demonstrations import answer_on, demonstrate
 from map_agent.training.pictures import Pictures
 from map_agent.training.rewards import zoom_reward
+from map_agent.training.sweep import SweepEnv
 from map_agent.uhr_micro import diagnosis
 from map_agent.uhr_micro.agents import Agent
 from map_agent.uhr_micro.env import Labelled, UhrMicroEnv
-from oddgrid.envs import Example, TaskData
+from oddgrid.envs import Example, Hint, TaskData
 from oddgrid.evaluation.benchmark import even_sample
 from oddgrid.io import hub, terminal
 from oddgrid.io.contents import file_digests
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.io.paths import PathLike
-from oddgrid.rollout import Call, Outcome
+from oddgrid.rollout import Call, Episode, Outcome
 
-_AGENTS = ("zoom", "direct")
+_AGENTS = ("zoom", "direct", "search")
 
 
 class ZoomTask(UhrMicroEnv):
@@ -45,6 +49,10 @@ class ZoomTask(UhrMicroEnv):
         agent: str = "zoom",
         zoom: Mapping[str, Any] | None = None,
         zoom_weight: float = 0.5,
+        sweep: Mapping[str, Any] | None = None,
+        objects: str = "",
+        tiles: int = 4096,
+        hint: str = "auto",
         tasks: str = "",
         max_boxes: int = 0,
         validation_limit: int = 256,
@@ -58,16 +66,27 @@ class ZoomTask(UhrMicroEnv):
             min(zoom_weight, max_boxes, validation_limit, seed) >= 0,
             "task.zoom_weight, task.max_boxes, task.validation_limit and task.seed cannot be negative.",
         )
+        require(tiles >= 2, f"task.tiles must be at least 2, not {tiles}.")
+        if hint not in hints.KINDS:
+            raise unknown("task.hint", hint, hints.KINDS)
         chosen = bands.replace(",", " ").split()
         require(
             len(chosen) in (0, 1, 3) and all(map(str.isdecimal, chosen)),
             "task.bands must be one number, or three as in 3,2,1.",
         )
         settings = ZoomSettings(**zoom or {}) if agent == "zoom" else None
-        super().__init__(Agent(agent, zoom=settings), lambda question, view: self._pictures.draw(question, view))
+        swept = SweepSettings(**{"tile_answer": "boxes", **(sweep or {})}) if agent == "search" else None
+        require(not swept or swept.tile_answer != "auto", "task.sweep.tile_answer must be boxes or count.")
+        super().__init__(
+            Agent(agent, zoom=settings, sweep=swept), lambda question, view: self._pictures.draw(question, view)
+        )
         self.bands, self._tasks = list(map(int, chosen)), task_table.select(tasks.replace(",", " ").split())
         self._data, self._zoom_weight, self._limit, self._seed = data, zoom_weight, validation_limit, seed
         self._max_boxes = max_boxes or math.inf
+        self._objects, self._tiles = [name.strip().lower() for name in objects.split(",") if name.strip()], tiles
+        # Among an agent's own crops, one more would change which image is the newest, and their numbers.
+        self._hint = hint if hint != "auto" else "place" if settings and settings.zooms else "crop"
+        self._sweep: SweepEnv | None = None  # For the search, whose examples are tiles and not questions.
 
     @staticmethod
     def most_turns(keys: Json) -> int:
@@ -89,6 +108,9 @@ class ZoomTask(UhrMicroEnv):
         )
         train, validation = read_dataset(folder, str(split)), read_dataset(folder, "Validation")
         self._pictures = Pictures(Path(train.root), self.bands)
+        if self.agent.sweep:
+            self._sweep = SweepEnv(self.agent.sweep, self._pictures)
+            return self._tile_data(self._sweep, train, validation)
         taught, checked = self._examples(train, None), self._examples(validation, self._limit or None)
         return TaskData(
             _with_difficulties(taught),
@@ -98,10 +120,24 @@ class ZoomTask(UhrMicroEnv):
             texts=[LAST_TURN, *(reply for example in taught for reply in example.answer.replies)],
         )
 
+    def episode(self, example: Example) -> Episode:
+        return (self._sweep or super()).episode(example)
+
+    def accuracy(self, example: Example, outcome: Outcome) -> float:
+        return (self._sweep or super()).accuracy(example, outcome)
+
     def demonstration(self, example: Example) -> Sequence[str]:
-        return example.answer.replies
+        return [example.target] if self._sweep else example.answer.replies
+
+    def hint(self, example: Example) -> Hint:
+        if self._sweep:
+            return self._sweep.hint(example)
+        question, frame, targets, _ = example.answer
+        return hints.hint(self._hint, targets, frame.size, functools.partial(self._pictures.draw, question))
 
     def rewards(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
+        if self._sweep:
+            return self._sweep.rewards(example, outcomes)
         answers = [self.accuracy(example, outcome) for outcome in outcomes]
         if not (self.agent.zoom and self._zoom_weight):
             return {"answer": answers}
@@ -110,10 +146,25 @@ class ZoomTask(UhrMicroEnv):
         return {"overall": overall, "answer": answers, "zoom": zooms}
 
     def metrics(self, example: Example, outcomes: Sequence[Outcome]) -> dict[str, float | None]:
+        if self._sweep:
+            return self._sweep.metrics(example, outcomes)
         targets = example.answer.targets
         crops = [view for one in outcomes if isinstance(one.state, ZoomState) for view in one.state.views[1:]]
         held = [diagnosis.holds_target(crop, targets) for crop in crops]
         return {"zooms": len(crops) / len(outcomes), "on_target": statistics.fmean(held) if held and targets else None}
+
+    def _tile_data(self, sweep: SweepEnv, train: Dataset, validation: Dataset) -> TaskData:
+        root, scenes = train.root, [read_labels(one.root, one.split) for one in (train, validation)]
+        known = sorted({name for scene in scenes[0] for name in scene.objects})
+        for name in set(self._objects) - set(known):
+            raise unknown("class in task.objects", name, known)
+        taught, checked = (
+            sweep.examples(root, own, self._objects or known, count, self._max_boxes, self._seed)
+            for own, count in zip(scenes, (self._tiles, self._limit or self._tiles), strict=True)
+        )
+        empty = sum(one.group == "empty" for one in taught)
+        terminal.say(f"Training on {len(taught):,} tiles of {len(scenes[0]):,} scenes. {empty:,} are empty.")
+        return TaskData(taught, checked, f"{len(checked)} tiles of the Validation split. {validation.description}")
 
     def _examples(self, dataset: Dataset, limit: int | None) -> list[Example]:
         asked = [question for question in dataset.questions if question.task in self._tasks]

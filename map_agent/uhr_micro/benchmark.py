@@ -66,16 +66,17 @@ class UhrMicroBenchmark(Benchmark):
         sweep: SweepSettings | None = None,
         ablation: MapSettings | None = None,
         oracle_crops: bool = False,
+        blind: bool = False,
     ) -> None:
         """Selects the dataset's questions, and the agent that answers them.
 
         `sam` is a SAM 2 checkpoint, None to take each box as its mask, or "auto" for the official one if it loads.
         `swap_crops` is a control, in which every crop is replaced by one from another place in the image.
-        `oracle_crops` is another, in which MAP's views go to the true targets.
+        `oracle_crops` is another, in which MAP's views go to the true targets. In a `blind` run, all are grey.
         """
         self._agent, self._swaps = Agent(agent, budget, template, zoom, sweep, ablation), swap_crops
         self.env = UhrMicroEnv(self._agent, self._draw, is_oracle=oracle_crops)
-        self._is_oracle = oracle_crops
+        self._is_oracle, self._is_blind = oracle_crops, blind
         require(not oracle_crops or agent == "map", "--oracle_crops is for --agent=map.")
         require(not swap_crops or agent != "direct", "--swap_crops needs an agent that takes crops.")
         if protocol not in PROTOCOLS:
@@ -100,6 +101,7 @@ class UhrMicroBenchmark(Benchmark):
             f"{dataset.description}: {dataset.split} split" + ", with every crop swapped for another place" * swap_crops
         )
         self.title += ", with crops placed by the true answers (an oracle, and no score of the agent)" * oracle_crops
+        self.title += ", with every picture blank" * blind
         self.settings: Json = {
             "name": "uhr_micro",
             "split": dataset.split,
@@ -113,6 +115,7 @@ class UhrMicroBenchmark(Benchmark):
             "sam": self._sam and self._sam.name,
             **({"swap_crops": True} if swap_crops else {}),
             **({"oracle_crops": True} if oracle_crops else {}),
+            **({"blind": True} if blind else {}),
             CONTENTS: self._agent.contents,
         }
 
@@ -149,6 +152,8 @@ class UhrMicroBenchmark(Benchmark):
             raise UserError(
                 f"{self._root / question.id}: {place} lies outside the image, which is {raster.size} pixels."
             )
+        if self._is_blind:
+            return Image.new("RGB", view.canvas, "gray")
         return raster.draw(views.elsewhere(view, raster.size) if self._swaps and view.is_crop else view)
 
     def _segment(self, question: Question, box: Shape) -> Mask:

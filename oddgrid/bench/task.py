@@ -18,7 +18,7 @@ from oddgrid.bench.difficulty import difficulty
 from oddgrid.bench.records import Record
 from oddgrid.bench.reward import BETA, FORMAT_WEIGHT, SIGMA, total_reward
 from oddgrid.bench.sources import Generated, Released, Source
-from oddgrid.envs import Example, TaskData
+from oddgrid.envs import Example, Hint, TaskData
 from oddgrid.envs.reward_functions import RewardRecord, reply_text
 from oddgrid.envs.weighted_sum import Parts, WeightedSum
 from oddgrid.io import sources
@@ -79,6 +79,9 @@ class OddGridEnv:
 
     def accuracy(self, example: Example, outcome: Outcome) -> float:
         return replies.is_correct(replies.as_for_a_grid(reply_text(outcome), example.answer), example.answer.answer)
+
+    def hint(self, example: Example) -> Hint:
+        return Hint(f"The right answer is known to be {example.target}.")
 
     def legal_replies(self, example: Example) -> list[str]:
         rows, columns = example.answer.grid

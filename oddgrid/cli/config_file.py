@@ -1,6 +1,7 @@
 """`--config=FILE[:PRESET]` and `--config.KEY=VALUE`."""
 
 import argparse
+import functools
 import importlib.resources
 import inspect
 import runpy
@@ -31,10 +32,18 @@ def is_shipped(path: Path) -> bool:
     return path.resolve().parent == Path(str(importlib.resources.files("oddgrid.configs"))).resolve()
 
 
-def load(path: Path, preset: str, *, fallback: str = "", for_accelerator: bool = False) -> Json:
+def load(
+    path: Path,
+    preset: str,
+    *,
+    fallback: str = "",
+    for_accelerator: bool = False,
+    flags: Mapping[str, str] | None = None,
+) -> Json:
     """Runs the file, as ml_collections does, and calls its `get_config`.
 
     With no `preset`, a file that has presets gives `fallback`, or with `for_accelerator` its `ACCELERATOR_PRESET`.
+    If `get_config` has the keyword-only parameter `flags`, it gets the `--config.KEY` flags, to suit its defaults to.
     """
     if str(path.resolve().parent) not in sys.path:  # So that the file can name a task that lies beside it.
         sys.path.append(str(path.resolve().parent))
@@ -43,7 +52,11 @@ def load(path: Path, preset: str, *, fallback: str = "", for_accelerator: bool =
         get_config = names.get("get_config")
         if not callable(get_config):
             raise UserError(f"{path} defines no get_config function.")
-        if inspect.signature(get_config).parameters:
+        parameters = dict(inspect.signature(get_config).parameters)
+        if "flags" in parameters and parameters["flags"].kind is inspect.Parameter.KEYWORD_ONLY:
+            get_config = functools.partial(get_config, flags=dict(flags or {}))
+            del parameters["flags"]
+        if parameters:
             preset = preset or fallback or names.get("ACCELERATOR_PRESET", "") * for_accelerator
         else:
             require(not preset, f"{path} has no presets.")

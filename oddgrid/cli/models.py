@@ -41,6 +41,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="SmolVLM's tiling (default: the checkpoint's; off on CPU)",
     )
     add("--image_side", type=positive, metavar="PX", help="of SmolVLM's tiles (default: the checkpoint's)")
+    add("--keep_features", action="store_true", help="keep the vision encoder's output on disk, for later commands")
     add = parser.add_argument_group("endpoint, for --model=openai:NAME").add_argument
     add("--base_url", help="such as http://localhost:8000/v1")
     add(
@@ -120,6 +121,7 @@ def _open_jax_model(flags: argparse.Namespace, raise_limits: bool) -> "Model":
         flags.dtype,
         thinking=flags.thinking and flags.thinking == "on",
         batch_size=flags.batch_size,
+        keep_features=flags.keep_features,
         max_tokens=flags.max_tokens,
         raise_limits=raise_limits and bool(flags.max_tokens),
     )

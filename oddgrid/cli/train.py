@@ -57,7 +57,8 @@ def _train(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     for_pod = bool(flags.plan) or (flags.prepare and is_remote(flags.workdir or ""))
     stored = Workdir.at(flags.workdir).settings() if flags.workdir and Workdir.at(flags.workdir).holds_run() else None
-    loaded = as_dict(config_file.load(path, named, fallback=stored.preset if stored else "", for_accelerator=for_pod))
+    fallback = stored.preset if stored else ""
+    loaded = as_dict(config_file.load(path, named, fallback=fallback, for_accelerator=for_pod, flags=overrides))
     ceiling = migration.pop_ceiling(loaded)
     flagged_ceiling = float(overrides.pop(migration.CEILING)) if migration.CEILING in overrides else None
     plain = Settings.read(loaded).to_config()

@@ -2,6 +2,7 @@
 
 from oddgrid.envs.env import Env
 from oddgrid.envs.examples import Example, TaskData
+from oddgrid.envs.hints import Hint
 from oddgrid.envs.playing import Group, grade, play
 
-__all__ = ["Env", "Example", "Group", "TaskData", "grade", "play"]
+__all__ = ["Env", "Example", "Group", "Hint", "TaskData", "grade", "play"]

@@ -29,6 +29,7 @@ class Env(Protocol):
     - `accuracy(example, outcome)` is from 0 to 1. Without it, or where it gives None, that is the reward, clipped.
     - `legal_replies(example)` lists every reply that can earn a reward, for the `exact` method.
     - `demonstration(example)` gives the reply to each of the episode's calls, for SFT, in place of `example.target`.
+    - `hint(example)` gives a `Hint`, the text or images that only the teacher sees, for the `distill` method.
     - `metrics(example, outcomes)` gives named numbers about a group, or None for one that does not apply, to be logged.
     - The static `most_turns(keys)` says how many calls an episode may make, from the keys of `config.task`.
     """

@@ -55,7 +55,12 @@ class _Playing:
 
 
 def play(
-    env: Env, asked: Iterable[tuple[Example, Sequence[Sampling | None]]], model: Model, workers: Workers
+    env: Env,
+    asked: Iterable[tuple[Example, Sequence[Sampling | None]]],
+    model: Model,
+    workers: Workers,
+    *,
+    keep_images: bool = False,
 ) -> Iterator[tuple[int, Group]]:
     """Runs an episode of each example for each of its samplings, and yields each group with its place in `asked`.
 
@@ -71,7 +76,7 @@ def play(
             cleanup.enter_context(group.opened)
             for place, episode in enumerate(open_episodes(env, example, len(samplings), group.opened, workers)):
                 running.append((group, place))
-                yield dataclasses.replace(episode, id=example.id, sampling=samplings[place])
+                yield dataclasses.replace(episode, id=example.id, sampling=samplings[place], keeps_images=keep_images)
 
     with contextlib.ExitStack() as cleanup, driving(model, workers) as driver:
         cleanup.callback(lambda: [call.cancel() for _, pending in grading for call in pending.calls])

@@ -1,5 +1,6 @@
 """Takes a training step on devices that are only described, and compiles the programs that it launched."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from datetime import timedelta
@@ -49,6 +50,8 @@ def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, 
             f"Sampling them takes {usage.chunks:,} chunks of prefill and {usage.steps:,} serial decoding steps, by "
             f"{policy.on_host.describe()}."
         )
+    if algorithm.has_teacher:
+        notes.append("The teacher's scoring is left out. It runs on the engine, as sampling does, and after it.")
     shortest = min(_SHORTEST_REPLY, grpo.max_reply_tokens)
     each = step_flops(config, settings, algorithm.samples, has_reference, smallest, shortest, shortest / 2)
     # Sampling is timed apart, so its forward pass is taken out of the step's arithmetic.
@@ -73,6 +76,7 @@ class DryRun(NamedTuple):
 def dry_run(config: ModelConfig, settings: Settings, devices: Sequence[jax.Device]) -> DryRun:
     """Takes one step of the main phase as the first host would."""
     ledger, grpo = Ledger(), settings.grpo
+    settings = dataclasses.replace(settings, parallel=dataclasses.replace(settings.parallel, feature_disk_gb=0))
     strategy = Budget(config, settings, len(devices), len(devices), chips.memory(devices[0])).strategy
     placement = described(strategy, devices, ledger)
     largest, shapes = prompt_sizes(config, settings.model.images, grpo.max_prompt_tokens)[1], VLM(config).weights()

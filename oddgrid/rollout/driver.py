@@ -52,6 +52,7 @@ class _Job:
     sampling: Sampling | None
     listeners: list[_Listener] = field(default_factory=list)
     began: float = 0.0  # On the driver's clock.
+    images: tuple[Any, ...] = ()
     turn: Turn | None = None
 
 
@@ -195,6 +196,8 @@ class Driver:
             for job in jobs:
                 self._finish(job, Reply("", error=str(error)))
             return
+        for job in jobs:
+            job.images = images if episode.keeps_images else ()
         recurs = bool(episode.recurs and call.views and episode.recurs(call.views[0]) and not wanted)
         request = Request(prompt, images, call.max_tokens, bool(call.choices), None, call.choices, recurs)
         self._stream.submit({job: dataclasses.replace(request, sampling=job.sampling) for job in jobs})
@@ -202,7 +205,8 @@ class Driver:
 
     def _finish(self, job: _Job, reply: Reply) -> None:
         """The first episode that asked is charged the time."""
-        turn, job.turn = Turn(job.call, reply, self._clock - job.began), Turn(job.call, reply, 0.0)
+        turn = Turn(job.call, reply, self._clock - job.began, job.images)
+        job.turn = dataclasses.replace(turn, seconds=0.0)
         listeners, job.listeners = job.listeners, []
         for running, place in listeners:
             running.awaited[place], turn = turn, job.turn

@@ -68,6 +68,7 @@ class Episode:
     # Whether a view opens many calls, as an overview does, and is drawn as one unchanging image.
     recurs: Callable[[Any], bool] | None = None
     coordinates: Coordinates | None = None  # If it has any, a model that writes pixels gets pictures to suit.
+    keeps_images: bool = False  # Whether its turns hold what they showed, for a teacher.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Turn:
     call: Call
     reply: Reply
     seconds: float  # Its share of the time while it was in flight, or 0 if an identical call's reply was reused.
+    images: tuple[Image.Image, ...] = dataclasses.field(default=(), compare=False, repr=False)  # See `keeps_images`.
+    teacher_logp: Sequence[float] = ()  # Of each of the reply's tokens, once a teacher has scored them.
 
     @property
     def observation(self) -> str | tuple[float, ...]:

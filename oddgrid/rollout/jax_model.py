@@ -26,7 +26,8 @@ from oddgrid.rollout.engine import Engine, Opening, Sequence
 from oddgrid.rollout.engine.runner import Images, Runner
 from oddgrid.rollout.engine.sizes import USABLE, Demand, choose_shards, choose_sizes, sharded, working_bytes
 from oddgrid.rollout.engine.stream import EngineStream, Recipe
-from oddgrid.rollout.models import Reply, Request
+from oddgrid.rollout.features import DISK_GB, FeatureStore
+from oddgrid.rollout.models import Reply, Request, Sampling
 from oddgrid.vlm import Bucket, ModelConfig, Pretrained, Processor
 from oddgrid.vlm.memory import Memory
 from oddgrid.vlm.messages import as_messages
@@ -63,6 +64,7 @@ class JaxModel:
         identity: Json | None = None,
         raise_limits: bool = False,
         prefix_bytes: int | None = None,
+        keep_features: bool = False,
         images: Images | None = None,
         held_bytes: int | None = None,
         row_tokens: int | None = None,
@@ -70,7 +72,8 @@ class JaxModel:
         """`batch_size` limits the replies that a device decodes at a time, and by default its memory does.
 
         `max_tokens` caps every request's, and with `raise_limits` replaces it. `buckets` precede the default sizes of
-        tiles. `prefix_bytes` limits what a device's cache keeps of finished requests.
+        tiles. `prefix_bytes` limits what a device's cache keeps of finished requests. With `keep_features`, the
+        vision encoder's output is kept on disk, for any model with the same encoder.
 
         The last three are for a trainer, which may have the images' features already, holds more of a device than
         the weights, and knows how long its sequences get.
@@ -91,6 +94,9 @@ class JaxModel:
         demand, limit = Demand(rules.padded(rules.most_tile_tokens), batch_size, row_tokens), placement.memory_limit()
         padded = functools.partial(tile_size, buckets=buckets, padded=rules.padded)
         sizes = choose_sizes(memory, placement.devices[0].platform, limit, held, demand)
+        if keep_features:
+            store = FeatureStore(self._config, rules, placement, 0, connected=False, disk_limit=int(DISK_GB * 1e9))
+            store.weights, images = {name: weights[name] for name in store.names}, store.images
         runner = Runner(self._config, placement, images or functools.partial(_pixels, config), padded)
         kept = None if prefix_bytes is None else prefix_bytes // memory.page
 
@@ -144,9 +150,13 @@ class JaxModel:
 
     def score(self, requests: Many[Request], candidates: Many[Many[Tokens]]) -> list[list[float]]:
         """The log-probability that each request's reply opens with each of its candidates. A prompt is read once."""
+        return [list(map(math.fsum, own)) for own in self.score_tokens(requests, candidates)]
 
-        def recipe(name: Any, _: Request, opening: Opening) -> Recipe:
-            return _scores(opening, candidates[name])
+    def score_tokens(self, requests: Many[Request], candidates: Many[Many[Tokens]]) -> list[list[list[float]]]:
+        """As `score`, for each token. They are at the temperature of the request's `sampling`, if it has one."""
+
+        def recipe(name: Any, request: Request, opening: Opening) -> Recipe:
+            return _scores(opening, candidates[name], request.sampling)
 
         with EngineStream(self.engine, self._streams, self._lock, self._open, recipe) as stream:
             scores = stream.run({index: request} for index, request in enumerate(requests))
@@ -198,7 +208,7 @@ class JaxModel:
         spellings = (word for choice in request.choices for word in (choice, choice.capitalize()))
         words = {word: tuple(self.processor.encode_reply(word)[:-1].tolist()) for word in spellings}
         if any(len(tokens) > 1 for tokens in words.values()) and all(words.values()):
-            scores = yield from _scores(opening, list(words.values()))
+            scores = list(map(math.fsum, (yield from _scores(opening, list(words.values())))))
             likeliest = dict(zip(words, scores, strict=True))
             text = max(likeliest, key=likeliest.__getitem__) if np.exp(scores).sum() >= LEAST_MASS else ""
         else:
@@ -208,12 +218,14 @@ class JaxModel:
         return Reply(text, opening.prompt.size.tokens, 1, first_token=likeliest)
 
 
-def _scores(opening: Opening, candidates: Many[Tokens]) -> Generator[list[Sequence], None, list[float]]:
-    sequences = [Sequence(opening, len(tokens), forced=tuple(tokens)) for tokens in candidates]
+def _scores(
+    opening: Opening, candidates: Many[Tokens], sampling: Sampling | None = None
+) -> Generator[list[Sequence], None, list[list[float]]]:
+    sequences = [Sequence(opening, len(tokens), sampling, forced=tuple(tokens)) for tokens in candidates]
     if with_tokens := [sequence for sequence in sequences if sequence.forced]:
         yield with_tokens
     require(all(len(one.logp) == len(one.forced) for one in sequences), "A candidate reply does not fit the cache.")
-    return [math.fsum(sequence.logp) for sequence in sequences]
+    return [sequence.logp for sequence in sequences]
 
 
 def _pixels(config: ModelConfig, tiles: list[list[Tile]], image_tokens: int) -> Any:

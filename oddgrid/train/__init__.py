@@ -1,6 +1,6 @@
 """One trainer for every algorithm and task. `step.py` has the algorithm on one page."""
 
-from oddgrid.envs import Env, Example, TaskData
+from oddgrid.envs import Env, Example, Hint, TaskData
 from oddgrid.envs.jsonl import read_examples
 from oddgrid.train.algorithms import Algorithm, Objective, Scores
 from oddgrid.train.algorithms.advantages import group_advantages
@@ -15,6 +15,7 @@ __all__ = [
     "Algorithm",
     "Env",
     "Example",
+    "Hint",
     "Objective",
     "Scores",
     "Settings",

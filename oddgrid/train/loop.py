@@ -154,6 +154,9 @@ class _Loop:
         before = self.metrics.rows[-1] if step == 0 and self.metrics.rows and not self.progress.lost_rows else {}
         scores = {key: value for key, value in before.items() if key.startswith("val_")}
         scores = scores or self.run.validate(state.trainable)
+        if step == 0 and (teacher := phase.trainer.teacher):
+            scores["val_teacher_accuracy"] = self.run.validate.of_teacher(teacher, state.reference)
+            _report_lead(scores["val_teacher_accuracy"], scores["val_accuracy"])
         if phase.name == MAIN:
             self.progress.keep_if_best(state.trainable, step, scores)
         return scores
@@ -242,6 +245,14 @@ def _status(rows: list[Json]) -> str:
     return "  ".join(words)
 
 
+def _report_lead(teacher: float, student: float) -> None:
+    scores = f"In validation the teacher scores {teacher:.1%}, and the student {student:.1%}."
+    if teacher > student:
+        terminal.say(scores)
+    else:
+        terminal.warn(f"{scores} A teacher that is not ahead has little to teach.")
+
+
 def _warn_of_trouble(rows: list[Json]) -> None:
     row = rows[-1]
     if row.get("skipped_updates"):
@@ -252,7 +263,7 @@ def _warn_of_trouble(rows: list[Json]) -> None:
             "little to learn from. Add an SFT warm-up, or lengthen it."
         )
     flat = itertools.takewhile(lambda row: row.get("flat_groups", 0) >= _FLAT_SHARE, reversed(rows))
-    if sum(1 for _ in flat) == _FLAT_STEPS:
+    if sum(1 for _ in flat) == _FLAT_STEPS and "teacher_kl" not in row:
         terminal.warn(
             f"For {_FLAT_STEPS} steps nearly every group's replies have tied (mean reward {row['reward']:.2f}), so "
             "little is being learned: a zero-variance group has no advantages. If the reward is low, add an SFT "

@@ -88,7 +88,8 @@ def phases(run: Run) -> dict[str, Phase]:
 
     warmup_split, main_split = batch_splits(settings, jax.device_count())
     sft = Trainer(settings.for_warmup(), run.env, run.policy, warmup_optimizer(settings), warmup_split)
-    trainer = Trainer(settings, run.env, run.policy, main_optimizer(planned, settings.optimizer), main_split)
+    optimizer = main_optimizer(planned, settings.optimizer)
+    trainer = Trainer(settings, run.env, run.policy, optimizer, main_split, run.teacher)
     first, second = _weighted(run.data, warmup_order), _weighted(run.data, main_order)
     return {
         WARMUP: Phase(WARMUP, "warm-up", run, sft, first, warmup.steps, warmup.validate_every, warmup.stop_accuracy),

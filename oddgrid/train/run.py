@@ -8,7 +8,7 @@ import jax
 
 from oddgrid.distributed import chips, hosts
 from oddgrid.distributed.placement import STRATEGIES, Strategy
-from oddgrid.envs.env import Env, create_env, load_data, most_turns
+from oddgrid.envs.env import Env, create_env, lacks, load_data, most_turns
 from oddgrid.envs.examples import TaskData
 from oddgrid.io import files, registry, sources, store
 from oddgrid.io.errors import UserError, require
@@ -21,15 +21,18 @@ from oddgrid.train.policy.budget import Budget
 from oddgrid.train.policy.policy import Policy, load_weights
 from oddgrid.train.settings import TINY, Settings
 from oddgrid.train.step import check_loss
+from oddgrid.train.teacher import Teacher
 from oddgrid.train.validation import Validator
 from oddgrid.train.workdir.folder import Workdir
 from oddgrid.train.workdir.inputs import Digests, admit_inputs, data_fingerprint
 from oddgrid.train.workdir.migration import split_as_begun
-from oddgrid.train.workdir.models import Trained, base_name, export, open_base, pretrained_name
+from oddgrid.train.workdir.models import Trained, base_name, export, open_base, open_teacher, pretrained_name
 from oddgrid.vlm import Bucket, ModelConfig, Pretrained, create_tiny
 from oddgrid.vlm.messages import transcript
 from oddgrid.vlm.model import Weights
 from oddgrid.vlm.pretrained import peek_config
+
+_TILE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Run:
     steps_given: Sequence[int]  # Each value that `grpo.steps` has had, in turn.
     validate: Validator
     workdir: Workdir
+    teacher: Teacher | None
 
 
 def batch_splits(settings: Settings, devices: int) -> tuple[BatchSplit, BatchSplit]:
@@ -61,6 +65,7 @@ class Inputs:
     env: Env
     data: TaskData
     base: Pretrained
+    teacher: Pretrained | None  # If the config names one.
     sizes: list[Bucket]
     validation_sizes: list[Bucket]
 
@@ -70,6 +75,11 @@ def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
     name, compute = settings.model.name, settings.model.compute(jax.local_devices())
     env = hosts.together(lambda: create_env(settings.task))
     hosts.together(lambda: check_loss(settings))
+    require(
+        not settings.objective.algorithm().has_teacher or settings.objective.teacher or not lacks(env, "hint"),
+        f"{settings.objective.name} needs a teacher. Name a model as objective.teacher, or give the task a hint: its "
+        "method hint(example), or for your own data the column task.hint.",
+    )
     is_copied = hosts.on_lead(lambda: _needs_copy(name, workdir))
     base = None if name == TINY or is_copied else hosts.together(lambda: open_base(settings, workdir, compute))
     hosts.on_lead(lambda: workdir.claim(name))
@@ -86,7 +96,8 @@ def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
         ListedReplies(own.objective.algorithm(), env, base.processor, own).check(data.train)
     limit = settings.grpo.max_prompt_tokens
     sizes = (measure(part, base.processor, limit) for part in (data.train, data.validation))
-    return Inputs(env, data, base, *sizes)
+    teacher = open_teacher(settings, workdir, base) if settings.objective.teacher else None
+    return Inputs(env, data, base, teacher, *sizes)
 
 
 def _needs_copy(name: str, workdir: Workdir) -> bool:
@@ -114,16 +125,21 @@ def assemble(settings: Settings, workdir: Workdir, *, accept_changes: bool = Fal
     base, data = inputs.base, inputs.data
     fingerprints = {"model": base.fingerprint(), "data": data_fingerprint(data)}
     code = sources.digests(registry.place_named("task", settings.task["name"]), *settings.objective.places)
+    code |= {"the teacher": digest(inputs.teacher.contents())} if inputs.teacher else {}
     digests = Digests.of(base.contents(), code, data)
     _require_alike(fingerprints | {"config": digest(settings.to_config()), "code": digest(digests.contents)})
     config, frozen, trainable = load_weights(base, settings, placement)
+    if settings.model.training("encoder") == "frozen":
+        base.processor.remember_tiles(_TILE_BYTES)
     buckets = choose_buckets(inputs.sizes, settings.parallel.buckets)
     policy = Policy(config, base.processor, frozen, placement, settings, buckets, most_turns(settings.task))
     hosts.on_lead(lambda: workdir.begin(settings, fingerprints))
     hosts.on_lead(lambda: admit_inputs(workdir, fingerprints, digests, accept_changes=accept_changes))
     given = [*hosts.on_lead(workdir.steps_given), settings.grpo.steps]
     validate = Validator(data.validation, inputs.validation_sizes, policy, inputs.env, settings.parallel)
-    return Run(settings, base, policy, inputs.env, data, inputs.sizes, given, validate, workdir), trainable
+    has_teacher = settings.objective.algorithm().has_teacher
+    teacher = Teacher(settings, inputs.env, policy, inputs.teacher) if has_teacher else None
+    return Run(settings, base, policy, inputs.env, data, inputs.sizes, given, validate, workdir, teacher), trainable
 
 
 def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:

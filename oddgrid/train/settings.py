@@ -12,6 +12,7 @@ import jax
 from oddgrid.distributed.placement import STRATEGIES
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
+from oddgrid.rollout.features import DISK_GB
 from oddgrid.rollout.workers import Workers
 from oddgrid.train.algorithms import Objective
 from oddgrid.vlm import Compute, ImageOptions, Lora, TinySize
@@ -183,6 +184,7 @@ class ParallelSettings:
     validation_batch: int = 0  # Likewise, in validation.
     buckets: int = 8  # Prompt sizes to compile for, at most.
     feature_gb: float = 4.0  # Of each host's memory, for a frozen vision encoder's output.
+    feature_disk_gb: float = DISK_GB  # Likewise of its disk, where later runs find it.
     calls: int = Workers.limit  # To a slow reward or tool at a time, on each host.
     attempts: int = Workers.attempts  # At each such call.
 
@@ -190,7 +192,7 @@ class ParallelSettings:
         if self.strategy not in ("auto", *STRATEGIES):
             raise unknown("parallel.strategy", self.strategy, ["auto", *STRATEGIES])
         _at_least(1, "parallel.", self, "micro_batch", "buckets", "calls", "attempts")
-        _at_least(0, "parallel.", self, "sample_batch", "validation_batch", "feature_gb")
+        _at_least(0, "parallel.", self, "sample_batch", "validation_batch", "feature_gb", "feature_disk_gb")
 
     @property
     def workers(self) -> Workers:

@@ -27,6 +27,7 @@ from oddgrid.train.metrics.groups import Rollout
 from oddgrid.train.metrics.speed import Meter
 from oddgrid.train.policy.policy import Policy
 from oddgrid.train.settings import Settings
+from oddgrid.train.teacher import Teacher
 from oddgrid.train.update import TrainState, Updater, metric_names
 from oddgrid.vlm.model import Weights
 
@@ -40,9 +41,15 @@ class Trainer:
     """`--plan` runs this same code on devices that are only described."""
 
     def __init__(
-        self, settings: Settings, env: Env, policy: Policy, optimizer: optax.GradientTransformation, split: BatchSplit
+        self,
+        settings: Settings,
+        env: Env,
+        policy: Policy,
+        optimizer: optax.GradientTransformation,
+        split: BatchSplit,
+        teacher: Teacher | None = None,
     ) -> None:
-        self.settings, self.env, self.policy, self.split = settings, env, policy, split
+        self.settings, self.env, self.policy, self.split, self.teacher = settings, env, policy, split, teacher
         self.algorithm = settings.objective.algorithm()
         self.listed = ListedReplies(self.algorithm, env, policy.processor, settings)
         loss = functools.partial(loss_sums, algorithm=self.algorithm, objective=settings.objective)
@@ -59,6 +66,8 @@ class Trainer:
         meter = Meter()
         with meter.phase("sample"):
             groups = self.sample_and_reward(state.trainable, step, batch, substitute)
+        with meter.phase("reference"):
+            groups = self.consult_teacher(state.reference, groups)
         rollouts = self.advantages(groups)
         state, metrics = self.update(state, rollouts, meter)
         return state, rollouts, metrics
@@ -89,10 +98,18 @@ class Trainer:
             return [Sampling(grpo.temperature, high << 32 | low) for high, low in np.asarray(keys).tolist()]
 
         asked = [(example, samplings(place)) for place, example in batch.items()]
-        for number, group in play(self.env, asked, self.policy.model, self.settings.parallel.workers):
+        workers = self.settings.parallel.workers
+        for number, group in play(self.env, asked, self.policy.model, workers, keep_images=bool(self.teacher)):
             group.require_answers()
             groups[places[number]] = group
         return groups
+
+    def consult_teacher(self, reference: Weights, attempts: Attempts) -> Attempts:
+        """In distillation, the groups that count get the teacher's log-probability of each of their tokens."""
+        if not self.teacher:
+            return attempts
+        scored = self.teacher.score(reference, {place: own[-1] for place, own in attempts.items()})
+        return {place: [*own[:-1], scored[place]] for place, own in attempts.items()}
 
     def advantages(self, attempts: Attempts) -> dict[int, Rollout]:
         """From the rewards of the whole batch, on every host, since an algorithm may compare one group with others."""
@@ -139,7 +156,8 @@ class Trainer:
             objective.kl_weight or objective.entropy_weight
         )
         is_allowed = self.algorithm.samples and (has_no_gradient or objective.skip_zero_variance)
-        return is_allowed and not self.algorithm.group_loss and not rollout.advantages.any()
+        needs_none = self.algorithm.group_loss or self.algorithm.has_teacher
+        return is_allowed and not needs_none and not rollout.advantages.any()
 
     def _divisor(self, trees: Sequence[Tree]) -> float:
         """What skipped replies add to the loss's divisor, so that the update is as it would be with them."""

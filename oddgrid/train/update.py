@@ -35,7 +35,7 @@ class TrainState(NamedTuple):
     """What a checkpoint holds. Frozen weights are read from the base model instead."""
 
     trainable: Weights  # Float32 masters.
-    reference: Weights  # `trainable` as the phase found it, in the compute dtype. Empty if there is no KL term.
+    reference: Weights  # `trainable` as the phase found it, in the compute dtype. Empty if nothing needs it.
     optimizer: optax.OptState
 
 
@@ -63,9 +63,9 @@ class Updater:
     ) -> None:
         self._settings, self._algorithm, self._policy, self._split = settings, algorithm, policy, split
         self._loss, self._optimizer = loss, optimizer
-        self._has_reference = settings.objective.kl_weight > 0
+        self._has_kl, self._has_reference = settings.objective.kl_weight > 0, settings.objective.keeps_reference
         self._temperature = settings.grpo.temperature if algorithm.advantages else 1.0
-        self._flops = functools.partial(step_flops, policy.config, settings, algorithm.samples, self._has_reference)
+        self._flops = functools.partial(step_flops, policy.config, settings, algorithm.samples, self._has_kl)
         self._metric_names = metric_names(loss) + (["sampler_gap"] if algorithm.samples else [])
 
         program = policy.placement.program
@@ -98,7 +98,9 @@ class Updater:
             batches = self._micro_batches(trees, meter)
             all_skipped = np.float32(sum(hosts.gather(skipped)))
         with meter.phase("reference"):
-            reference_logp = [self._score_reference(reference, frozen, one) if reference else None for one in batches]
+            reference_logp = [
+                self._score_reference(reference, frozen, one) if self._has_kl else None for one in batches
+            ]
             placement.wait(reference_logp)
         with meter.phase("update"):
             so_far = self._start_sums(trainable)
@@ -215,12 +217,13 @@ def _scores(
         advantages=batch.advantages[..., None],
         mask=batch.mask,
         accuracies=batch.accuracies,
+        teacher_logp=batch.teacher_logp,
     )
 
 
 def metric_names(loss: Callable[[Scores], Sums]) -> list[str]:
     """Traces the loss alone, so that a mistake in a user's shows at once and names its line."""
     tokens, replies = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.float32)
-    scores = Scores._make([tokens, tokens, tokens, tokens, replies[..., None], tokens > 0, replies])
+    scores = Scores._make([tokens, tokens, tokens, tokens, replies[..., None], tokens > 0, replies, tokens])
     with blaming("The algorithm's loss"):
         return list(jax.eval_shape(lambda own: loss(own), scores))

@@ -8,9 +8,11 @@ from oddgrid.distributed import hosts
 from oddgrid.envs import Env, Example, play
 from oddgrid.envs.playing import GREEDY
 from oddgrid.io.files import Json
+from oddgrid.rollout import Model
 from oddgrid.train.metrics.groups import mean_metrics
 from oddgrid.train.policy.policy import Policy
 from oddgrid.train.settings import ParallelSettings
+from oddgrid.train.teacher import Teacher
 from oddgrid.vlm import Bucket
 from oddgrid.vlm.model import Weights
 
@@ -38,8 +40,7 @@ class Validator:
     def __call__(self, trainable: Weights) -> Json:
         """Greedy accuracy and reward, as entries of a metrics row."""
         with self._policy.serving(trainable, self._settings.validation_batch):
-            shares = hosts.gather(hosts.together(self._answer_own_share))
-        answers = {index: _Answer(*answer) for share in shares for index, answer in share}
+            answers = self._answers(self._env, self._policy.model)
 
         def accuracy_by(label: Callable[[Example], str]) -> dict[str, float]:
             labels = [label(example) for example in self._examples]
@@ -64,11 +65,20 @@ class Validator:
             ],
         }
 
-    def _answer_own_share(self) -> list[tuple[int, _Answer]]:
+    def of_teacher(self, teacher: Teacher, reference: Weights) -> float:
+        """Its greedy accuracy. A student has little to gain from a teacher that is not ahead of it."""
+        with teacher.serving(reference, self._settings.validation_batch) as model:
+            return statistics.fmean(answer.accuracy for answer in self._answers(teacher.env, model).values())
+
+    def _answers(self, env: Env, model: Model) -> dict[int, _Answer]:
+        shares = hosts.gather(hosts.together(lambda: self._answer_own_share(env, model)))
+        return {index: _Answer(*answer) for share in shares for index, answer in share}
+
+    def _answer_own_share(self, env: Env, model: Model) -> list[tuple[int, _Answer]]:
         """Taking every n-th example gives all hosts prompts of like sizes."""
         own, answers = self._by_size[hosts.index() :: hosts.count()], []
         asked = ((self._examples[index], GREEDY) for index in own)
-        for number, group in play(self._env, asked, self._policy.model, self._settings.workers):
+        for number, group in play(env, asked, model, self._settings.workers):
             group.require_answers()
             answer = _Answer(
                 group.outcomes[0].response, group.rewards.item(), group.accuracies.item(), dict(group.metrics)

@@ -1,11 +1,13 @@
 """Conversations and images to tokens and tiles, and tokens back to text."""
 
 import functools
+import hashlib
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import cachetools
 import jinja2
 import numpy as np
 from PIL import Image
@@ -48,6 +50,7 @@ class Processor:
         # Benchmarks repeat a few prompts and replies many times, and rendering the template is the slow part.
         self._prompt_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_conversation)
         self._reply_tokens = functools.lru_cache(maxsize=4096)(self._tokenize_reply)
+        self._resized: Callable[[Image.Image], list[Tile]] = self._resize
 
     def thinking(self, is_on: bool) -> "Processor":
         """The choice becomes the template's default, so that it travels with an export."""
@@ -65,6 +68,11 @@ class Processor:
     def boxes_in_pixels(self) -> bool:
         return FAMILIES[self.config.family].boxes_in_pixels
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        with self._lock:
+            return self._tokenizer.get_vocab()
+
     def input_pixels(self, size: Size) -> int:
         tiles = self.image_rules.layout(size)[1]
         return sum(width * height for width, height in tiles[:-1] or tiles)  # The last of several is a thumbnail.
@@ -81,7 +89,15 @@ class Processor:
         return Prompt(tokens, tuple(tiles or (tile for image in images for tile in self.tiles(image))), size)
 
     def tiles(self, image: Image.Image) -> list[Tile]:
-        return [Tile(pixels) for pixels in self.image_rules.tiles(to_rgb(image))]
+        return self._resized(to_rgb(image))
+
+    def remember_tiles(self, limit: int) -> None:
+        """For training, which comes back to its images. Resizing one can take a fifth of its time in a step."""
+        known = cachetools.LRUCache[Any, list[Tile]](limit, lambda tiles: sum(tile.pixels.nbytes for tile in tiles))
+        self._resized = cachetools.cached(known, _pixels_key, threading.Lock())(self._resize)
+
+    def _resize(self, image: Image.Image) -> list[Tile]:
+        return [Tile(pixels) for pixels in self.image_rules.tiles(image)]
 
     def encode_reply(self, text: str) -> np.ndarray:
         """The tokens that the model would generate to give this reply, the stop token included."""
@@ -175,3 +191,7 @@ class Processor:
     def _tokenize(self, text: str) -> np.ndarray:
         with self._lock:
             return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+
+def _pixels_key(image: Image.Image) -> tuple[Size, bytes]:
+    return image.size, hashlib.sha256(image.tobytes()).digest()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oddgrid.envs import Example, TaskData
+from oddgrid.envs import Example, Hint, TaskData
 from oddgrid.envs.weighted_sum import weighted_names
 from oddgrid.io import terminal
 from oddgrid.io.errors import UserError, require
@@ -47,6 +47,7 @@ class VqaTask(VqaEnv):
         group_by: str = "",
         difficulty: str = "",
         first_index: str = "",
+        hint: str = "",
         seed: int = 0,
     ) -> None:
         require(train, "Give the data with --config.task.train=DATA: a file, a folder or a hub name.")
@@ -56,6 +57,7 @@ class VqaTask(VqaEnv):
         self._columns = Columns(**(columns or {}), **wording)
         self._share, self._limit, self._seed = validation_share, validation_limit, seed
         self._split_by, self._group_by, self._difficulty = split_by, group_by, difficulty
+        self._hint_column, self.hint = hint, self._hint if hint else None
         self._train, self._weights = _datasets(train, "task.train")
         self._validation, _ = _datasets(validation, "task.validation")
         if len(self._train) > 1:
@@ -94,6 +96,8 @@ class VqaTask(VqaEnv):
         self._answers = {label: list(dict.fromkeys(own)) for label, own in self._answers.items()}
         terminal.say(f"Training on {len(data.train):,} records, and validating on {data.description}.")
         contents = next(iter(self._rewards.values())).contents(records)
+        if self._hint_column:
+            contents = {**contents, "the hints": digest([self._hint_text(record) for record in records])}
         return dataclasses.replace(
             data, contents=contents, as_first_split=(lambda: split(by_path)) if unsplit else None
         )
@@ -125,6 +129,21 @@ class VqaTask(VqaEnv):
             f"The exact method needs lettered options, or data with 1 to {_MOST_LISTED_ANSWERS} different answers.",
         )
         return self._answers[example.source]
+
+    def _hint(self, example: Example) -> Hint:
+        return Hint(self._hint_text(example.answer))
+
+    def _hint_text(self, record: Record) -> str:
+        text = record.column(self._hint_column)
+        require(
+            isinstance(text, str | int | float) and str(text).strip(),
+            f"{record.place}: {self._hint_column} must be text, to serve as the teacher's hint.",
+        )
+        require(
+            self._hint_column.strip().lower() != "hint" or str(text).strip() not in transcript(record.messages),
+            f"{record.place}: a column named hint is part of the prompt, so the student would see it too. Rename it.",
+        )
+        return str(text)
 
     def _example(self, record: Record) -> Example:
         try:

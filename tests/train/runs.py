@@ -16,6 +16,7 @@ from oddgrid.train.metrics import speed
 from oddgrid.train.metrics.groups import describe_listed, describe_sampled
 from oddgrid.train.optimizer import main_optimizer
 from oddgrid.train.policy.policy import Policy, load_weights
+from oddgrid.train.teacher import Teacher
 from oddgrid.vlm import open_pretrained
 from tests.helpers import read_rows
 
@@ -50,7 +51,17 @@ def assert_same_run(found, expected):
 
 class Trainer:
     def __init__(
-        self, folder, env, devices=1, micro_batch=8, updates=1, buckets=1, strategy="pmap", stops=None, **sections
+        self,
+        folder,
+        env,
+        devices=1,
+        micro_batch=8,
+        updates=1,
+        buckets=1,
+        strategy="pmap",
+        stops=None,
+        teacher=None,
+        **sections,
     ):
         grpo = {"prompts": 8 * updates, "updates": updates, "max_reply_tokens": 12, "temperature": 0.7}
         settings = Settings.from_config(sections | {"grpo": grpo | sections.get("grpo", {})})
@@ -71,9 +82,9 @@ class Trainer:
             most_turns(settings.task),
         )
         split = BatchSplit.of("prompts", settings.grpo.prompts, updates, devices, micro_batch)
-        self.runner = one_step.Trainer(
-            settings, as_env(env, ""), self.policy, main_optimizer(settings.grpo, settings.optimizer), split
-        )
+        optimizer, has_teacher = main_optimizer(settings.grpo, settings.optimizer), settings.objective.name == "distill"
+        teacher = Teacher(settings, env, self.policy, teacher) if has_teacher else None
+        self.runner = one_step.Trainer(settings, as_env(env, ""), self.policy, optimizer, split, teacher)
         self.initial = jax.tree.map(np.array, trainable)
         self.state = self.runner.updater.start(trainable)
 
@@ -82,7 +93,7 @@ class Trainer:
         dealt = self.runner.split.deal([self.sizes[index] for index in indices], 0, 1)
         batch = {place: self.examples[indices[place]] for place in dealt}
         groups = self.runner.sample_and_reward(self.state.trainable, step, batch, lambda at, n: self.examples[at + n])
-        return self.runner.advantages(groups)
+        return self.runner.advantages(self.runner.consult_teacher(self.state.reference, groups))
 
     def described(self, rollouts):
         if not (rollouts and self.runner.algorithm.samples):

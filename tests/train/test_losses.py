@@ -13,7 +13,7 @@ from tests.helpers import vectors
 def means(name, logp, old_logp, reference_logp, advantages, lengths, **keys):
     mask, objective = jnp.arange(logp.shape[-1]) < lengths[..., None], Objective(name, **keys).resolved()
     per_token = (jnp.where(mask, own, 0) for own in (logp, old_logp, reference_logp, jnp.ones_like(logp)))
-    scores = Scores(*per_token, advantages[..., None], mask, advantages)
+    scores = Scores(*per_token, advantages[..., None], mask, advantages, 0 * logp)
     return {
         key: total / divisor for key, (total, divisor) in loss_sums(scores, objective.algorithm(), objective).items()
     }

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oddgrid.distributed.placement import STRATEGIES, Spread
-from oddgrid.train.policy.features import FeatureStore
+from oddgrid.rollout.features import FeatureStore
 from oddgrid.vlm import VLM, Bucket, TinySize, collate, create_tiny, score
 from oddgrid.vlm.model import part_of
 from oddgrid.vlm.prompts import Encoded
@@ -96,7 +96,8 @@ def test_each_part_is_trained_in_its_own_way_at_its_own_rate(tiny_folder):
     assert not any("lora" in name for name in trainer.policy.frozen)
 
 
-def test_a_frozen_encoder_runs_once_for_each_image_within_its_bound(tiny_folder, monkeypatch):
+def test_a_frozen_encoder_runs_once_for_each_image_within_its_bound(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("ODDGRID_CACHE", str(tmp_path))
     encode, tiles = FeatureStore._encode, []
     monkeypatch.setattr(FeatureStore, "_encode", lambda self, new: tiles.extend(new) or encode(self, new))
     model = {"encoder": {"train": "frozen"}}
@@ -105,9 +106,17 @@ def test_a_frozen_encoder_runs_once_for_each_image_within_its_bound(tiny_folder,
     assert len(tiles) == len(set(tiles)) == 13
     assert {part_of(name, roomy.policy.config) for name in roomy.moved()} == {"connector", "decoder"}
 
-    cramped = sft(tiny_folder, model=model, parallel={"feature_gb": 3e-5})
+    later = sft(tiny_folder, model=model, parallel={"feature_gb": 0})
+    assert [later.step(step) for step in (0, 1, 0)] == rows and len(tiles) == 13, "a later run reads the disk"
+    store = later.policy._features
+    del store._identity
+    store.weights = {name: weight + 1 for name, weight in store.weights.items()}
+    later.step(0)
+    assert len(tiles) == 21, "but not with another encoder"
+
+    cramped = sft(tiny_folder, model=model, parallel={"feature_gb": 3e-5, "feature_disk_gb": 0})
     assert [cramped.step(step) for step in (0, 1, 0)] == rows, "what was stored changes no bit"
-    assert len(tiles) > 26 and 0 < cramped.policy._features._known.currsize <= 30_000
+    assert len(tiles) > 34 and 0 < cramped.policy._features._known.currsize <= 30_000
 
     padding = roomy.policy.collate([roomy.policy.processor.encode("No image.")], Bucket(4, 40)).images
     assert isinstance(padding, Encoded) and padding.levels.shape == (1, 3, 4, 192), "as on the other hosts"

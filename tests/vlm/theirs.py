@@ -57,7 +57,8 @@ def qwen_inputs(folder, text, images, tools=None):
 
 
 def smol_inputs(folder, text, images, **options):
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+    # For images, SmolVLM2's processor is SmolVLM's. Its own class also makes one for videos, which needs torchvision.
+    processor = transformers.Idefics3Processor.from_pretrained(folder)
     rendered = processor.apply_chat_template(chat(text, images), add_generation_prompt=True)
     return dict(processor(text=rendered, images=[images], return_tensors="pt", **options))
 

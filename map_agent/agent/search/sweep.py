@@ -80,7 +80,7 @@ class Sweep:
         self.size, self.terrain, self.settings, self.left = contract.size, terrain, settings, budget
         self._budget, self._is_oriented = budget, contract.oriented
         self._shrinking = settings.shrinking(terrain.ground)
-        self._side = round(settings.tile * self._shrinking)
+        self.side = round(settings.tile * self._shrinking)
         self._known: dict[Call, Any] = {}
         self.unreadable: set[Call] = set()
         self.asked: list[shapely.Geometry] = []  # Each area that was to be swept...
@@ -104,38 +104,47 @@ class Sweep:
             )
 
     def tiles_for(self, area: shapely.Geometry, *, overlap: bool = True) -> list[Rect]:
-        every = tiles.overlapping(area, self._side, self.size) if overlap else tiles.abutting(area, self._side)
+        every = tiles.overlapping(area, self.side, self.size) if overlap else tiles.abutting(area, self.side)
         return self._not_blank(every)
 
-    def boxes(self, noun: str, area: shapely.Geometry) -> Asking[list[Shape]]:
-        """A shape for each object in the tiles over the area, which reach a little beyond it."""
+    def boxes_call(self, noun: str, tile: Rect) -> Call:
         key = "x1, y1, x2, y2, x3, y3, x4, y4" if self._is_oriented else "x1, y1, x2, y2"
         prompt = (
             f"Detect every object of this kind in the aerial photo: {noun}. Include any that the edge cuts off. Reply "
             f'with only a JSON list, [{{"bbox_2d": [{key}]}}, ...], in coordinates from 0 to 1000 across and down '
             "the photo. Reply [] if there is none."
         )
+        return Call("boxes", prompt, (self.view(tile),), 1024)
 
-        def read(tile: Rect, reply: str) -> tuple[list[Shape], int] | None:
-            shapes = _read_boxes(reply)
-            return None if shapes is None else ([self._view(tile).to_source(one) for one in shapes], len(shapes))
-
-        found = yield from self._survey(area, lambda tile: Call("boxes", prompt, (self._view(tile),), 1024), read, True)
-        return merge(found, self.size)
-
-    def count(self, noun: str, area: shapely.Geometry, kind: str) -> Asking[int]:
-        """The sum over tiles that do not overlap. An object that a seam cuts counts for the tile with most of it."""
+    def count_call(self, noun: str, tile: Rect, kind: str = "sweep") -> Call:
         prompt = (
             f"How many objects of this kind are in the aerial photo: {noun}? Skip any that is mostly cut off by the "
             "edge. Answer with a number."
         )
+        return Call("count", prompt, (self.view(tile, kind),), 16)
+
+    def is_crowded(self, tile: Rect, objects: float, *, is_for_boxes: bool) -> bool:
+        """Whether a tile with so many objects is asked about again in quarters."""
+        can_split = max(tile.width, tile.height) > _LEAST_SIDE * self._shrinking
+        return can_split and objects >= (_CROWDED_BOXES if is_for_boxes else _CROWDED_COUNT)
+
+    def boxes(self, noun: str, area: shapely.Geometry) -> Asking[list[Shape]]:
+        """A shape for each object in the tiles over the area, which reach a little beyond it."""
+
+        def read(tile: Rect, reply: str) -> tuple[list[Shape], int] | None:
+            shapes = read_boxes(reply)
+            return None if shapes is None else ([self.view(tile).to_source(one) for one in shapes], len(shapes))
+
+        found = yield from self._survey(area, lambda tile: self.boxes_call(noun, tile), read, True)
+        return merge(found, self.size)
+
+    def count(self, noun: str, area: shapely.Geometry, kind: str) -> Asking[int]:
+        """The sum over tiles that do not overlap. An object that a seam cuts counts for the tile with most of it."""
 
         def read(tile: Rect, reply: str) -> tuple[int, int] | None:
             return None if (count := read_count(reply)) is None else (count, count)
 
-        found = yield from self._survey(
-            area, lambda tile: Call("count", prompt, (self._view(tile, kind),), 16), read, False
-        )
+        found = yield from self._survey(area, lambda tile: self.count_call(noun, tile, kind), read, False)
         return sum(found.values())
 
     def having(self, attribute: str, noun: str, shapes: Sequence[Shape]) -> Asking[list[Shape]]:
@@ -162,7 +171,7 @@ class Sweep:
         is_for_boxes: bool,
     ) -> Asking[dict[Rect, Found]]:
         """What each tile holds. One that is crowded, or whose reply was cut off, gives way to its quarters."""
-        waiting, crowd = self.tiles_for(area, overlap=is_for_boxes), _CROWDED_BOXES if is_for_boxes else _CROWDED_COUNT
+        waiting = self.tiles_for(area, overlap=is_for_boxes)
         failure = (
             NoBoxes("The model gave no boxes that could be read")
             if is_for_boxes
@@ -190,8 +199,8 @@ class Sweep:
                 else:
                     unread.append(tile)
                     self.unreadable.add(call(tile))
-                is_full = finding[1] >= crowd if finding else _is_overflow(reply)
-                if is_full and max(tile.width, tile.height) > _LEAST_SIDE * self._shrinking:
+                objects = finding[1] if finding else math.inf if _is_overflow(reply) else 0
+                if self.is_crowded(tile, objects, is_for_boxes=is_for_boxes):
                     to_split.append(tile)
             waiting = []
             for tile in to_split:
@@ -211,7 +220,7 @@ class Sweep:
         self.unseen.append(area & (_union(unread) - _union(list(found)) - self.terrain.blank))
         return found
 
-    def _view(self, tile: Rect, kind: str = "sweep") -> View:
+    def view(self, tile: Rect, kind: str = "sweep") -> View:
         longest = max(tile.width, tile.height)
         scale = max(longest / self._shrinking, min(_LEAST_CANVAS, self.settings.tile)) / longest
         return View(kind, tile, (math.ceil(tile.width * scale - 1e-6), math.ceil(tile.height * scale - 1e-6)))
@@ -221,7 +230,7 @@ class Sweep:
         return [tile for tile in every if not self.terrain.blank.covers(shapely.box(*tile))]
 
 
-def _read_boxes(reply: str) -> list[Shape] | None:
+def read_boxes(reply: str) -> list[Shape] | None:
     """From 0 to 1000, each once. None if the reply cannot be read, or may be only the start of a list."""
     if _is_overflow(reply):
         return None

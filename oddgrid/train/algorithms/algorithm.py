@@ -1,4 +1,4 @@
-"""An algorithm is a record of small functions. The six shipped methods are values of it."""
+"""An algorithm is a record of small functions. The shipped methods are values of it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -55,6 +55,7 @@ class Algorithm:
     # From `Scores` to `Sums`, in place of `loss`, `normaliser`, the KL term and the entropy bonus. Groups stay whole.
     group_loss: Callable[..., losses.Sums] | None = None
     has_kl: bool = True  # If not, `objective.kl_weight` is 0.
+    has_teacher: bool = False  # If so, a frozen model scores the sampled tokens, as `Scores.teacher_logp`.
 
     @property
     def samples(self) -> bool:
@@ -69,8 +70,17 @@ DAPO = Algorithm(
 )
 EXACT = Algorithm("exact RL", replies=exact.legal_replies, advantages=plain_rewards, group_loss=exact.expected_reward)
 SFT = Algorithm("SFT", replies=demonstration, advantages=None, loss=losses.likelihood_loss, has_kl=False)
+DISTILL = Algorithm("distillation", loss=losses.distillation_loss, has_kl=False, has_teacher=True)
 
-ALGORITHMS = {"grpo": GRPO, "gspo": GSPO, "dapo": DAPO, "dr_grpo": DR_GRPO, "exact": EXACT, "sft": SFT}
+ALGORITHMS = {
+    "grpo": GRPO,
+    "gspo": GSPO,
+    "dapo": DAPO,
+    "dr_grpo": DR_GRPO,
+    "exact": EXACT,
+    "sft": SFT,
+    "distill": DISTILL,
+}
 
 # What a config may name in place of each function, as in `objective.keep=varied`.
 PARTS: dict[str, dict[str, Callable[..., Any]]] = {

@@ -25,6 +25,7 @@ class Scores(NamedTuple):
     advantages: Float[Array, "prompts replies 1"]
     mask: Bool[Array, "prompts replies tokens"]  # False for padding.
     accuracies: Float[Array, "prompts replies"]
+    teacher_logp: PerToken  # 0 unless the algorithm `has_teacher`.
 
     @property
     def lengths(self) -> Int[Array, "prompts replies"]:
@@ -56,6 +57,17 @@ def sequence_loss(
     log_ratio = (scores.logp - scores.old_logp).sum(axis=-1) / jnp.maximum(scores.lengths, 1)
     ratio = jnp.broadcast_to(_exp(log_ratio)[..., None], scores.logp.shape)
     return _clipped(ratio, scores.advantages, clip_low, clip_high, dual_clip)
+
+
+def distillation_loss(
+    scores: Scores, *, clip_low: float = 0.8, clip_high: float = 1.3, dual_clip: float = 3.0
+) -> dict[str, PerToken]:
+    """PPO's, where a token's advantage is how much likelier the teacher finds it, as log q - log p.
+
+    In expectation, its gradient is that of KL(student || teacher) at each place in the reply.
+    """
+    advantages = scores.teacher_logp - scores.old_logp
+    return _clipped(scores.ratio, advantages, clip_low, clip_high, dual_clip) | {"teacher_kl": -advantages}
 
 
 def likelihood_loss(scores: Scores) -> PerToken:

@@ -35,6 +35,7 @@ class Objective:
     entropy_weight: float = 0.0
     max_resamples: int = 3  # How often a group that is not kept may be replaced by a new prompt's.
     skip_zero_variance: bool = False  # Saves the passes over groups without advantages, and so drops their KL term.
+    teacher: str = ""  # For `distill`: a model's name. By default it is the starting model, with the task's hints.
     own: Json = field(default_factory=dict)  # The keys of a user's functions. In a config they stand beside the others.
 
     def __post_init__(self) -> None:
@@ -64,6 +65,11 @@ class Objective:
     def places(self) -> list[str]:
         """Where the user's code is."""
         return [name for key in ("name", *PARTS) if ":" in (name := getattr(self, key))]
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether the phase's starting weights are needed: for the KL term, or as the teacher."""
+        return self.kl_weight > 0 or (self._named.has_teacher and not self.teacher)
 
     def to_config(self) -> Json:
         keys = dataclasses.asdict(self)
@@ -106,6 +112,10 @@ class Objective:
             algorithm.samples or not parts,
             f"{self.name} samples nothing, so objective.{min(parts or PARTS)} has no use.",
         )
+        require(
+            algorithm.samples or not algorithm.has_teacher, f"{self.name} samples nothing for its teacher to score."
+        )
+        require(algorithm.has_teacher or not self.teacher, "objective.teacher is for objective.name=distill.")
         return dataclasses.replace(algorithm, **parts)
 
 

@@ -43,6 +43,7 @@ class TrainingBatch:
     advantages: Float[Array, "prompts replies"]
     accuracies: Float[Array, "prompts replies"]
     sampler_logp: Float[Array, "prompts replies tokens"]
+    teacher_logp: Float[Array, "prompts replies tokens"]
 
     @property
     def mask(self) -> Bool[Array, "prompts replies tokens"]:
@@ -54,18 +55,19 @@ class TrainingBatch:
     ) -> "TrainingBatch":
         lengths = np.zeros((len(trees), shape.replies), np.int32)
         advantages, accuracies = np.zeros((2, *lengths.shape), np.float32)
-        logp = np.zeros((*lengths.shape, shape.tokens), np.float32)
+        logp, teacher_logp = np.zeros((2, *lengths.shape, shape.tokens), np.float32)
         for row, tree in enumerate(trees):
             for column, branch in enumerate(tree.branches):
                 at = row, column
                 lengths[at], advantages[at], accuracies[at] = len(branch.tokens), branch.advantage, branch.accuracy
                 logp[at][: len(branch.logp)] = branch.logp
+                teacher_logp[at][: len(branch.teacher_logp)] = branch.teacher_logp
         if shape.scored:
             turns = [[(one.history, one.tokens) for one in tree.branches if one.history] for tree in trees]
             nodes = tree_of_turns(turns, *shape[1:])
         else:
             nodes = TokenTree.of([[branch.tokens for branch in tree.branches] for tree in trees], *shape[1:4])
-        arrays: Any = lengths, advantages, accuracies, logp
+        arrays: Any = lengths, advantages, accuracies, logp, teacher_logp
         return cls(collate([tree.shown for tree in trees], shape.bucket), nodes, *arrays)
 
 

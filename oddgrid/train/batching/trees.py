@@ -53,6 +53,7 @@ class Branch(NamedTuple):
     accuracy: float = 0.0
     logp: Sequence[float] = ()  # Each token's log-probability when it was sampled.
     history: History | None = None  # In a tree with later turns, what lies between the prompt and this reply.
+    teacher_logp: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Tree:
 def trees_of(group: Group, advantages: np.ndarray, mask: Callable[[Outcome], bool], config: ModelConfig) -> list[Tree]:
     """Every reply of an episode has the episode's advantage. A call for the probabilities of choices has no reply."""
     turns = [
-        (turn.reply.prompt, Branch(turn.reply.tokens, advantage, accuracy, turn.reply.logp))
+        (turn.reply.prompt, Branch(turn.reply.tokens, advantage, accuracy, turn.reply.logp, None, turn.teacher_logp))
         for outcome, advantage, accuracy in zip(
             group.outcomes, advantages.tolist(), group.accuracies.tolist(), strict=True
         )

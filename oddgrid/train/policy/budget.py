@@ -111,5 +111,5 @@ class Budget:
     @functools.cached_property
     def _whole_state(self) -> int:
         itemsize = self.memory.itemsize
-        each_trained = 4 * FLOAT32 + (itemsize if self.settings.objective.kl_weight else 0)
+        each_trained = 4 * FLOAT32 + (itemsize if self.settings.objective.keeps_reference else 0)
         return self._trained * each_trained + (self.memory.values() - self._trained) * itemsize

@@ -10,8 +10,8 @@ import numpy as np
 from oddgrid.distributed.inference import Replicas
 from oddgrid.distributed.placement import Placement, Spread, Strategy
 from oddgrid.rollout import JaxModel
+from oddgrid.rollout.features import FeatureStore
 from oddgrid.train.policy.budget import Budget, is_trainable
-from oddgrid.train.policy.features import FeatureStore
 from oddgrid.train.settings import Settings
 from oddgrid.vlm import Bucket, ModelConfig, Pretrained, Processor, Prompt, PromptBatch, collate
 from oddgrid.vlm.lora import new_adapters
@@ -49,9 +49,14 @@ class Policy:
         self._copy = placement.program(weights_for_sampling, [Spread.SHARDED], Spread.WHOLE)
         self._features: FeatureStore | None = None
         if settings.model.training("encoder") == "frozen":
-            limit, connected = int(settings.parallel.feature_gb * 1e9), settings.model.training("connector") == "frozen"
             self._features = FeatureStore(
-                config, processor.image_rules, self.on_host, limit, connected=connected, buckets=buckets
+                config,
+                processor.image_rules,
+                self.on_host,
+                int(settings.parallel.feature_gb * 1e9),
+                connected=settings.model.training("connector") == "frozen",
+                buckets=buckets,
+                disk_limit=int(settings.parallel.feature_disk_gb * 1e9),
             )
             self._features.weights = self._on_host({name: frozen[name] for name in self._features.names})
         own_prompts = -(-settings.grpo.prompts * self.on_host.shards // len(placement.devices))

@@ -57,6 +57,11 @@ class Workdir:
         return self.root / "base"
 
     @property
+    def teacher(self) -> epath.Path:
+        """A copy of `objective.teacher`, if that is a model of another run, which may remove or replace it."""
+        return self.root / "teacher"
+
+    @property
     def data(self) -> epath.Path:
         """The default place for prepared data, if the workdir is in a bucket."""
         return self.root / "data"
@@ -124,6 +129,7 @@ class Workdir:
             return
         if not self.holds_base(model):
             store.remove_folder(self.base)
+        store.remove_folder(self.teacher)
         files.write_atomically(self._mark, model)
 
     def holds_base(self, model: str) -> bool:
@@ -193,7 +199,7 @@ class Workdir:
         """Refuses a folder that holds anything but this run, which may be given more steps."""
         if not self.holds_run():
             others = set(files.visible_names(self.root)) - (
-                {self.base.name, self.data.name} if self._mark.exists() else set()
+                {self.base.name, self.data.name, self.teacher.name} if self._mark.exists() else set()
             )
             require(
                 not others,

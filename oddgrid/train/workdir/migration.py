@@ -10,8 +10,16 @@ from oddgrid.io.files import Json
 CEILING = "warmup.max_accuracy"  # Up to version 2, the warm-up took back steps that passed this accuracy.
 
 _PRESETS_SINCE = 2  # A workdir of an earlier version may have begun under any other definition of its preset.
-# What the OddGrid task had built in before these were keys. A run at these values is the same with or without them.
-_IMPLIED = (("task.sigma", 0.25), ("task.beta", 0.3), ("task.format_weight", 0.2))
+_REDEFINED = (("zoom", "smolvlm"), ("vqa", "smolvlm"))  # The tasks and presets for which that holds of version 2 too.
+# Keys that tasks have gained. A run at these values is the same with or without them.
+_IMPLIED: dict[str, Json] = {
+    "oddgrid": {"task.sigma": 0.25, "task.beta": 0.3, "task.format_weight": 0.2},
+    "vqa": {"task.hint": ""},
+    "zoom": {
+        **{"task.objects": "", "task.tiles": 4096, "task.hint": "auto", "task.sweep.tile": 1024},
+        **{"task.sweep.tile_answer": "boxes", "task.sweep.object_size": "", "task.sweep.resolution": ""},
+    },
+}
 
 
 def pop_ceiling(config: Json) -> float | None:
@@ -20,7 +28,7 @@ def pop_ceiling(config: Json) -> float | None:
 
 
 def without_implied(keys: Json) -> Json:
-    implied = _IMPLIED if keys["task.name"] == "oddgrid" else ()
+    implied = _IMPLIED.get(keys["task.name"], {}).items()
     return {key: value for key, value in keys.items() if (key, value) not in implied}
 
 
@@ -28,7 +36,8 @@ def has_preset_changed(version: int, stored: Json, conflicts: Collection[str], *
     """Whether a later definition of its preset explains the keys in which a stored run differs from its command."""
     if version <= 2 and set(conflicts) == {"task.test_prompt"}:
         return stored["task"]["test_prompt"] == "long"
-    return is_surely_meant and version < _PRESETS_SINCE
+    is_redefined = (stored["task"]["name"], stored["preset"]) in _REDEFINED
+    return is_surely_meant and version < _PRESETS_SINCE + is_redefined
 
 
 def is_final(notes: Json, is_main: bool, first_steps: int) -> bool:

@@ -136,6 +136,23 @@ def open_base(settings: Settings, workdir: Workdir, compute: Compute, images: Im
     return base.thinking(THINKING[settings.model.thinking])
 
 
+def open_teacher(settings: Settings, workdir: Workdir, student: Pretrained) -> Pretrained:
+    """`objective.teacher`, which sees images and thinks as the student does."""
+    name: PathLike = settings.objective.teacher
+    if hosts.on_lead(lambda: (workdir.teacher / "config.json").exists()):
+        name = workdir.teacher
+    elif Trained.named(name):
+        export(name, workdir.teacher)
+        name = workdir.teacher
+    teacher = hosts.together(lambda: open_pretrained(name, settings.model.images, student.config.compute))
+    require(
+        teacher.processor.vocabulary == student.processor.vocabulary,
+        f"objective.teacher={settings.objective.teacher} has another tokenizer than {settings.model.name}, so it "
+        "cannot score that model's tokens.",
+    )
+    return teacher.thinking(THINKING[settings.model.thinking])
+
+
 def load_model(
     name: str,
     images: ImageOptions,
