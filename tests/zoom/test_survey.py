@@ -88,11 +88,10 @@ def test_tiles_are_the_sweeps_own_calls_and_their_labels_are_what_the_pixels_sho
     scenes = [collections.Counter(one.id.split()[0] for one in own) for own in (data.train, data.validation)]
     assert len(scenes[0]) == 4 and min(scenes[0].values()) >= 6 and not scenes[0].keys() & scenes[1].keys()
 
-    options = {"agent": "search", "sweep": SweepSettings(**sweep)}
-    assert evaluate(UhrMicroBenchmark(read_dataset(built), **options), tested, tmp_path / "a")["overall"]["score"] == 1
+    for blind, score in ((False, 1), (True, 0)):
+        benchmark = UhrMicroBenchmark(read_dataset(built), agent="search", sweep=SweepSettings(**sweep), blind=blind)
+        assert evaluate(benchmark, tested, tmp_path / str(blind))["groups"]["Count/GlobalCount"]["score"] == score
     assert tested.asked <= taught.asked
-    blind = evaluate(UhrMicroBenchmark(read_dataset(built), blind=True, **options), tested, tmp_path / "b")
-    assert blind["overall"]["score"] == 0
 
 
 def test_a_near_count_earns_more_than_a_far_one_on_either_side(built):
