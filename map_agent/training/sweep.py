@@ -50,17 +50,27 @@ class SweepEnv:
         self._sweeps: dict[str, Sweep] = {}  # By image.
 
     def examples(
-        self, root: Path, scenes: Sequence[SceneLabels], classes: Sequence[str], count: int, max_boxes: float, seed: int
+        self,
+        root: Path,
+        split: str,
+        scenes: Sequence[SceneLabels],
+        classes: Sequence[str],
+        count: int,
+        max_boxes: float,
+        seed: int,
     ) -> list[Example]:
         """Up to `count` tiles. Scenes take turns, and empty tiles come as often as in a sweep, up to half."""
-        random, occupied, empty = np.random.default_rng(seed), [], []
+        random, occupied, empty, without = np.random.default_rng(seed), [], [], 0
         for scene in _shuffled(scenes, random):
             own = list(self._tiles(scene, classes))
             own = _shuffled([one for one in own if not self._gives_boxes or len(one.objects) <= max_boxes], random)
             occupied.append([one for one in own if one.objects])
-            empty.append([one for one in own if not one.objects])
-        with_objects, without = sum(map(len, occupied)), sum(map(len, empty))
-        require(with_objects, f"No tile of the scenes in {root} shows a clearly labelled {' or '.join(classes)}.")
+            without += len(own) - len(occupied[-1])
+            empty.append([one for one in own if not one.objects][:count])
+        with_objects = sum(map(len, occupied))
+        require(
+            with_objects, f"No tile of the {split} split of {root} shows a clearly labelled {' or '.join(classes)}."
+        )
         share = min(without / (with_objects + without), _MOST_EMPTY)
         chosen = _in_turn(occupied, max(round((1 - share) * count), 1))
         chosen += _in_turn(empty, min(round(len(chosen) * share / (1 - share)), count - len(chosen)))
@@ -71,8 +81,9 @@ class SweepEnv:
 
     def _tiles(self, scene: SceneLabels, classes: Sequence[str]) -> Iterator[Tile]:
         """Those of a sweep, of three more that are shifted by half a tile, and the quarters of crowded ones."""
-        contract, terrain = Contract("", scene.size, AnswerType.COUNT), Terrain(self._pictures.open(scene).ground)
-        sweep = self._sweeps[scene.image] = Sweep(contract, 0, self._settings, terrain)
+        self._pictures.open(scene)
+        contract = Contract("", scene.size, AnswerType.COUNT)
+        sweep = self._sweeps[scene.image] = Sweep(contract, 0, self._settings, Terrain())
         shifts = [(0, sweep.side // 2) if length > 1.5 * sweep.side else (0,) for length in scene.size]
         areas = [shapely.box(x, y, scene.size[0] - x, scene.size[1] - y) for x, y in itertools.product(*shifts)]
         frames = [frame for area in areas for frame in sweep.tiles_for(area, overlap=self._gives_boxes)]

@@ -14,6 +14,7 @@ from map_agent.agent.zoom import LAST_TURN, ZoomSettings, ZoomState
 from map_agent.building import roofs
 from map_agent.building.scene_labels import read_labels
 from map_agent.imagery import Rect, views
+from map_agent.imagery.ground import Length
 from map_agent.questions import tasks as task_table
 from map_agent.questions.dataset import HUB_DATASET, Dataset, Question, has_split, read_dataset
 from map_agent.questions.packed import LAYOUT
@@ -77,6 +78,11 @@ class ZoomTask(UhrMicroEnv):
         settings = ZoomSettings(**zoom or {}) if agent == "zoom" else None
         swept = SweepSettings(**{"tile_answer": "boxes", **(sweep or {})}) if agent == "search" else None
         require(not swept or swept.tile_answer != "auto", "task.sweep.tile_answer must be boxes or count.")
+        scale = swept and (swept.object_size or swept.resolution)
+        require(not scale or Length.read(scale).unit == "px", "In training, a tile's scale is in pixels, as in 80px.")
+        # Among an agent's own crops, one more would change which image is the newest, and their numbers.
+        takes_crops = bool(swept or (settings and settings.zooms))
+        require(not (takes_crops and "crop" in hint), f"task.hint={hint} is for a model that answers in one call.")
         super().__init__(
             Agent(agent, zoom=settings, sweep=swept), lambda question, view: self._pictures.draw(question, view)
         )
@@ -84,8 +90,7 @@ class ZoomTask(UhrMicroEnv):
         self._data, self._zoom_weight, self._limit, self._seed = data, zoom_weight, validation_limit, seed
         self._max_boxes = max_boxes or math.inf
         self._objects, self._tiles = [name.strip().lower() for name in objects.split(",") if name.strip()], tiles
-        # Among an agent's own crops, one more would change which image is the newest, and their numbers.
-        self._hint = hint if hint != "auto" else "place" if settings and settings.zooms else "crop"
+        self._hint = hint if hint != "auto" else "place" if takes_crops else "crop"
         self._sweep: SweepEnv | None = None  # For the search, whose examples are tiles and not questions.
 
     @staticmethod
@@ -155,12 +160,18 @@ class ZoomTask(UhrMicroEnv):
 
     def _tile_data(self, sweep: SweepEnv, train: Dataset, validation: Dataset) -> TaskData:
         root, scenes = train.root, [read_labels(one.root, one.split) for one in (train, validation)]
+        require(
+            not any(scene.is_drawn for scene in scenes[0]),
+            f"{root} holds only windows around objects, and so no empty tiles. Build it without --window.",
+        )
         known = sorted({name for scene in scenes[0] for name in scene.objects})
         for name in set(self._objects) - set(known):
             raise unknown("class in task.objects", name, known)
         taught, checked = (
-            sweep.examples(root, own, self._objects or known, count, self._max_boxes, self._seed)
-            for own, count in zip(scenes, (self._tiles, self._limit or self._tiles), strict=True)
+            sweep.examples(root, split, own, self._objects or known, count, self._max_boxes, self._seed)
+            for split, own, count in zip(
+                (train.split, validation.split), scenes, (self._tiles, self._limit or self._tiles), strict=True
+            )
         )
         empty = sum(one.group == "empty" for one in taught)
         terminal.say(f"Training on {len(taught):,} tiles of {len(scenes[0]):,} scenes. {empty:,} are empty.")

@@ -99,6 +99,7 @@ class _Parsing:
     def __init__(self, task: Any) -> None:
         self._task, self._reward = task, jax.jit(task.reward)
         self.load, self.legal_replies = task.load, getattr(task, "legal_replies", None)
+        self.hint = getattr(task, "hint", None)
 
     def episode(self, example: Example) -> Episode:
         return example.episode()

@@ -23,7 +23,11 @@ class Hint:
     """It follows the question, in the same message: first its images, and then its text."""
 
     text: str = ""
-    images: tuple[Image.Image, ...] = ()
+    images: Sequence[Image.Image] = ()
+
+    def __post_init__(self) -> None:
+        are_images = isinstance(self.images, Sequence) and all(isinstance(one, Image.Image) for one in self.images)
+        require(isinstance(self.text, str) and are_images, "A Hint takes a text, and a list of Pillow images.")
 
 
 def hint_for(env: Any, example: Example) -> Hint:

@@ -16,7 +16,10 @@ class DiskCache:
     """Bytes by name, in one folder that several processes may share. The least recently used go first."""
 
     def __init__(self, folder: Path, limit: int) -> None:
-        """`limit` is in bytes. The folder also leaves the disk as much free room as it takes itself."""
+        """`limit` is in bytes. The folder also leaves the disk as much free room as it takes itself.
+
+        One that a process with a higher limit has filled keeps its size.
+        """
         self._folder, self._limit = folder, limit
         self._room: int | None = None  # Until the next pruning.
 
@@ -54,6 +57,8 @@ class DiskCache:
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
         taken = sum(size for _, size, _ in entries)
+        if self._room is None:
+            self._limit = max(self._limit, taken)
         limit = min(self._limit, (taken + shutil.disk_usage(self._folder).free) // 2)
         for _, size, path in sorted(entries):
             if taken <= _KEPT_SHARE * limit:

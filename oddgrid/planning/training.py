@@ -23,8 +23,11 @@ from oddgrid.train.policy.policy import Policy
 from oddgrid.train.run import batch_splits
 from oddgrid.train.settings import Settings
 from oddgrid.train.step import Trainer
+from oddgrid.train.teacher import room_for_teacher
+from oddgrid.train.workdir.models import pretrained_name
 from oddgrid.vlm import VLM, ModelConfig
 from oddgrid.vlm.memory import Memory
+from oddgrid.vlm.pretrained import peek_config
 
 _SHORTEST_REPLY = 8
 
@@ -52,6 +55,9 @@ def plan_training(settings: Settings, devices: Sequence[jax.Device], name: str, 
         )
     if algorithm.has_teacher:
         notes.append("The teacher's scoring is left out. It runs on the engine, as sampling does, and after it.")
+    if settings.objective.teacher:
+        held = room_for_teacher(peek_config(pretrained_name(settings.objective.teacher)), policy.budget)[1]
+        notes.append(f"While the teacher scores, the weights take {held / 1e9:.1f} GB of each device.")
     shortest = min(_SHORTEST_REPLY, grpo.max_reply_tokens)
     each = step_flops(config, settings, algorithm.samples, has_reference, smallest, shortest, shortest / 2)
     # Sampling is timed apart, so its forward pass is taken out of the step's arithmetic.

@@ -21,7 +21,7 @@ from oddgrid.train.policy.budget import Budget
 from oddgrid.train.policy.policy import Policy, load_weights
 from oddgrid.train.settings import TINY, Settings
 from oddgrid.train.step import check_loss
-from oddgrid.train.teacher import Teacher
+from oddgrid.train.teacher import Teacher, room_for_teacher
 from oddgrid.train.validation import Validator
 from oddgrid.train.workdir.folder import Workdir
 from oddgrid.train.workdir.inputs import Digests, admit_inputs, data_fingerprint
@@ -82,7 +82,7 @@ def gather_inputs(settings: Settings, workdir: Workdir) -> Inputs:
     )
     is_copied = hosts.on_lead(lambda: _needs_copy(name, workdir))
     base = None if name == TINY or is_copied else hosts.together(lambda: open_base(settings, workdir, compute))
-    hosts.on_lead(lambda: workdir.claim(name))
+    hosts.on_lead(lambda: workdir.claim(name, settings.objective.teacher))
     if is_copied:
         export(name, workdir.base)
     data = hosts.together(lambda: load_data(env))
@@ -110,9 +110,11 @@ def prepare(config: Any, workdir: PathLike) -> None:
     folder = Workdir.at(workdir)
     settings = folder.admit(config)
     with files.exclusive(folder.root):
-        base = gather_inputs(settings, folder).base
+        inputs = gather_inputs(settings, folder)
         if is_remote(folder.root) and not folder.holds_base(settings.model.name):
-            base.copy_to(folder.base)
+            inputs.base.copy_to(folder.base)
+        if is_remote(folder.root) and inputs.teacher and not folder.holds_teacher():
+            inputs.teacher.copy_to(folder.teacher)
 
 
 def assemble(settings: Settings, workdir: Workdir, *, accept_changes: bool = False) -> tuple[Run, Weights]:
@@ -120,7 +122,8 @@ def assemble(settings: Settings, workdir: Workdir, *, accept_changes: bool = Fal
     batch_splits(settings, jax.device_count())
     # From the config alone, so that a model that cannot fit is refused before it is fetched.
     config = None if settings.model.name == TINY else peek_config(pretrained_name(base_name(settings, workdir)))
-    placement = _place(settings, config)
+    teacher_name = workdir.teacher if workdir.holds_teacher() else settings.objective.teacher
+    placement = _place(settings, config, peek_config(pretrained_name(teacher_name)) if teacher_name else None)
     inputs = gather_inputs(settings, workdir)
     base, data = inputs.base, inputs.data
     fingerprints = {"model": base.fingerprint(), "data": data_fingerprint(data)}
@@ -150,7 +153,7 @@ def _create_base(settings: Settings, workdir: Workdir, data: TaskData) -> None:
             create_tiny(folder, [*texts, *data.texts], settings.model.tiny, settings.seed)
 
 
-def _place(settings: Settings, config: ModelConfig | None) -> Strategy:
+def _place(settings: Settings, config: ModelConfig | None, teacher: ModelConfig | None) -> Strategy:
     """A new tiny model has no config yet, and fits anywhere."""
     if config is None:
         return STRATEGIES[settings.parallel.strategy.replace("auto", "pmap")](jax.devices())
@@ -163,6 +166,8 @@ def _place(settings: Settings, config: ModelConfig | None) -> Strategy:
             f"activations, and these have {limit / 1e9:.1f} GB. Shard it over more devices, or set "
             "model.lora_rank."
         )
+    if teacher:
+        room_for_teacher(teacher, budget)
     return placement
 
 

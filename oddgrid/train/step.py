@@ -156,8 +156,8 @@ class Trainer:
             objective.kl_weight or objective.entropy_weight
         )
         is_allowed = self.algorithm.samples and (has_no_gradient or objective.skip_zero_variance)
-        needs_none = self.algorithm.group_loss or self.algorithm.has_teacher
-        return is_allowed and not needs_none and not rollout.advantages.any()
+        learns_from_ties = self.algorithm.group_loss or self.algorithm.has_teacher
+        return is_allowed and not learns_from_ties and not rollout.advantages.any()
 
     def _divisor(self, trees: Sequence[Tree]) -> float:
         """What skipped replies add to the loss's divisor, so that the update is as it would be with them."""

@@ -15,9 +15,10 @@ from oddgrid.io.errors import require
 from oddgrid.rollout import JaxModel, Request, Sampling, Turn
 from oddgrid.rollout.engine.sizes import USABLE, choose_shards, sharded
 from oddgrid.rollout.episodes import with_tokens
+from oddgrid.train.policy.budget import Budget
 from oddgrid.train.policy.policy import Policy
 from oddgrid.train.settings import Settings
-from oddgrid.vlm import Pretrained
+from oddgrid.vlm import ModelConfig, Pretrained
 from oddgrid.vlm.memory import Memory
 from oddgrid.vlm.model import Weights
 from oddgrid.vlm.trees import Tokens
@@ -68,6 +69,20 @@ class Teacher:
         return {place: with_scores(place, group) for place, group in groups.items()}
 
 
+def room_for_teacher(config: ModelConfig, budget: Budget) -> tuple[int, int]:
+    """Over how many devices another model lies while it scores, and the bytes that each of them then holds."""
+    config = dataclasses.replace(config, compute=budget.memory.config.compute)
+    state = budget.state - budget.gradients
+    shards = choose_shards(config, budget.host_devices, budget.limit and budget.limit - state)
+    held = state + Memory(sharded(config, shards)).weights
+    require(
+        not budget.limit or held < USABLE * budget.limit,
+        f"With objective.teacher, the weights take {held / 1e9:.1f} GB of each device, which is too much. Choose a "
+        "smaller teacher, or set model.lora_rank.",
+    )
+    return shards, held
+
+
 def _key(place: int, turn: Turn) -> Sequence[Hashable]:
     """Equal for the turns of a group that have one prompt."""
     assert turn.reply.prompt is not None
@@ -78,15 +93,9 @@ class _OtherModel:
     """Its weights wait in the host's memory, so that they take no room from sampling or from the update."""
 
     def __init__(self, pretrained: Pretrained, settings: Settings, policy: Policy) -> None:
-        config, budget, devices = pretrained.config, policy.budget, policy.placement.own_devices
-        state = budget.state - budget.gradients
-        self._placement = Replicas(devices, choose_shards(config, len(devices), budget.limit and budget.limit - state))
-        held = state + Memory(sharded(config, self._placement.shards)).weights
-        require(
-            not budget.limit or held < USABLE * budget.limit,
-            f"With objective.teacher, the weights take {held / 1e9:.1f} GB of each device, which is too much. Choose a "
-            "smaller teacher, or set model.lora_rank.",
-        )
+        config = pretrained.config
+        shards, held = room_for_teacher(config, policy.budget)
+        self._placement = Replicas(policy.placement.own_devices, shards)
         self._dtype = config.compute.dtype
         self._weights = pretrained.weights(lambda _, weight: np.asarray(weight, self._dtype))
         limits: Any = {"max_tokens": settings.grpo.max_reply_tokens, "held_bytes": held}

@@ -173,7 +173,11 @@ class Updater:
             fixed = jax.lax.stop_gradient(logp)
             # In a step's first update the ratio is exactly 1, whatever rounding lies between the two passes.
             old_logp = jnp.where(on_policy | (not self._algorithm.samples), fixed, batch.sampler_logp)
-            sums = self._loss(_scores(logp, old_logp, reference_logp, entropy, batch))
+            scores = _scores(logp, old_logp, reference_logp, entropy, batch)
+            if self._algorithm.has_teacher:
+                # The teacher's are the engine's, as the sampler's are. So rounding gives an equal teacher no lead.
+                scores = scores._replace(teacher_logp=scores.old_logp + (batch.teacher_logp - batch.sampler_logp))
+            sums = self._loss(scores)
             gap = jnp.abs(fixed - batch.sampler_logp).sum(where=batch.mask)
             sums = sums | {"sampler_gap": (on_policy * gap, on_policy * batch.mask.sum())}
             totals = {name: jnp.array(sums[name], jnp.float32) for name in self._metric_names}

@@ -11,7 +11,7 @@ from oddgrid.envs.hints import Hinted, with_hint
 from oddgrid.envs.playing import GREEDY
 from oddgrid.rollout import IMAGE, Message, Reply
 from oddgrid.rollout.workers import Workers
-from oddgrid.train import Example, train
+from oddgrid.train import Example, prepare, train
 from oddgrid.vlm import VLM, TokenTree, collate, open_pretrained, score_tree
 from oddgrid.vqa.task import VqaTask
 from tests.helpers import noise_image
@@ -78,11 +78,12 @@ def test_a_student_nears_a_runs_model_which_it_keeps_a_copy_of_and_resumes_under
     )
     rows = train(own, tmp_path / "whole")
     assert "val_teacher_accuracy" in rows[0] and rows[-2]["teacher_kl"] < 0.8 * rows[0]["teacher_kl"]
+    prepare(own, tmp_path / "stopped")
+    for name in ("export", "checkpoints"):
+        shutil.rmtree(tmp_path / "other" / name)
     signal_at(3, 1)
     with pytest.raises(KeyboardInterrupt):
         train(own, tmp_path / "stopped")
-    for name in ("export", "checkpoints"):
-        shutil.rmtree(tmp_path / "other" / name)
     train(own, tmp_path / "stopped")
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
@@ -91,6 +92,7 @@ def test_a_teacher_that_cannot_teach_is_refused(warm, tiny_folder, tmp_path):
     for number, (objective, cause) in enumerate(
         [
             ({"name": "distill"}, "needs a teacher"),
+            ({"name": "distill", "loss": "sequence"}, "would not use the teacher"),
             ({"teacher": warm}, "is for objective.name=distill"),
             ({"name": "distill", "teacher": str(tiny_folder)}, "another tokenizer"),
         ]

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw
 
 from map_agent.agent.search.sweep import SweepSettings
 from map_agent.building import build_benchmark
+from map_agent.building.scene import Scene
+from map_agent.building.splits import divide, read_places
 from map_agent.cli import main
 from map_agent.training import ZoomTask
 from map_agent.uhr_micro import UhrMicroBenchmark, read_dataset
@@ -114,6 +116,18 @@ def test_a_place_stays_in_one_split_and_a_bad_table_is_refused(labelled, tmp_pat
         (tmp_path / "bad.csv").write_text(f"image,place\n{rows}\n")
         with pytest.raises(UserError, match=f"bad.csv.*{cause}"):
             build(labelled, tmp_path / "bad", places=tmp_path / "bad.csv")
+
+
+def test_a_copy_shares_its_place_and_like_names_are_told_apart_by_their_folders(tmp_path):
+    scenes = []
+    for name, colour in {"a/1.png": 0, "b/1.png": 0, "c/1.png": 1, "d/1.png": 2}.items():
+        (tmp_path / name).parent.mkdir()
+        Image.new("L", (4, 4), colour).save(tmp_path / name)
+        scenes.append(Scene(tmp_path / name, (4, 4), []))
+    (tmp_path / "places.csv").write_text("image,place\nB/1.png,port\nc\\1,port\n")
+    for seed in range(4):
+        splits = divide(scenes, {"Train": 1, "Test": 1}, seed, read_places(tmp_path / "places.csv", scenes))
+        assert {"".join(one.image.parent.name for _, one in own) for own in splits.values()} == {"ac", "d"}
 
 
 def test_no_scene_takes_more_than_its_windows(labelled, tmp_path):

@@ -12,6 +12,7 @@ from oddgrid.io import registry
 from oddgrid.io.errors import require, unknown
 from oddgrid.io.files import Json
 from oddgrid.train.algorithms.algorithm import ALGORITHMS, PARTS, Algorithm
+from oddgrid.train.algorithms.losses import distillation_loss
 
 _BOUNDS = {"clip_low": 0.8, "clip_high": 1.3, "dual_clip": 3.0}  # For a loss that has none of its own.
 
@@ -116,6 +117,9 @@ class Objective:
             algorithm.samples or not algorithm.has_teacher, f"{self.name} samples nothing for its teacher to score."
         )
         require(algorithm.has_teacher or not self.teacher, "objective.teacher is for objective.name=distill.")
+        if algorithm.loss is distillation_loss and ":" not in self.loss:
+            require(not self.loss, f"objective.loss={self.loss} would not use the teacher of {self.name}.")
+            require(not self.advantages, f"The loss of {self.name} would not use objective.advantages.")
         return dataclasses.replace(algorithm, **parts)
 
 

@@ -92,13 +92,13 @@ class Tree:
 def trees_of(group: Group, advantages: np.ndarray, mask: Callable[[Outcome], bool], config: ModelConfig) -> list[Tree]:
     """Every reply of an episode has the episode's advantage. A call for the probabilities of choices has no reply."""
     turns = [
-        (turn.reply.prompt, Branch(turn.reply.tokens, advantage, accuracy, turn.reply.logp, None, turn.teacher_logp))
+        (reply.prompt, Branch(reply.tokens, advantage, accuracy, reply.logp, teacher_logp=turn.teacher_logp))
         for outcome, advantage, accuracy in zip(
             group.outcomes, advantages.tolist(), group.accuracies.tolist(), strict=True
         )
         if not mask(outcome)
         for turn in outcome.turns
-        if turn.reply.prompt
+        if (reply := turn.reply).prompt
     ]
     return join_turns(group.example.id, turns, config)
 

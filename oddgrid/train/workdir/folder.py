@@ -58,7 +58,7 @@ class Workdir:
 
     @property
     def teacher(self) -> epath.Path:
-        """A copy of `objective.teacher`, if that is a model of another run, which may remove or replace it."""
+        """A copy of `objective.teacher`, if that is a model of another run, or `--prepare` made it in a bucket."""
         return self.root / "teacher"
 
     @property
@@ -123,14 +123,20 @@ class Workdir:
     def _mark(self) -> epath.Path:
         return self.root / ".prepared"
 
-    def claim(self, model: str) -> None:
-        """Marks `base` and `data` as ours, so that a run can begin in this folder after they are made."""
+    def claim(self, model: str, teacher: str = "") -> None:
+        """Marks `base`, `teacher` and `data` as ours, so that a run can begin in this folder after they are made."""
         if self.holds_run():
             return
         if not self.holds_base(model):
             store.remove_folder(self.base)
-        store.remove_folder(self.teacher)
         files.write_atomically(self._mark, model)
+        named = self.root / ".teacher"
+        if teacher != (named.read_text() if named.exists() else ""):
+            store.remove_folder(self.teacher)
+            files.write_atomically(named, teacher)
+
+    def holds_teacher(self) -> bool:
+        return (self.teacher / "config.json").exists()
 
     def holds_base(self, model: str) -> bool:
         return (self.base / "config.json").exists() and self._mark.exists() and self._mark.read_text() == model

@@ -37,7 +37,7 @@ def has_preset_changed(version: int, stored: Json, conflicts: Collection[str], *
     if version <= 2 and set(conflicts) == {"task.test_prompt"}:
         return stored["task"]["test_prompt"] == "long"
     is_redefined = (stored["task"]["name"], stored["preset"]) in _REDEFINED
-    return is_surely_meant and version < _PRESETS_SINCE + is_redefined
+    return is_surely_meant and (version < _PRESETS_SINCE or (version == 2 and is_redefined))
 
 
 def is_final(notes: Json, is_main: bool, first_steps: int) -> bool:

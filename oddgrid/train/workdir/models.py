@@ -139,9 +139,9 @@ def open_base(settings: Settings, workdir: Workdir, compute: Compute, images: Im
 def open_teacher(settings: Settings, workdir: Workdir, student: Pretrained) -> Pretrained:
     """`objective.teacher`, which sees images and thinks as the student does."""
     name: PathLike = settings.objective.teacher
-    if hosts.on_lead(lambda: (workdir.teacher / "config.json").exists()):
+    if hosts.on_lead(workdir.holds_teacher):
         name = workdir.teacher
-    elif Trained.named(name):
+    elif Trained.named(name):  # That run may remove or replace its weights.
         export(name, workdir.teacher)
         name = workdir.teacher
     teacher = hosts.together(lambda: open_pretrained(name, settings.model.images, student.config.compute))
