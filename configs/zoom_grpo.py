@@ -88,9 +88,9 @@ def _smolvlm(config: ConfigDict) -> None:
 
 def _smolvlm_search(config: ConfigDict) -> None:
     config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=16, train_vision=False)
-    config.task.update(tiles=400, validation_limit=72)
+    config.task.update(tiles=560, validation_limit=72)
     config.task.sweep.update(tile=512, tile_answer="count")
-    config.warmup.update(steps=60, prompts=8, learning_rate=3e-4, validate_every=30)
+    config.warmup.update(steps=140, prompts=8, learning_rate=3e-4, validate_every=70)
     config.objective.update(kl_weight=0.0)
     config.grpo.update(steps=40, prompts=8, learning_rate=1e-4, max_reply_tokens=8, validate_every=20)
     config.parallel.update(micro_batch=8, buckets=1)
