@@ -8,6 +8,9 @@ qwen     Qwen3-VL-2B, for accelerators.
 With no preset named: qwen on an accelerator, else smolvlm. docs/your-data.md is the guide.
 """
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from ml_collections import ConfigDict
 
 from oddgrid.distributed.placement import has_accelerator
@@ -17,7 +20,7 @@ from oddgrid.train import Settings
 ACCELERATOR_PRESET = "qwen"
 
 
-def get_config(preset: str = "") -> ConfigDict:
+def get_config(preset: str = "", *, flags: Mapping[str, str] = MappingProxyType({})) -> ConfigDict:
     presets = {"smolvlm": _smolvlm, "qwen": _qwen}
     preset = preset or (ACCELERATOR_PRESET if has_accelerator() else "smolvlm")
     if preset not in presets:
@@ -46,6 +49,8 @@ def get_config(preset: str = "") -> ConfigDict:
     config.model.update(lora_rank=16, train_vision=False)
     config.grpo.update(replies=8, updates=1, schedule="cosine")
     presets[preset](config)
+    if flags.get("model.lora_rank") == "0" and config.model.connector.train == "lora":
+        config.model.connector.update(train="whole")
     return config.lock()
 
 

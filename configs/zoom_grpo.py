@@ -14,6 +14,7 @@ docs/survey.md is the guide for the search, and docs/results.md has the scores.
 
 import dataclasses
 from collections.abc import Mapping
+from types import MappingProxyType
 
 from ml_collections import ConfigDict
 
@@ -26,8 +27,8 @@ from oddgrid.train import Settings
 ACCELERATOR_PRESET = "qwen"
 
 
-def get_config(preset: str = "", *, flags: Mapping[str, str] | None = None) -> ConfigDict:
-    is_search = (flags or {}).get("task.agent") == "search"
+def get_config(preset: str = "", *, flags: Mapping[str, str] = MappingProxyType({})) -> ConfigDict:
+    is_search = flags.get("task.agent") == "search"
     presets = {"cpu": _cpu, "smolvlm": _smolvlm, "qwen": _qwen}
     if is_search:
         presets |= {"smolvlm": _smolvlm_search, "qwen": _qwen_search}
@@ -55,6 +56,8 @@ def get_config(preset: str = "", *, flags: Mapping[str, str] | None = None) -> C
     )
     config.grpo.update(replies=8, updates=1, schedule="cosine")
     presets[preset](config)
+    if flags.get("model.lora_rank") == "0" and config.model.connector.train == "lora":
+        config.model.connector.update(train="whole")
     return config.lock()
 
 

@@ -19,6 +19,8 @@ SMALL |= {
     "warmup.learning_rate": 0.03,
     "model.decoder.train": "whole",
     "model.encoder.train": "lora",
+    "model.connector.train": "whole",
+    "model.connector.lr_scale": 0.5,
 }
 SMALL |= {"grpo.steps": 2, "grpo.prompts": 4, "warmup.prompts": 4, "grpo.max_reply_tokens": 4, "parallel.buckets": 1}
 QUESTION, PHOTO = "Is this a car or a boat? One word.", "photos/test/car/0901.jpg"
@@ -62,7 +64,7 @@ def test_whole_groups_are_kept_and_shown(followed):
 
 
 def test_the_comparison_lists_what_differs(followed):
-    expected = "key,photos,photos-sft\nobjective.name,grpo,sft\nobjective.kl_weight,0.25,0.0\n"
+    expected = "key,photos,photos-sft\nobjective.name,grpo,sft\n"
     assert (followed / "runs/curves/settings.csv").read_text() == expected
 
 
