@@ -21,14 +21,15 @@ _COLUMNS = ("image", "place")
 def read_places(path: PathLike, scenes: Sequence[Scene]) -> dict[Path, str]:
     """The place of each image that the table lists, by the end of its path, in any case, with or without its suffix."""
     by_name = collections.defaultdict(list)
-    for image in (scene.image for scene in scenes):
-        for name in {image.name.lower(), image.stem.lower()}:
-            by_name[name].append(image)
+    for scene in scenes:
+        for name in {scene.image.name.lower(), scene.image.stem.lower()}:
+            by_name[name].append(scene.image)
     places: dict[Path, str] = {}
     for where, record in read_records(path, _COLUMNS):
         cells = {key.strip().lower(): str(value).strip() for key, value in record.items() if value is not None}
         image, place = (cells.get(column, "") for column in _COLUMNS)
         require(image and place, f"{where}: expected an image and a place, in columns of those names.")
+        place = " ".join(place.casefold().split())
         given = PureWindowsPath(image.lower())  # It takes either kind of slash.
         meant = by_name[given.name]
         require(meant, f"{where}: no labelled image is named {image!r}.")
@@ -37,7 +38,7 @@ def read_places(path: PathLike, scenes: Sequence[Scene]) -> dict[Path, str]:
                 one for one in meant if f"/{one.parent.as_posix().lower()}".endswith(f"/{given.parent.as_posix()}")
             ]
             require(len(meant) == 1, f"{where}: several images are named {given.name!r}. Give the folder of just one.")
-        is_settled = places.setdefault(meant[0], place.casefold()) == place.casefold()
+        is_settled = places.setdefault(meant[0], place) == place
         require(is_settled, f"{where}: {image} has been given another place already.")
     require(places, f"{path} lists no images.")
     return places

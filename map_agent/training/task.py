@@ -126,10 +126,10 @@ class ZoomTask(UhrMicroEnv):
         )
 
     def episode(self, example: Example) -> Episode:
-        return (self._sweep or super()).episode(example)
+        return self._sweep.episode(example) if self._sweep else super().episode(example)
 
     def accuracy(self, example: Example, outcome: Outcome) -> float:
-        return (self._sweep or super()).accuracy(example, outcome)
+        return self._sweep.accuracy(example, outcome) if self._sweep else super().accuracy(example, outcome)
 
     def demonstration(self, example: Example) -> Sequence[str]:
         return [example.target] if self._sweep else example.answer.replies
