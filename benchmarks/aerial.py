@@ -4,9 +4,10 @@
 
 The folder has nwpu/ and airbus/, each with images/ and a COCO file, labels.json. OUT gets:
 
-    airbus/  a built benchmark that asks how many airplanes a scene has
-    nwpu/    a built benchmark that asks where an object is, and what it is
-    crops/   NWPU's objects, cut out, as parquet files in TRL's layout
+    airbus/    a built benchmark that asks how many airplanes a scene has
+    nwpu/      a built benchmark that asks where an object is, and what it is
+    crops/     NWPU's objects, cut out, as parquet files in TRL's layout
+    closeups/  nwpu/'s questions of what an object is, each with its hint, to train a teacher on
 """
 
 import argparse
@@ -24,6 +25,8 @@ from map_agent.building.assembly import build_benchmark
 from map_agent.building.labels import read_scenes
 from map_agent.building.scene import Annotation, Scene
 from map_agent.imagery import Raster, Rect, View
+from map_agent.training.task import ZoomTask
+from oddgrid.envs import Example
 from oddgrid.io import files
 from oddgrid.io.images import encode_png
 
@@ -31,6 +34,7 @@ from oddgrid.io.images import encode_png
 _AIRPORTS = ["0747 135f", "1192 2932", "1221 3463", "140d 27cd 1443", "34ae 3da0", "42f3 48ef", "0263 3e32"]
 _AIRPORTS += ["03f8 0641 2314", "2229 2245"]
 _CROPS = {"train": 24, "validation": 6, "test": 20}  # Of each class, at most.
+_CLOSEUPS = {"train": 240, "validation": 16}
 _SIDE, _CONTEXT = 256, 1.5
 
 
@@ -81,6 +85,24 @@ def write_crops(nwpu: Path, out: Path) -> None:
         print(split, dict(collections.Counter(row["answer"] for row in rows)))
 
 
+def write_closeups(built: Path, out: Path) -> None:
+    task = ZoomTask(data=str(built), tasks="Classification", zoom={"action": "cell", "zooms": 0}, hint="crop")
+    data, random = task.load(), np.random.default_rng(0)
+
+    def row(name: str, example: Example) -> dict[str, object]:
+        hint, (message,) = task.hint(example), example.prompt
+        paths = [f"{name}-overview.png", f"{name}-closeup.png"]
+        for path, image in zip(paths, [example.images[0](), *hint.images], strict=True):
+            image.save(out / path)
+        turns = {"user": f"<image>{message.parts[-1]}\n<image>{hint.text}", "assistant": example.target}
+        return {"messages": [{"role": role, "content": text} for role, text in turns.items()], "images": paths}
+
+    out.mkdir(parents=True)
+    for (split, count), examples in zip(_CLOSEUPS.items(), (data.train, data.validation), strict=True):
+        rows = [row(f"{split}-{n}", examples[n]) for n in random.permutation(len(examples))[:count]]
+        files.write_json(out / f"{split}.json", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("aerial", type=Path)
@@ -92,6 +114,7 @@ def main() -> None:
     tasks = ["BasicGrounding", "ComplexGrounding", "Classification"]
     build(flags.aerial / "nwpu", flags.out / "nwpu", neighbourhood, tasks, shares)
     write_crops(flags.aerial / "nwpu", flags.out / "crops")
+    write_closeups(flags.out / "nwpu", flags.out / "closeups")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
 
 cpu      A tiny Qwen3-VL from random weights, on drawn scenes that need two zooms. It takes minutes on two cores,
          and downloads nothing.
-smolvlm  SmolVLM-256M on your labelled scenes. It zooms by naming cells, and for the search it counts.
+smolvlm  SmolVLM-256M on your labelled scenes. SFT teaches it to zoom by naming cells. For the search it counts.
 qwen     Qwen3-VL-2B, for accelerators. It zooms with its own tool, and for the search it gives boxes.
 
 With no preset named: qwen on an accelerator, else cpu, or for the search smolvlm. docs/zoom.md has the keys,
@@ -58,6 +58,8 @@ def get_config(preset: str = "", *, flags: Mapping[str, str] = MappingProxyType(
     presets[preset](config)
     if flags.get("model.lora_rank") == "0" and config.model.connector.train == "lora":
         config.model.connector.update(train="whole")
+    if flags.get("objective.name", "sft") != "sft":
+        config.warmup.update(turns=0)  # Other methods cannot teach an answer that the model never gives.
     return config.lock()
 
 
@@ -78,13 +80,16 @@ def _cpu(config: ConfigDict) -> None:
 def _smolvlm(config: ConfigDict) -> None:
     config.model.update(name="HuggingFaceTB/SmolVLM-256M-Instruct", lora_rank=16, train_vision=False)
     config.model.connector.update(train="lora")
-    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=48)
+    config.task.update(tasks="BasicGrounding,ComplexGrounding", validation_limit=66)
     config.task.zoom.update(action="cell", zooms=1)
     config.task.sweep.update(tile=512, tile_answer="count")
     config.optimizer.update(name="muon", beta2=0.98)
-    config.warmup.update(steps=240, prompts=8, learning_rate=1e-3, validate_every=60)
-    config.objective.update(kl_weight=0.0)
-    config.grpo.update(steps=0, prompts=4, learning_rate=2e-4, max_reply_tokens=32, validate_every=20)
+    # The warm-up teaches the zoom alone, whose two digits would drown among a box's twelve.
+    config.warmup.update(steps=400, prompts=8, learning_rate=1e-3, validate_every=200, turns=1)
+    # A sampled zoom needs its own crop encoded, so on a CPU a step of GRPO costs several of SFT.
+    config.objective.update(name="sft", kl_weight=0.0)
+    config.grpo.update(steps=160, prompts=8, learning_rate=1e-3, max_reply_tokens=32, validate_every=80)
+    config.grpo.update(curriculum=False)
     config.parallel.update(micro_batch=4, buckets=1)
     config.checkpoint.update(every=20)
 

@@ -87,7 +87,8 @@ def phases(run: Run) -> dict[str, Phase]:
         return Curriculum.uniform(len(difficulties), (seed, 1))
 
     warmup_split, main_split = batch_splits(settings, jax.device_count())
-    sft = Trainer(settings.for_warmup(), run.env, run.policy, warmup_optimizer(settings), warmup_split)
+    optimizer = warmup_optimizer(settings)
+    sft = Trainer(settings.for_warmup(), run.env, run.policy, optimizer, warmup_split, taught_turns=warmup.turns)
     optimizer = main_optimizer(planned, settings.optimizer)
     trainer = Trainer(settings, run.env, run.policy, optimizer, main_split, run.teacher)
     first, second = _weighted(run.data, warmup_order), _weighted(run.data, main_order)

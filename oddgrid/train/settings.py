@@ -114,9 +114,10 @@ class WarmupSettings:
     validate_every: int = 10
     stop_accuracy: float = 1.0  # Stops at the first validation that reaches this.
     easiest: float = 1.0  # The share of the examples that it draws from.
+    turns: int = 0  # It teaches only this many of an episode's replies, from the first. 0 teaches them all.
 
     def __post_init__(self) -> None:
-        _at_least(0, "warmup.", self, "steps", "learning_rate", "stop_accuracy")
+        _at_least(0, "warmup.", self, "steps", "learning_rate", "stop_accuracy", "turns")
         _at_least(1, "warmup.", self, "prompts", "validate_every")
         require(0 < self.easiest <= 1, "warmup.easiest must be a share above 0, and at most 1.")
 

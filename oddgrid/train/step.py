@@ -48,10 +48,11 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         split: BatchSplit,
         teacher: Teacher | None = None,
+        taught_turns: int = 0,
     ) -> None:
         self.settings, self.env, self.policy, self.split, self.teacher = settings, env, policy, split, teacher
         self.algorithm = settings.objective.algorithm()
-        self.listed = ListedReplies(self.algorithm, env, policy.processor, settings)
+        self.listed = ListedReplies(self.algorithm, env, policy.processor, settings, taught_turns)
         loss = functools.partial(loss_sums, algorithm=self.algorithm, objective=settings.objective)
         self.updater = Updater(settings, self.algorithm, policy, loss, optimizer, split)
 

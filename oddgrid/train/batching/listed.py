@@ -30,6 +30,7 @@ class ListedReplies:
     env: Env
     processor: Processor
     settings: Settings
+    turns: int = 0  # If not 0, an episode is left after this many replies.
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuses replies that could not be trained on, before the long work begins."""
@@ -69,7 +70,7 @@ class ListedReplies:
     def _scripts(self, example: Example) -> list[Sequence[str]]:
         """Each episode's replies. Only one of those with the same tokens stays, or it would count twice."""
         assert self.algorithm.replies is not None
-        listed = self.algorithm.replies(self.env, example)
+        listed = [script[: self.turns or None] for script in self.algorithm.replies(self.env, example)]
         distinct = {tuple(self._tokens(reply, example) for reply in script): script for script in listed}
         require(
             0 < len(distinct) <= _MOST_EPISODES,
