@@ -108,6 +108,8 @@ def main() -> None:
         [one for one in read_dataset(flags.built, split).questions if one.task.endswith("/BasicGrounding")]
         for split in ("Train", flags.split)
     )
+    if not (train and unseen):
+        parser.error(f"{flags.built} needs BasicGrounding questions in Train and in {flags.split}")
     asked, rows = train + unseen, []
     inputs, is_train = _inputs(flags.built, asked), np.arange(len(asked)) < len(train)
     images = np.unique([question.image for question in asked], return_inverse=True)[1]

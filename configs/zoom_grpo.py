@@ -58,8 +58,10 @@ def get_config(preset: str = "", *, flags: Mapping[str, str] = MappingProxyType(
     presets[preset](config)
     if flags.get("model.lora_rank") == "0" and config.model.connector.train == "lora":
         config.model.connector.update(train="whole")
-    if flags.get("objective.name", "sft") != "sft":
-        config.warmup.update(turns=0)  # Other methods cannot teach an answer that the model never gives.
+    if config.warmup.turns and flags.get("objective.name", "sft") != "sft":
+        # A method that samples needs a model that already answers, and smaller steps.
+        config.warmup.update(turns=0)
+        config.grpo.update(steps=20, prompts=4, learning_rate=2e-4, curriculum=True, validate_every=20)
     return config.lock()
 
 

@@ -117,6 +117,8 @@ class ZoomTask(UhrMicroEnv):
             self._sweep = SweepEnv(self.agent.sweep, self._pictures)
             return self._tile_data(self._sweep, train, validation)
         taught, checked = self._examples(train, None), self._examples(validation, self._limit or None)
+        if len(taught) < len(train.questions):
+            terminal.say(f"Training on {len(taught):,} of the {split} split's {len(train.questions):,} questions.")
         return TaskData(
             _with_difficulties(taught),
             checked,

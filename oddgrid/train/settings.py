@@ -246,6 +246,10 @@ class Settings:
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**31, f"seed must be from 0 to 2**31 - 1, not {self.seed}.")
         require("name" in self.task, "The config lacks task.name.")
+        require(
+            not (self.warmup.turns and self.warmup.steps) or self.objective.name == "sft",
+            f"warmup.turns leaves the later replies to SFT. With objective.name={self.objective.name}, set it to 0.",
+        )
 
     @classmethod
     def from_config(cls, config: Any) -> "Settings":

@@ -50,8 +50,11 @@ class ListedReplies:
             outcomes = [self._follow(one, own, example, prompts) for one, own in zip(episodes, scripts, strict=True)]
             ended = [outcome for outcome in outcomes if outcome.response is not None]
             if self._is_supervised:
-                ones = np.ones(len(outcomes))
-                return Group(example, outcomes, ones, ones, metrics=own_metrics(self.env, example, ended))
+                ones, metrics = (
+                    np.ones(len(outcomes)),
+                    own_metrics(self.env, example, outcomes if self.turns else ended),
+                )
+                return Group(example, outcomes, ones, ones, metrics=metrics)
             require(
                 len(ended) == len(outcomes),
                 f"The episode of example {example.id!r} goes on after its listed replies, so they cannot be graded.",
