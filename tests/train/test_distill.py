@@ -71,9 +71,10 @@ def test_the_loss_and_its_gradient_equal_a_direct_computation_over_two_turns(war
 def test_a_student_nears_a_runs_model_which_it_keeps_a_copy_of_and_resumes_under_fsdp(warm, tmp_path, signal_at):
     shutil.copytree(warm.removesuffix("/export"), tmp_path / "other")
     own = config(
-        model={"name": f"{tmp_path}/other/base", "lora_rank": 2},
+        model={"name": f"{tmp_path}/other/base"},
         objective={"name": "distill", "teacher": f"{tmp_path}/other"},
-        grpo={"steps": 12, "prompts": 8, "learning_rate": 1e-2},
+        grpo={"steps": 36, "prompts": 8, "replies": 8, "learning_rate": 1e-2},
+        checkpoint={"every": 18},
         parallel={"strategy": "fsdp"},
     )
     rows = train(own, tmp_path / "whole")
