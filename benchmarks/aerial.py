@@ -29,6 +29,7 @@ from map_agent.training.task import ZoomTask
 from oddgrid.envs import Example
 from oddgrid.io import files
 from oddgrid.io.images import encode_png
+from oddgrid.vlm.messages import as_messages
 
 # Scenes that show, or may show, one airport, by the start of their names. This grouping is model-labelled.
 _AIRPORTS = ["0747 135f", "1192 2932", "1221 3463", "140d 27cd 1443", "34ae 3da0", "42f3 48ef", "0263 3e32"]
@@ -90,7 +91,7 @@ def write_closeups(built: Path, out: Path) -> None:
     data, random = task.load(), np.random.default_rng(0)
 
     def row(name: str, example: Example) -> dict[str, object]:
-        hint, (message,) = task.hint(example), example.prompt
+        hint, (message,) = task.hint(example), as_messages(example.prompt, 1)
         paths = [f"{name}-overview.png", f"{name}-closeup.png"]
         for path, image in zip(paths, [example.images[0](), *hint.images], strict=True):
             image.save(out / path)
