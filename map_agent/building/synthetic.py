@@ -40,11 +40,14 @@ _KINDS = (
 
 
 def write_sample(out: Path) -> Path:
-    """Builds the sample unless it is there already. It has one question of each task per scene, where it can."""
+    """Builds the sample unless it is there already. It has two questions of each task per scene, where it can.
+
+    With one, both scenes could ask for the name of the same class, which leaves that task no options to deal.
+    """
     if not (out / PROVENANCE).exists():
         with tempfile.TemporaryDirectory() as folder:
             write_scenes(Path(folder))
-            build_benchmark(folder, Path(folder, "labels.json"), out, per_scene=1, description=DESCRIPTION)
+            build_benchmark(folder, Path(folder, "labels.json"), out, per_scene=2, description=DESCRIPTION)
     return out
 
 
