@@ -1,6 +1,7 @@
 import gc
 import importlib.metadata
 import os
+import tempfile
 
 # Before JAX starts: four virtual devices, and no search for a TPU, which would ask a metadata server.
 os.environ["JAX_PLATFORMS"] = os.environ.get("ODDGRID_TEST_PLATFORM", "cpu")
@@ -12,6 +13,8 @@ os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones exit at this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# TFDS reads this when it is imported, which is before any fixture runs.
+os.environ["TFDS_DATA_DIR"] = (_TFDS := tempfile.TemporaryDirectory(prefix="tfds")).name
 
 from pathlib import Path
 
@@ -33,7 +36,6 @@ def shared_temp(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory, shared_temp):
-    os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
     os.environ["ODDGRID_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     compiled = shared_temp / "compiled"  # For the commands that the tests start, too.
     for key, value in {
