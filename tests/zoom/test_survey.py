@@ -168,7 +168,7 @@ def test_a_workdir_sweeps_with_the_tiles_that_it_was_taught(labelled, built, tmp
     model = [f"--model={tmp_path}/run", "--keep_features"]
     eval_command.main(["--bench=uhr_micro", "--agent=search", *model, f"--out={tmp_path}/out"])
     main.main(["ask", f"{labelled}/s0.png", "How many tents are there?", *model, f"--out={tmp_path}/asked"])
-    evaluated = read_rows(tmp_path / "out/samples.jsonl")[0]["trace"]
+    evaluated = [(row["trace"], 16) for row in read_rows(tmp_path / "out/samples.jsonl")]
     asked = json.loads((tmp_path / "asked/trace.json").read_text())["trace"]
-    for trace, tiles in ((evaluated, 16), (asked, 4)):  # `ask` leaves out the tiles that are of one colour.
+    for trace, tiles in (*evaluated, (asked, 4)):  # `ask` leaves out the tiles that are of one colour.
         assert [turn["purpose"] for turn in trace] == ["count"] * tiles

@@ -50,10 +50,8 @@ class ListedReplies:
             outcomes = [self._follow(one, own, example, prompts) for one, own in zip(episodes, scripts, strict=True)]
             ended = [outcome for outcome in outcomes if outcome.response is not None]
             if self._is_supervised:
-                ones, metrics = (
-                    np.ones(len(outcomes)),
-                    own_metrics(self.env, example, outcomes if self.turns else ended),
-                )
+                ones = np.ones(len(outcomes))
+                metrics = own_metrics(self.env, example, outcomes if self.turns else ended)
                 return Group(example, outcomes, ones, ones, metrics=metrics)
             require(
                 len(ended) == len(outcomes),
